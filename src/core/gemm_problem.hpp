@@ -1,0 +1,59 @@
+// The one description of a matrix product that every GEMM kernel takes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/matrix.hpp"
+
+namespace ng {
+
+// The K extent of a scale block, and the N extent of a weight's.
+inline constexpr int kScaleBlock = 128;
+
+// Every extent is at most this, so that a tile's coordinates fit in 32 bits.
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
+
+enum class Scaling : uint8_t {
+  kNone,       // 16-bit operands.
+  kRowColumn,  // x_scale[i] * w_scale[j] on the whole sum. Both are FP32 columns, indexed by row.
+  kBlock,      // A scale for each 128 of K, applied to that part of the sum.
+};
+
+// The steps from a finished FP32 sum to an output element, each rounded to FP32, in this order:
+// times w_scale then x_scale (kRowColumn only), times alpha, plus bias, plus addend.
+struct Epilogue {
+  Matrix out;
+  Matrix addend;  // Optional; may be `out` itself.
+  Matrix bias;    // Optional; indexed by column.
+  float alpha = 1;
+};
+
+// out[m, n] = epilogue(x[m, k] * w[n, k]^T). Arguments are already checked, and m and n are not 0.
+struct GemmProblem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Matrix x;
+  Matrix w;
+
+  Scaling scaling = Scaling::kNone;
+  Matrix x_scale;  // Under kBlock each is FP32, or INT32 words of four UE8M0 bytes along K.
+  Matrix w_scale;
+  bool w_scale_per_row = false;    // kBlock: one for each row of w, and not for each 128.
+  int n_offset = 0;                // kBlock: where w starts in its first scale block, 0 or 64.
+  int k_offset = 0;                // The blocks of x start at its column 0 regardless.
+  bool fast_accumulation = false;  // kRowColumn: the tensor cores' own FP8 sum is good enough.
+
+  Epilogue epilogue;
+
+  NG_HOST_DEVICE constexpr int64_t w_scale_row(int64_t row) const {
+    return w_scale_per_row ? row : (row + n_offset) / kScaleBlock;
+  }
+  NG_HOST_DEVICE constexpr int64_t w_scale_rows() const { return w_scale_row(n - 1) + 1; }
+  NG_HOST_DEVICE constexpr int64_t w_scale_cols() const {
+    return k == 0 ? 0 : ceil_div(k + k_offset, kScaleBlock);
+  }
+  NG_HOST_DEVICE constexpr int64_t x_scale_cols() const { return ceil_div(k, kScaleBlock); }
+};
+
+}  // namespace ng

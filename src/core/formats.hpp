@@ -38,6 +38,12 @@ inline constexpr uint32_t kMagnitude = 0x7FFFFFFF;
 inline constexpr uint32_t kInfinity = 0x7F800000;
 inline constexpr uint32_t kQuietNan = 0x7FC00000;
 
+// With `?:`, GCC moves floating-point work into a branch and then cannot vectorise the loop.
+NG_HOST_DEVICE uint32_t choose(bool condition, uint32_t if_true, uint32_t if_false) {
+  const uint32_t mask = 0U - static_cast<uint32_t>(condition);
+  return (if_true & mask) | (if_false & ~mask);
+}
+
 // The FP32 bits of a finite code without its sign. No step has a subnormal FP32 value, so the
 // result is the same on a thread that flushes those to zero.
 template <uint32_t kMantissaBits, uint32_t kBias>
@@ -45,7 +51,7 @@ NG_HOST_DEVICE uint32_t widen_magnitude(uint32_t code) {
   const float unit = bits_to_float((128 - kBias - kMantissaBits) << 23);
   const uint32_t subnormal = float_to_bits(static_cast<float>(static_cast<int32_t>(code)) * unit);
   const uint32_t normal = (code << (23 - kMantissaBits)) + ((127 - kBias) << 23);
-  return code >> kMantissaBits == 0 ? subnormal : normal;
+  return choose(code >> kMantissaBits == 0, subnormal, normal);
 }
 
 // The code nearest to FP32 bits without their sign, as if the format had no largest value.
@@ -58,7 +64,7 @@ NG_HOST_DEVICE uint32_t narrow_magnitude(uint32_t bits) {
   const uint32_t subnormal = float_to_bits(bits_to_float(bits) + bits_to_float(kAnchor)) - kAnchor;
   const uint32_t half = (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
   const uint32_t normal = (bits + half - ((127 - kBias) << 23)) >> kDropped;
-  return bits < kLeastNormal ? subnormal : normal;
+  return choose(bits < kLeastNormal, subnormal, normal);
 }
 
 }  // namespace detail
@@ -69,7 +75,8 @@ NG_HOST_DEVICE float e4m3_to_float(uint8_t code) {
 #else
   const uint32_t magnitude = code & 0x7FU;
   const uint32_t finite = detail::widen_magnitude<3, 7>(magnitude);
-  return bits_to_float((code & 0x80U) << 24 | (magnitude == 0x7F ? detail::kQuietNan : finite));
+  const uint32_t sign = (code & 0x80U) << 24;
+  return bits_to_float(sign | detail::choose(magnitude == 0x7F, detail::kQuietNan, finite));
 #endif
 }
 
@@ -105,7 +112,8 @@ NG_HOST_DEVICE float f16_to_float(uint16_t code) {
   const uint32_t magnitude = code & 0x7FFFU;
   const uint32_t finite = detail::widen_magnitude<10, 15>(magnitude);
   const uint32_t special = magnitude == 0x7C00 ? detail::kInfinity : detail::kQuietNan;
-  return bits_to_float((code & 0x8000U) << 16 | (magnitude < 0x7C00 ? finite : special));
+  const uint32_t sign = (code & 0x8000U) << 16;
+  return bits_to_float(sign | detail::choose(magnitude < 0x7C00, finite, special));
 #endif
 }
 
@@ -118,6 +126,18 @@ NG_HOST_DEVICE uint16_t float_to_f16(float value) {
   const uint32_t nearest = detail::narrow_magnitude<10, 15>(magnitude);
   const uint32_t code = (bits >> 16 & 0x8000) | (nearest < 0x7C00 ? nearest : 0x7C00);
   return static_cast<uint16_t>(magnitude > detail::kInfinity ? 0x7FFF : code);
+#endif
+}
+
+// Two codes at once, the first in the low bits. FP16 holds every E4M3 value.
+NG_HOST_DEVICE uint32_t e4m3x2_to_f16x2(uint16_t codes) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+  return pair.x | uint32_t{pair.y} << 16;
+#else
+  const uint32_t low = float_to_f16(e4m3_to_float(static_cast<uint8_t>(codes)));
+  const uint32_t high = float_to_f16(e4m3_to_float(static_cast<uint8_t>(codes >> 8)));
+  return low | high << 16;
 #endif
 }
 

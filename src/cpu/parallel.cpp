@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -25,6 +26,8 @@ struct Job {
   int64_t count = 0;
   int vacancies = 0;  // Workers that may still join. The pool's mutex guards this and `helpers`.
   int helpers = 0;
+  // The caller's, so that a result does not depend on whether its thread flushes subnormals.
+  std::fenv_t floating_point{};
   std::atomic<int64_t> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr failure{};
@@ -76,6 +79,7 @@ class Pool {
       if (--job.vacancies == 0) open_jobs_.erase(open_jobs_.begin());
       ++job.helpers;
       lock.unlock();
+      std::fesetenv(&job.floating_point);
       job.drain();
       lock.lock();
       if (--job.helpers == 0) helper_left_.notify_all();
@@ -120,6 +124,7 @@ void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>
     return;
   }
   Job job{.body = &body, .count = count, .vacancies = static_cast<int>(used - 1)};
+  std::fegetenv(&job.floating_point);
   pool().run(job);
   if (job.failure) std::rethrow_exception(job.failure);
 }

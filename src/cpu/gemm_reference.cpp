@@ -1,0 +1,42 @@
+#include <algorithm>
+
+#include "core/block_scales.hpp"
+#include "core/epilogue.hpp"
+#include "core/formats.hpp"
+#include "core/output_tile.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/parallel.hpp"
+
+namespace ng::cpu {
+namespace {
+
+float scaled_sum(const GemmProblem& problem, int64_t group, int64_t row, int64_t col) {
+  const int span = scale_span(problem);
+  float sum = 0;
+  for (int64_t start = 0; start < problem.k; start += span) {
+    float partial = 0;
+    for (int64_t k = start; k < std::min(start + span, problem.k); ++k) {
+      partial += load_float(problem.x, group, row, k) * load_float(problem.w, group, col, k);
+    }
+    sum += x_block_scale(problem, group, row, start) * w_block_scale(problem, group, col, start) *
+           partial;
+  }
+  return sum;
+}
+
+void compute_tile(const GemmProblem& problem, const OutputTile& tile) {
+  for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    for (int64_t col = tile.col; col < tile.col + tile.cols; ++col) {
+      finish_element(problem, tile.group, row, col, scaled_sum(problem, tile.group, row, col));
+    }
+  }
+}
+
+}  // namespace
+
+void reference_gemm(const GemmProblem& problem, int threads) {
+  const DenseTiles<16, 64> tiles{problem.m, problem.n};
+  parallel_for(tiles.count(), threads, [&](int64_t index) { compute_tile(problem, tiles[index]); });
+}
+
+}  // namespace ng::cpu

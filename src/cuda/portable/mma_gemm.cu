@@ -1,0 +1,220 @@
+// The GEMM for any strides and alignment, on SM80 and later.
+//
+// A block computes a 64x64 tile of the output. For each 128 of K, all threads copy both operands
+// into shared memory as 16-bit elements with K contiguous and zeros past the edges, along with
+// their scales. After a barrier each warp multiplies its quadrant, and a second barrier frees the
+// memory. The finished sums pass through the same memory, so that stores follow the output's
+// layout.
+//
+// Every element is summed in K order by the same instructions, so its bits do not depend on M.
+#include "cuda/portable/mma_gemm.hpp"
+
+#include "core/block_scales.hpp"
+#include "core/epilogue.hpp"
+#include "core/formats.hpp"
+#include "core/output_tile.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/portable/mma_layout.hpp"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/ldmatrix.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace ng::portable {
+namespace {
+
+using Tiles = DenseTiles<kTile, kTile>;
+using OperandTile = uint16_t[kTile][kOperandPitch];
+using Sums = float[kRowFragments][kColFragments][4];
+
+// E4M3 is multiplied as FP16: exactly, with true FP32 sums, and on GPUs without FP8 tensor cores.
+struct E4m3 {
+  using Code = uint8_t;
+
+  __device__ static uint16_t widen(Code code) {
+    return static_cast<uint16_t>(e4m3x2_to_f16x2(code));
+  }
+
+  __device__ static void widen_chunk(uint4 codes, uint16_t* target) {
+    reinterpret_cast<uint4*>(target)[0] = widen_eight(codes.x, codes.y);
+    reinterpret_cast<uint4*>(target)[1] = widen_eight(codes.z, codes.w);
+  }
+
+  __device__ static void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    ptx::mma_m16n8k16_f16(d, a, b0, b1);
+  }
+
+ private:
+  __device__ static uint4 widen_eight(uint32_t first, uint32_t second) {
+    return {e4m3x2_to_f16x2(static_cast<uint16_t>(first)),
+            e4m3x2_to_f16x2(static_cast<uint16_t>(first >> 16)),
+            e4m3x2_to_f16x2(static_cast<uint16_t>(second)),
+            e4m3x2_to_f16x2(static_cast<uint16_t>(second >> 16))};
+  }
+};
+
+struct Stage {
+  alignas(16) OperandTile x;
+  alignas(16) OperandTile w;
+  float x_scale[kTile];
+  float w_scale[2][kTile];  // For each span: there are two if w starts in the middle of a block.
+};
+
+union Shared {
+  Stage stage;
+  float sums[kTile][kTile + 1];  // With an odd pitch, neither rows nor columns share a bank.
+};
+static_assert(sizeof(Shared) <= 48 * 1024);
+
+__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
+
+// Fills `target` from the `rows` by `depth` codes that start at matrix[group, row, k].
+template <class Operand>
+__device__ __forceinline__ void load_operand(const Matrix& matrix, int64_t group, int64_t row,
+                                             int rows, int k, int depth, OperandTile& target) {
+  using Code = typename Operand::Code;
+  constexpr int kChunk = sizeof(uint4) / sizeof(Code);
+  constexpr int kRowChunks = kTileDepth / kChunk;
+  constexpr int kRowsPerPass = kBlockThreads / kRowChunks;
+  constexpr int kPasses = kTile / kRowsPerPass;
+  const Code* origin = matrix.at<Code>(group, row, k);
+
+  if (matrix.col_stride == 1 && matrix.row_stride % kChunk == 0 && depth % kChunk == 0 &&
+      reinterpret_cast<uintptr_t>(origin) % sizeof(uint4) == 0) {
+    const int first_row = thread_index() / kRowChunks;
+    const int col = thread_index() % kRowChunks * kChunk;
+    uint4 chunks[kPasses] = {};
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int tile_row = first_row + pass * kRowsPerPass;
+      if (tile_row < rows && col < depth) {
+        chunks[pass] = *reinterpret_cast<const uint4*>(origin + matrix.offset(0, tile_row, col));
+      }
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Operand::widen_chunk(chunks[pass], &target[first_row + pass * kRowsPerPass][col]);
+    }
+    return;
+  }
+
+#pragma unroll 8
+  for (int pass = 0; pass < kTile * kTileDepth / kBlockThreads; ++pass) {
+    const Position at =
+        coalesced_position(matrix, kTileDepth, pass * kBlockThreads + thread_index());
+    const bool inside = at.row < rows && at.col < depth;
+    target[at.row][at.col] =
+        Operand::widen(inside ? origin[matrix.offset(0, at.row, at.col)] : Code{0});
+  }
+}
+
+// Half of the threads serve a row of x each, and the others a row of w.
+__device__ __forceinline__ void load_scales(const GemmProblem& problem, const OutputTile& tile,
+                                            int k, int depth, Stage& stage) {
+  static_assert(kBlockThreads == 2 * kTile);
+  const int i = thread_index() % kTile;
+  if (thread_index() < kTile) {
+    stage.x_scale[i] = i < tile.rows ? x_block_scale(problem, tile.group, tile.row + i, k) : 0;
+    return;
+  }
+  for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
+    stage.w_scale[span][i] =
+        i < tile.cols ? w_block_scale(problem, tile.group, tile.col + i, k + start) : 0;
+  }
+}
+
+// Adds the product over [start, end) of the stage's K to the warp's `partial`.
+template <class Operand>
+__device__ __forceinline__ void multiply(const Stage& stage, int start, int end, Sums& partial) {
+  for (int k = start; k < end; k += kMmaDepth) {
+    uint32_t a[kRowFragments][4];
+#pragma unroll
+    for (int i = 0; i < kRowFragments; ++i) {
+      const Position at = x_fragment_source(thread_index(), i);
+      ptx::ldmatrix_x4(a[i], &stage.x[at.row][k + at.col]);
+    }
+#pragma unroll
+    for (int j = 0; j < kColFragments; j += 2) {
+      uint32_t b[4];
+      const Position at = w_fragment_source(thread_index(), j);
+      ptx::ldmatrix_x4(b, &stage.w[at.row][k + at.col]);
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i) {
+        Operand::mma(partial[i][j], a[i], b[0], b[1]);
+        Operand::mma(partial[i][j + 1], a[i], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// Calls `visit(i, j, index, position)` for each of the thread's sums.
+template <class Visitor>
+__device__ __forceinline__ void for_each_sum(Visitor visit) {
+#pragma unroll
+  for (int i = 0; i < kRowFragments; ++i) {
+#pragma unroll
+    for (int j = 0; j < kColFragments; ++j) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        visit(i, j, index, sum_position(thread_index(), i, j, index));
+      }
+    }
+  }
+}
+
+template <class Operand>
+__device__ __forceinline__ void compute_tile(const GemmProblem& problem, const OutputTile& tile,
+                                             Shared& shared) {
+  Stage& stage = shared.stage;
+  Sums sums = {};
+  for (int k = 0; k < problem.k; k += kTileDepth) {
+    const int depth = piece_length(problem.k, k, kTileDepth);
+    load_scales(problem, tile, k, depth, stage);
+    load_operand<Operand>(problem.x, tile.group, tile.row, tile.rows, k, depth, stage.x);
+    load_operand<Operand>(problem.w, tile.group, tile.col, tile.cols, k, depth, stage.w);
+    __syncthreads();
+
+    for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
+      Sums partial = {};
+      multiply<Operand>(stage, start, min(start + scale_span(problem), depth), partial);
+      for_each_sum([&](int i, int j, int index, Position at) {
+        const float scale = stage.x_scale[at.row] * stage.w_scale[span][at.col];
+        sums[i][j][index] = fmaf(scale, partial[i][j][index], sums[i][j][index]);
+      });
+    }
+    __syncthreads();
+  }
+
+  for_each_sum([&](int i, int j, int index, Position at) {
+    shared.sums[at.row][at.col] = sums[i][j][index];
+  });
+  __syncthreads();
+  for (int index = thread_index(); index < kTile * kTile; index += kBlockThreads) {
+    const Position at = coalesced_position(problem.epilogue.out, kTile, index);
+    if (at.row < tile.rows && at.col < tile.cols) {
+      finish_element(problem, tile.group, tile.row + at.row, tile.col + at.col,
+                     shared.sums[at.row][at.col]);
+    }
+  }
+  __syncthreads();
+}
+
+template <class Operand>
+__global__ void __launch_bounds__(kBlockThreads)
+    mma_gemm(const __grid_constant__ GemmProblem problem) {
+  ptx::follow_earlier_grid();
+  __shared__ Shared shared;
+  const Tiles tiles{problem.m, problem.n};
+  for (int64_t index = blockIdx.x; index < tiles.count(); index += gridDim.x) {
+    compute_tile<Operand>(problem, tiles[index], shared);
+  }
+}
+
+}  // namespace
+
+Status launch_mma_gemm(const GemmProblem& problem, const Config& /*config*/, const Launch& launch) {
+  const int64_t blocks = cuda::blocks_for(Tiles{problem.m, problem.n}.count(), launch.target);
+  return cuda::launch_kernel<mma_gemm<E4m3>>({.blocks = blocks, .threads = kBlockThreads}, launch,
+                                             problem);
+}
+
+}  // namespace ng::portable

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from sweep import Family, families
 
 import narrowgemm as ng
 
@@ -13,6 +14,9 @@ MARKERS = {
     "hopper": "needs a device of compute capability 9.0; implies gpu",
     "memcheck": "small enough to run under compute-sanitizer",
 }
+
+# Replacing a worker takes seconds, and by then the fault has been described.
+MAX_LOST_CONTEXTS = 3
 
 
 def pytest_configure(config):
@@ -42,6 +46,11 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=families())
+def family(request, lost_contexts):
+    return Family(request.param, stepwise=lost_contexts > 0)
+
+
 @pytest.fixture(autouse=True)
 def _restore_settings():
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -52,15 +61,32 @@ def _restore_settings():
 
 
 @pytest.fixture(autouse=True)
-def _leave_a_lost_context(request):
-    """A fault on the GPU fails every later CUDA call of the process, which would bury its cause."""
-    yield
-    if not (request.node.get_closest_marker("gpu") and torch.cuda.is_initialized()):
+def lost_contexts(request, tmp_path_factory):
+    """How often the GPU has faulted in this run under this test's kernel family, or its function.
+
+    A fault fails every later CUDA call of the process, which would bury its cause. So an xdist
+    worker makes way for a new one, and a plain run stops.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        yield 0
         return
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    suspect = parameters.get("family", request.node.originalname)
+    tally = tmp_path_factory.getbasetemp().parent / f"lost-contexts-{suspect}"
+    in_worker = "PYTEST_XDIST_WORKER" in os.environ
+    count = tally.stat().st_size if in_worker and tally.exists() else 0
+    if count >= MAX_LOST_CONTEXTS:
+        pytest.skip(f"the GPU has faulted {count} times under {suspect}")
+    yield count
     try:
         torch.cuda.synchronize()
-    except RuntimeError as error:
-        if "PYTEST_XDIST_WORKER" in os.environ:
-            os._exit(1)  # xdist blames this test and gives the others to a new worker.
-        request.session.shouldstop = f"{request.node.nodeid} lost the CUDA context: {error}"
-        raise
+    except RuntimeError:
+        if not in_worker:
+            request.session.shouldstop = f"the GPU faulted in {request.node.nodeid}"
+            raise
+        with tally.open("a") as file:
+            file.write("x")
+        os._exit(1)
+    # Workers share the GPU, so none may hoard what a large test has freed.
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()

@@ -1,0 +1,76 @@
+# `make demo` and `make test` need only a C++20 compiler and Python; the rest goes into .venv.
+# Options for CMake are remembered until `make clean`, as in
+#   make build CMAKE_ARGS="-DNG_CUDA_ARCHITECTURES=90a -DNG_WERROR=ON"
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BUILD := build/dev
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DNG_TORCH=ON \
+	-DNG_IN_PLACE=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
+COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
+# The Python half of the package, in place. `build` puts the libraries beside it.
+INSTALL = $(PIP) install --no-build-isolation -C wheel.cmake=false -C wheel.py-api=py3 \
+	-C editable.mode=inplace -e
+
+NATIVE_SOURCES = $(shell find $(wildcard include src tests examples) \
+	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-cpp test-python build lint tidy format wheel clean
+.NOTPARALLEL:
+
+demo: build
+	$(BIN)/narrowgemm demo
+
+test: test-cpp test-python
+
+test-cpp: .venv/.installed
+	$(CONFIGURE) -DNG_TESTS=ON
+	$(COMPILE) narrowgemm_tests
+	$(BUILD)/narrowgemm_tests --gtest_brief=1
+
+test-python: build
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+build: .venv/.installed
+	$(CONFIGURE)
+	$(COMPILE) narrowgemm_torch
+
+lint: .venv/.linters
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+# The static analyser is slow on torch's headers and on GoogleTest's, so it sees the core alone.
+TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet --warnings-as-errors='*'
+tidy: .venv/.linters
+	$(CONFIGURE)
+	find src -name '*.cpp' -not -path 'src/torch/*' | $(TIDY)
+	find src/torch -name '*.cpp' | $(TIDY) --checks='-clang-analyzer-*'
+
+format: .venv/.linters
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+wheel: .venv/.installed
+	$(PIP) wheel --no-build-isolation --no-deps -w dist .
+
+clean:
+	rm -rf build dist python/narrowgemm/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(PIP) install "pip>=23.1" "scikit-build-core>=1.2" "cmake>=3.25" ninja
+	$(INSTALL) ".[test]"
+	touch $@
+
+.venv/.linters: .venv/.installed
+	$(INSTALL) ".[lint]"
+	touch $@

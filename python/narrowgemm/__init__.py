@@ -1,0 +1,29 @@
+"""Low-precision matrix products for LLM inference, on CUDA and the CPU."""
+
+from narrowgemm import _library
+from narrowgemm._explain import Candidate, Explanation, explain
+from narrowgemm._gemm import fp8_block_gemm
+from narrowgemm._log import PerformanceWarning
+from narrowgemm._quantize import dequantize_fp8, quantize_fp8
+from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
+from narrowgemm._settings import Settings, configure, settings
+
+__version__: str = _library.core.ng_version().decode()
+
+__all__ = [
+    "Candidate",
+    "DeviceInfo",
+    "Explanation",
+    "KernelInfo",
+    "PerformanceWarning",
+    "Settings",
+    "configure",
+    "cuda_architectures",
+    "dequantize_fp8",
+    "device_info",
+    "explain",
+    "fp8_block_gemm",
+    "kernels",
+    "quantize_fp8",
+    "settings",
+]

@@ -1,0 +1,110 @@
+"""Process-wide settings."""
+
+import ctypes
+import dataclasses
+from contextlib import AbstractContextManager
+
+from narrowgemm._library import check, core
+
+# The values of `ng_option`.
+NUM_SMS, DEPENDENT_LAUNCH, CONSTANT_WEIGHTS, BATCH_INVARIANT = range(4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The settings at one moment. `configure` describes them."""
+
+    num_sms: int
+    dependent_launch: bool
+    constant_weights: bool
+    batch_invariant: bool
+    kernel: str
+
+
+def get_option(option: int) -> int:
+    """Read one `ng_option`."""
+    value = ctypes.c_int64()
+    check(core.ng_get_option(option, value))
+    return value.value
+
+
+def set_option(option: int, value: int) -> None:
+    """Change one `ng_option`."""
+    check(core.ng_set_option(option, value))
+
+
+def settings() -> Settings:
+    """Return the settings in force."""
+    return Settings(
+        num_sms=get_option(NUM_SMS),
+        dependent_launch=bool(get_option(DEPENDENT_LAUNCH)),
+        constant_weights=bool(get_option(CONSTANT_WEIGHTS)),
+        batch_invariant=bool(get_option(BATCH_INVARIANT)),
+        kernel=core.ng_get_forced_kernels().decode(),
+    )
+
+
+class _Change(AbstractContextManager[None]):
+    """Remembers what a call of `configure` replaced."""
+
+    def __init__(self) -> None:
+        self._options: dict[int, int] = {}
+        self._kernel: bytes | None = None
+
+    def set_option(self, option: int, value: int) -> None:
+        old = get_option(option)
+        set_option(option, value)
+        self._options[option] = old
+
+    def force(self, kernel: str) -> None:
+        old = core.ng_get_forced_kernels()
+        check(core.ng_set_forced_kernels(kernel.encode()))
+        self._kernel = old
+
+    def __exit__(self, *exception: object) -> None:
+        for option, value in self._options.items():
+            set_option(option, value)
+        if self._kernel is not None:
+            check(core.ng_set_forced_kernels(self._kernel))
+
+
+def configure(
+    *,
+    num_sms: int | None = None,
+    dependent_launch: bool | None = None,
+    constant_weights: bool | None = None,
+    batch_invariant: bool | None = None,
+    kernel: str | None = None,
+) -> AbstractContextManager[None]:
+    """Change the given settings at once, for every thread.
+
+    Used in a `with` statement, it restores those settings at the end. If one value is refused,
+    none changes. A CUDA graph keeps the settings that it was captured with.
+
+    Args:
+        num_sms: The most SMs that a kernel may occupy; 0 is all of them.
+        dependent_launch: Let a kernel start while its predecessor in the stream ends. It waits
+            before it reads an input or writes anything.
+        constant_weights: A promise that no running kernel writes a GEMM's weights, which may then
+            load before that wait.
+        batch_invariant: Make a row's bits independent of the rest of its batch. This is also on
+            under `torch.use_deterministic_algorithms`.
+        kernel: Names or labels of kernels, with spaces between, to force on the calls of their own
+            operation and kind of device; "" forces none.
+    """
+    if num_sms is not None and not (isinstance(num_sms, int) and 0 <= num_sms < 2**31):
+        raise RuntimeError(f"num_sms is {num_sms!r}; it should be a count of SMs, or 0 for all")
+    change = _Change()
+    # Of what is left, only this can be refused, so it goes first.
+    if kernel is not None:
+        change.force(kernel)
+    if num_sms is not None:
+        change.set_option(NUM_SMS, num_sms)
+    for option, flag in (
+        (DEPENDENT_LAUNCH, dependent_launch),
+        (CONSTANT_WEIGHTS, constant_weights),
+        (BATCH_INVARIANT, batch_invariant),
+    ):
+        if flag is not None:
+            change.set_option(option, bool(flag))
+    return change

@@ -1,0 +1,213 @@
+// A direct way from Python to an operation, for plain tensors in eager mode. The dispatcher's
+// boxing takes about as long as a kernel launch, which matters in decode. This path reads tensors
+// through DLPack's C exchange API and uses Python's limited API, so it too is tied to no version.
+//
+// It only ever declines: whatever is unusual or wrong goes to the dispatcher, which deals with it.
+// A build without Python's headers leaves it out.
+#if __has_include(<Python.h>)
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+// torch hides its copy of the DLPack standard's header from stable-ABI builds, with all of ATen.
+#undef TORCH_TARGET_VERSION
+#undef TORCH_STABLE_ONLY
+#include <ATen/dlpack.h>
+
+#include <algorithm>
+#include <exception>
+#include <memory>
+#include <utility>
+
+#include "torch/operation.hpp"
+
+namespace ng::binding {
+namespace {
+
+using Reference = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+Reference own(PyObject* object) { return {object, Py_DecRef}; }
+
+// What the path needs of torch's Python side. It lives as long as the process.
+struct Torch {
+  const DLPackExchangeAPI* exchange = nullptr;
+  PyObject* tensor_type = nullptr;
+  PyObject* parameter_type = nullptr;
+  PyObject* is_neg = nullptr;
+  PyObject* requires_grad = nullptr;  // The attribute's name.
+  PyObject* is_grad_enabled = nullptr;
+  PyObject* is_deterministic = nullptr;
+  PyObject* increment_version = nullptr;
+  PyObject* observers = nullptr;  // A tuple of functions: does something want to see the call?
+};
+
+Torch front;
+
+// Takes a new reference. An error counts as true, since true always means "decline".
+bool is_true(PyObject* result) {
+  const Reference owned = own(result);
+  return result != Py_False && (result == nullptr || PyObject_IsTrue(result) != 0);
+}
+
+ng_dtype dtype_of(DLDataType type) {
+  if (type.lanes != 1) return NG_ABSENT;
+  switch (type.code) {
+    case kDLFloat8_e4m3fn:
+      return NG_FLOAT8_E4M3;
+    case kDLBfloat:
+      return NG_BFLOAT16;
+    case kDLFloat:
+      return type.bits == 32 ? NG_FLOAT32 : type.bits == 16 ? NG_FLOAT16 : NG_ABSENT;
+    case kDLInt:
+      return type.bits == 32 ? NG_INT32 : type.bits == 64 ? NG_INT64 : NG_ABSENT;
+    case kDLUInt:
+      return type.bits == 8 ? NG_UINT8 : NG_ABSENT;
+    default:
+      return NG_ABSENT;
+  }
+}
+
+bool read_tensor(PyObject* object, bool grad_enabled, ng_tensor& view) {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != front.tensor_type && type != front.parameter_type) return false;
+  if (grad_enabled && is_true(PyObject_GetAttr(object, front.requires_grad))) return false;
+
+  DLTensor tensor{};
+  if (front.exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0) return false;
+  const bool cuda = tensor.device.device_type == kDLCUDA;
+  view.dtype = dtype_of(tensor.dtype);
+  if (view.dtype == NG_ABSENT || tensor.ndim > NG_MAX_DIMS ||
+      (!cuda && tensor.device.device_type != kDLCPU)) {
+    return false;
+  }
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  view.device = cuda ? tensor.device.device_id : NG_CPU;
+  view.ndim = tensor.ndim;
+  std::copy_n(tensor.shape, tensor.ndim, view.shape);
+  std::copy_n(tensor.strides, tensor.ndim, view.strides);
+  // The imaginary part of a conjugate is negated lazily, and DLPack does not say so.
+  return (view.dtype != NG_FLOAT32 && view.dtype != NG_FLOAT16) ||
+         !is_true(PyObject_CallFunctionObjArgs(front.is_neg, object, nullptr));
+}
+
+bool read_value(const Parameter& parameter, PyObject* value, bool grad_enabled,
+                Arguments& arguments) {
+  if (parameter.kind == Kind::kReal) {
+    if (!PyFloat_CheckExact(value)) return false;
+    arguments.set_real(parameter, PyFloat_AsDouble(value));
+  } else if (parameter.kind == Kind::kFlag) {
+    if (!PyBool_Check(value)) return false;
+    arguments.set_integer(parameter, value == Py_True ? 1 : 0);
+  } else if (parameter.kind == Kind::kInteger) {
+    if (!PyLong_CheckExact(value)) return false;
+    int overflow = 0;
+    const long integer = PyLong_AsLongAndOverflow(value, &overflow);
+    if (overflow != 0 || !std::in_range<int32_t>(integer)) return false;
+    arguments.set_integer(parameter, static_cast<int32_t>(integer));
+  } else if (value != Py_None || !parameter.is_optional()) {
+    ng_tensor view{};
+    if (!read_tensor(value, grad_enabled, view)) return false;
+    arguments.set_tensor(parameter, view);
+  }
+  return true;
+}
+
+bool read_call(const Operation& operation, PyObject* const* values, Arguments& arguments,
+               const char*& kernel) {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(front.observers); ++i) {
+    if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(front.observers, i)))) return false;
+  }
+  const bool grad_enabled = is_true(PyObject_CallNoArgs(front.is_grad_enabled));
+  for (const Parameter& parameter : operation.parameters) {
+    if (!read_value(parameter, *values++, grad_enabled, arguments)) return false;
+  }
+  if (*values == Py_None) return true;
+  kernel = PyUnicode_AsUTF8AndSize(*values, nullptr);
+  return kernel != nullptr;
+}
+
+// Lets autograd notice that a tensor which it saved has been overwritten.
+bool mark_outputs_written(const Operation& operation, PyObject* const* values) {
+  for (const Parameter& parameter : operation.parameters) {
+    PyObject* value = *values++;
+    if (!parameter.is_output() || value == Py_None) continue;
+    const Reference tensors = own(PyTuple_Pack(1, value));
+    if (!tensors ||
+        !own(PyObject_CallFunctionObjArgs(front.increment_version, tensors.get(), nullptr))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  // Python may end a daemon thread here by unwinding it.
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state_); }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+// Takes the operation's parameters and then `kernel`. Returns whether it ran.
+PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count) {
+  const auto& operation = *static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr));
+  Arguments arguments(operation);
+  const char* kernel = nullptr;
+  if (std::cmp_not_equal(count, operation.parameters.size() + 1) ||
+      !read_call(operation, values, arguments, kernel)) {
+    PyErr_Clear();
+    return PyBool_FromLong(0);
+  }
+  const bool batch_invariant = is_true(PyObject_CallNoArgs(front.is_deterministic));
+  try {
+    const WithoutGil unlocked;
+    arguments.execute(kernel, batch_invariant);
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return mark_outputs_written(operation, values) ? PyBool_FromLong(1) : nullptr;
+}
+
+bool adopt(PyObject* hooks) {
+  Torch found;
+  PyObject* capsule = nullptr;
+  if (PyArg_ParseTuple(hooks, "OOOOOOOOO", &capsule, &found.tensor_type, &found.parameter_type,
+                       &found.is_neg, &found.requires_grad, &found.is_grad_enabled,
+                       &found.is_deterministic, &found.increment_version, &found.observers) == 0) {
+    return false;
+  }
+  found.exchange =
+      static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  if (found.exchange == nullptr || found.exchange->header.version.major != DLPACK_MAJOR_VERSION ||
+      found.exchange->dltensor_from_py_object_no_sync == nullptr) {
+    return false;
+  }
+  Py_IncRef(hooks);
+  front = found;
+  return true;
+}
+
+}  // namespace
+}  // namespace ng::binding
+
+// The eager function of an operation, or None if this torch cannot serve one. `hooks` is a tuple
+// with the members of `Torch`. The caller holds the GIL.
+extern "C" NG_API PyObject* ng_torch_eager_function(const char* name, PyObject* hooks) {
+  using namespace ng::binding;
+  static PyMethodDef method{"eager_call",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
+                            METH_FASTCALL, nullptr};
+  const Operation* operation = find_operation(name);
+  if (operation == nullptr || (front.exchange == nullptr && !adopt(hooks))) {
+    PyErr_Clear();
+    return Py_NewRef(Py_None);
+  }
+  const Reference self = own(PyCapsule_New(const_cast<Operation*>(operation), nullptr, nullptr));
+  return self ? PyCFunction_NewEx(&method, self.get(), nullptr) : nullptr;
+}
+
+#endif

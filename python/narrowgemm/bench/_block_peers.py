@@ -1,0 +1,83 @@
+"""The peers' block-scaled GEMMs, each with its operands already in its own layout."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from narrowgemm import _checker
+from narrowgemm.bench import _peers
+from narrowgemm.bench._block_operands import Operands, column_major
+from narrowgemm.bench._harness import Contender, Outputs
+
+CUBLASLT = "cuBLASLt"
+DEEP_GEMM = "DeepGEMM"
+TORCH_BF16 = "torch BF16"
+NAMES = (DEEP_GEMM, CUBLASLT, TORCH_BF16)
+
+
+def contenders(operands: Operands) -> list[Contender]:
+    """Return every peer that this machine has, once for each of its settings."""
+    if not operands.x.is_cuda:
+        return [_torch_linear(operands)]
+    found = [_cublaslt(operands)]
+    if module := _peers.load(_peers.DEEP_GEMM):
+        call = functools.partial(call_as_deep_gemm, module, operands)
+        for flag, label in ((True, "dependent launch on"), (False, "dependent launch off")):
+            setting = functools.partial(_deep_gemm_pdl, module, flag)
+            found.append(Contender(DEEP_GEMM, call, operands.check, setting, label))
+    return found
+
+
+def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs:
+    """Call DeepGEMM, or a module with its signatures."""
+    weights, out = operands.weights, operands.out
+    module.fp8_gemm_nt((operands.x, operands.x_scale), (weights.codes[i], weights.scales[i]), out)
+    return (out,)
+
+
+@contextlib.contextmanager
+def _deep_gemm_pdl(module: ModuleType, flag: bool) -> Iterator[None]:
+    before = module.get_pdl()
+    module.set_pdl(flag)
+    try:
+        yield
+    finally:
+        module.set_pdl(before)
+
+
+def _cublaslt(operands: Operands) -> Contender:
+    """It takes M in fours, x's scales with strides (1, M), and w's as a view of [N/128, K/128]."""
+    m, weights = len(operands.x), operands.weights
+    padded_rows = torch.arange(-(-m // 4) * 4, device=operands.x.device) % m
+    x = operands.x.view(torch.uint8)[padded_rows].view(torch.float8_e4m3fn)
+    x_scale = column_major(operands.x_scale[padded_rows])
+    w = [codes.T for codes in weights.codes]
+    w_scale = [scale.T for scale in weights.scales]
+    out = operands.out.new_empty(len(x), weights.n)
+    outputs = (out[:m],)
+    # cuBLASLt pads each row of w's scales to a multiple of four, and torch cannot pass it that.
+    is_supported = weights.k % 512 == 0
+
+    def call(i: int) -> Outputs:
+        if not is_supported:
+            raise ValueError("torch._scaled_mm with block scales needs K in multiples of 512")
+        torch._scaled_mm(x, w[i], x_scale, w_scale[i], out_dtype=torch.bfloat16, out=out)
+        return outputs
+
+    return Contender(CUBLASLT, call, operands.check)
+
+
+def _torch_linear(operands: Operands) -> Contender:
+    """The CPU has no FP8 peer, so the yardstick is the same layer in BF16."""
+    x = operands.decoded.bfloat16()
+    w = [operands.weights.decoded.bfloat16() for _ in operands.weights.codes]
+    reference = _checker.Reference(x[operands.rows], w[0])
+
+    def check(outputs: Outputs) -> str | None:
+        verdict = reference.check(outputs[0][operands.rows], _checker.FP32_SUMS)
+        return None if verdict.passed else str(verdict)
+
+    return Contender(TORCH_BF16, lambda i: (torch.nn.functional.linear(x, w[i]),), check)

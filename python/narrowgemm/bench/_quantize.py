@@ -1,0 +1,114 @@
+"""The quantize suite: the block and group quantisers against a copy of as many bytes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import narrowgemm as ng
+from narrowgemm import _checker
+from narrowgemm.bench import _peers, _variants
+from narrowgemm.bench._harness import Contender, Harness, Outputs
+from narrowgemm.bench._results import Case
+from narrowgemm.bench._suite import Options, Suite
+from narrowgemm.bench._tables import OURS, Table, of_suite, times_table
+
+_NAME = "quantize"
+_SHAPES = ((7168, 16384), (4096, 7168), (7168, 2048))
+_BLOCKS: dict[Literal["block", "group"], tuple[int, int]] = {"block": (128, 128), "group": (1, 128)}
+_COPY = "copy"
+_ANGELSLIM = "AngelSlim"
+_CHECKED_ROWS = 256
+
+
+def _check(x: Tensor, block: tuple[int, int], outputs: Outputs) -> str | None:
+    """Check the scales and the rounding in the last rows, and that no other code is unwritten."""
+    codes, scale = outputs
+    first_block = max(len(x) - _CHECKED_ROWS, 0) // block[0]
+    rows = slice(first_block * block[0], None)
+    values, used = x[rows].double(), scale[first_block:].double()
+    largest = torch.nn.functional.max_pool2d(values.abs()[None], block, ceil_mode=True)[0]
+    if not torch.allclose(used, largest / 448, rtol=1e-6, atol=0):
+        return "a scale is not its block's largest magnitude over 448"
+    scales = _checker.decode_blocks(torch.ones_like(values), used, block)
+    # Half an ulp of E4M3 is at most 2^-4 of a normal number, and 2^-10 of the scale below those.
+    bound = torch.maximum(values.abs() / 16, scales / 1024) * 1.001
+    if not ((codes[rows].double() * scales - values).abs() <= bound).all():
+        return "a code is more than half an ulp from its value"
+    return "NaN or unwritten codes" if (codes.view(torch.uint8) & 127 == 127).any() else None
+
+
+def _quantizer(
+    name: str,
+    quantize: Callable[[Tensor], Outputs],
+    inputs: Sequence[Tensor],
+    block: tuple[int, int],
+    label: str | None = None,
+) -> Contender:
+    # Outputs are kept for a turn, or the allocator would hand back memory that is still in L2.
+    kept: dict[int, Outputs] = {}
+
+    def call(i: int) -> Outputs:
+        kept[i] = quantize(inputs[i])
+        return kept[i]
+
+    setting = functools.partial(ng.configure, dependent_launch=True)
+    return Contender(name, call, functools.partial(_check, inputs[0], block), setting, label)
+
+
+def _ours(
+    inputs: Sequence[Tensor], granularity: Literal["block", "group"], kernel: str | None = None
+) -> Contender:
+    quantize = functools.partial(ng.quantize_fp8, granularity=granularity, kernel=kernel)
+    label = kernel or ng.explain(ng.quantize_fp8, inputs[0], granularity).label
+    return _quantizer(OURS, quantize, inputs, _BLOCKS[granularity], label)
+
+
+def _copy(inputs: Sequence[Tensor]) -> Contender:
+    """Read and write, in all, as many bytes as a quantiser does."""
+    size = inputs[0].element_size()
+    count = inputs[0].numel() * (size + 1) // (2 * size)
+    sources = [x.flatten()[:count] for x in inputs]
+    targets = [torch.empty_like(source) for source in sources]
+
+    def check(outputs: Outputs) -> str | None:
+        return None if torch.equal(outputs[0], sources[0]) else "the copy differs"
+
+    return Contender(_COPY, lambda i: (targets[i].copy_(sources[i]),), check)
+
+
+def _cases(harness: Harness, options: Options) -> Iterator[Case]:
+    angelslim = _peers.load(_peers.ANGELSLIM) if harness.on_gpu else None
+    shapes = options.shapes_or(harness, _SHAPES)
+    for dtype, (n, k) in itertools.product((torch.bfloat16, torch.float32), shapes):
+        random = torch.Generator(harness.device).manual_seed(n * k)
+        x = torch.randn(n, k, dtype=dtype, device=harness.device, generator=random)
+        inputs = [x.clone() for _ in range(harness.copies(x.nbytes))]
+        rotation = harness.rotation(len(inputs))
+        for granularity, block in _BLOCKS.items():
+            input_name = str(dtype).removeprefix("torch.")
+            problem = {"granularity": granularity, "input": input_name, "n": n, "k": k}
+            if options.variants:
+                explanation = ng.explain(ng.quantize_fp8, x, granularity)
+                labels = _variants.shortlist(explanation, options.limit)
+                forced = functools.partial(_ours, inputs, granularity)
+                yield _variants.measure(harness, problem, rotation, explanation, labels, forced)
+            else:
+                contenders = [_ours(inputs, granularity), _copy(inputs)]
+                if angelslim and granularity == "block":
+                    peer = angelslim.fp8_per_block_quant_triton
+                    contenders.append(_quantizer(_ANGELSLIM, peer, inputs, block))
+                yield Case(_NAME, problem, harness.race(contenders, rotation))
+            # What a graph allocated is otherwise held until memory runs out.
+            torch.cuda.empty_cache()
+
+
+def _tables(all_cases: Sequence[Case]) -> list[Table]:
+    peers = (_ANGELSLIM, _COPY)
+    return [times_table("Quantisers, in µs", of_suite(all_cases, _NAME), [OURS, *peers], peers)]
+
+
+SUITE = Suite(_cases, _tables)

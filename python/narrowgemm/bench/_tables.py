@@ -1,0 +1,99 @@
+"""Tables of results, as plain text cells that the terminal and Markdown both show."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from narrowgemm.bench._results import Case
+
+OURS = "narrowgemm"
+MISSING = "-"
+
+_CLASSES_OF_M = (("M ≤ 16", 16), ("16 < M ≤ 128", 128), ("128 < M ≤ 1024", 1024))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of cells under a header."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def of_suite(cases: Sequence[Case], suite: str) -> list[Case]:
+    """Return the cases of one suite."""
+    return [case for case in cases if case.suite == suite]
+
+
+def describe(case: Case) -> str:
+    """Return a problem such as "16 x 576 x 7168", after whatever else sets it apart."""
+    sizes = " x ".join(str(case.problem[size]) for size in "mnk" if size in case.problem)
+    others = [str(value) for name, value in case.problem.items() if name not in ("m", "n", "k")]
+    return " ".join([*others, sizes])
+
+
+def time_cell(case: Case, name: str) -> str:
+    """Return a contender's time, or what became of it."""
+    timing = case.times.get(name)
+    if timing is None:
+        return MISSING
+    if timing.us is None:
+        return "failed"
+    return "wrong" if timing.error else f"{timing.us:.1f}"
+
+
+def ratio(case: Case, above: str, below: str) -> float | None:
+    """Return one contender's time over another's, if both were right."""
+    numerator, denominator = case.us(above), case.us(below)
+    return numerator / denominator if numerator and denominator else None
+
+
+def ratio_cell(value: float | None) -> str:
+    """Return a ratio to two places."""
+    return MISSING if value is None else f"{value:.2f}"
+
+
+def present(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
+    """Return those of the contenders that took part."""
+    return [name for name in names if any(name in case.times for case in cases)]
+
+
+def times_table(
+    title: str, cases: Sequence[Case], names: Sequence[str], peers: Sequence[str]
+) -> Table:
+    """Give each case a row: the contenders' times, then each peer's time over ours."""
+    names, peers = present(cases, names), present(cases, peers)
+    rows = [
+        [
+            describe(case),
+            *(time_cell(case, name) for name in names),
+            *(ratio_cell(ratio(case, peer, OURS)) for peer in peers),
+        ]
+        for case in cases
+    ]
+    return Table(title, ["problem", *names, *(f"{peer} / ours" for peer in peers)], rows)
+
+
+def by_class_of_m(cases: Sequence[Case]) -> dict[str, list[Case]]:
+    """Group cases by their number of tokens, fewest first, and then all together."""
+    classes: dict[str, list[Case]] = {}
+    for case in sorted(cases, key=lambda case: case.problem["m"]):
+        name = next((name for name, top in _CLASSES_OF_M if case.problem["m"] <= top), "M > 1024")
+        classes.setdefault(name, []).append(case)
+    return {**classes, "all": list(cases)} if len(classes) > 1 else classes
+
+
+def summary_table(title: str, cases: Sequence[Case], pairs: Sequence[tuple[str, str]]) -> Table:
+    """Give the geometric mean and the worst shape of each (peer, ours), by class of M."""
+    rows = []
+    for peer, ours in pairs:
+        for name, members in by_class_of_m(cases).items():
+            entered = [case for case in members if peer in case.times and ours in case.times]
+            ratios = [(r, describe(case)) for case in entered if (r := ratio(case, peer, ours))]
+            if ratios:
+                mean = statistics.geometric_mean(value for value, _ in ratios)
+                worst, shape = min(ratios)
+                count = f"{len(ratios)} of {len(entered)}"
+                rows.append([f"{peer} / {ours}", name, count, f"{mean:.2f}", f"{worst:.2f}", shape])
+    return Table(title, ["times", "tokens", "shapes", "geometric mean", "worst", "at"], rows)

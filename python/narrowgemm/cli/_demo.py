@@ -1,0 +1,106 @@
+"""`narrowgemm demo`."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+import narrowgemm as ng
+from narrowgemm import _checker
+from narrowgemm.bench._environment import pick_device
+from narrowgemm.bench._harness import Contender, Harness, Outputs, summarise
+from narrowgemm.bench._tables import Table
+from narrowgemm.cli import _layers
+from narrowgemm.cli._output import DeviceOption, show
+
+_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+_HEADER = ("layer", "M x N x K", "FP8 error", "FP8 µs", "BF16 µs", "kernel")
+_MAX_BF16_ERROR = 0.01
+
+
+def demo(
+    model: Annotated[
+        str | None, typer.Option(help=f"A Hugging Face name or a folder. By default {_MODELS[0]}.")
+    ] = None,
+    layers: Annotated[int, typer.Option(min=1, help="How many of its layers to take.")] = 14,
+    save: Annotated[Path | None, typer.Option(help="Write them, with their inputs, here.")] = None,
+    load: Annotated[Path | None, typer.Option(help="Run such a file, and not a model.")] = None,
+    device: DeviceOption = None,
+) -> None:
+    """Quantise a real model's linear layers to FP8, multiply them, and compare with BF16."""
+    if model is not None and load:
+        raise ValueError("--model and --load both give the layers; pass one of them")
+    harness = Harness(pick_device(device), rounds=5)
+    found, source = _layers.load(load) if load else _find_layers(model, layers)
+    if save:
+        _layers.save(found, source, save)
+        typer.echo(f"Saved {len(found)} layers to {save}.")
+    with harness.running():
+        rows = [_run_layer(harness, layer) for layer in found]
+    show(Table(f"{source} on {ng.device_info(harness.device).name}", _HEADER, rows))
+    typer.echo(
+        "\nThe error is the norm of the difference from the unquantised product, over that"
+        " product's norm.\nIt comes from rounding the operands to FP8: every element agrees with"
+        " their exact product."
+    )
+
+
+def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], str]:
+    for name in _MODELS if model is None else [model]:
+        try:
+            return _layers.record(name, count), name
+        except Exception as error:  # The hub, its HTTP client and each model raise their own.
+            if model is not None:
+                raise ValueError(f"--model {name} did not load: {summarise(error)}") from error
+            typer.echo(f"{name} did not load: {summarise(error)}", err=True)
+    typer.echo("No model could be loaded, so the data below are synthetic.")
+    return _layers.synthetic(), "Synthetic data"
+
+
+def _run_layer(harness: Harness, layer: _layers.Layer) -> list[str]:
+    x, weight = layer.input.to(harness.device), layer.weight.to(harness.device)
+    x_codes, x_scale = ng.quantize_fp8(x, "group")
+    w_codes, w_scale = ng.quantize_fp8(weight, "block")
+    out = ng.fp8_block_gemm(x_codes, x_scale, w_codes, w_scale)
+
+    exact = x.double() @ weight.double().T
+    reference = _checker.Reference(
+        _checker.decode_blocks(x_codes, x_scale),
+        _checker.decode_blocks(w_codes, w_scale, (128, 128)),
+    )
+    sum_error = _checker.FP8_TENSOR_CORES if harness.on_gpu else _checker.FP32_SUMS
+
+    def error_of(result: torch.Tensor) -> float:
+        return float((result - exact).norm() / exact.norm().clamp_min(1e-300))
+
+    def check_fp8(outputs: Outputs) -> str | None:
+        verdict = reference.check(outputs[0], sum_error)
+        return None if verdict.passed else str(verdict)
+
+    def check_bf16(outputs: Outputs) -> str | None:
+        error = error_of(outputs[0])
+        return None if error <= _MAX_BF16_ERROR else f"its error is {error:.2%}"
+
+    rotation = harness.rotation(harness.copies(w_codes.nbytes))
+    codes = [w_codes.clone() for _ in range(rotation.copies)]
+    weights = [weight.clone() for _ in range(rotation.copies)]
+    fp8 = Contender(
+        "FP8",
+        lambda i: (ng.fp8_block_gemm(x_codes, x_scale, codes[i], w_scale, out=out),),
+        check_fp8,
+        functools.partial(ng.configure, dependent_launch=True),
+    )
+    bf16 = Contender("BF16", lambda i: (torch.nn.functional.linear(x, weights[i]),), check_bf16)
+    times = harness.race([fp8, bf16], rotation, brisk=True)
+    for name, timing in times.items():
+        if timing.error:
+            raise RuntimeError(f"{name} failed on {layer.name}: {timing.error}")
+    return [
+        layer.name,
+        " x ".join(map(str, (len(x), *weight.shape))),
+        f"{error_of(out):.2%}",
+        *(f"{timing.us:.1f}" for timing in times.values()),
+        ng.explain(ng.fp8_block_gemm, x_codes, x_scale, w_codes, w_scale).kernel,
+    ]

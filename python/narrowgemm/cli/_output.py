@@ -1,0 +1,35 @@
+"""What the commands print with."""
+
+import sys
+from typing import Annotated
+
+import rich.box
+import rich.table
+import typer
+from rich.console import Console
+
+from narrowgemm.bench._tables import Table
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+]
+
+_WIDTH_OF_A_LOG = 200
+
+
+def console() -> Console:
+    """Return a console that takes text literally, and that keeps rows whole in a file or pipe."""
+    width = None if sys.stdout.isatty() else _WIDTH_OF_A_LOG
+    return Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def show(table: Table) -> None:
+    """Print a table, with columns of numbers aligned to the right."""
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, *cells in zip(table.header, *table.rows, strict=True):
+        is_text = any(cell[:1].isalpha() and cell not in ("failed", "wrong") for cell in cells)
+        drawn.add_column(name, justify="left" if is_text else "right", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*row)
+    console().print(f"\n{table.title}", style="bold")
+    console().print(drawn)

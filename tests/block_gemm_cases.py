@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+
 from operands import OUT_DTYPES, POISON, ceil_div, lay_out, pack_ue8m0, random_codes
 from sweep import Problem
 

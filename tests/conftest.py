@@ -5,9 +5,9 @@ import os
 
 import pytest
 import torch
-from sweep import Family, families
 
 import narrowgemm as ng
+from sweep import Family, families
 
 MARKERS = {
     "gpu": "needs a CUDA device",

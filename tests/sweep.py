@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from operands import Guarded, bits
 
 import narrowgemm as ng
 from narrowgemm._checker import (
@@ -16,6 +15,7 @@ from narrowgemm._checker import (
     Reference,
     decode_blocks,
 )
+from operands import Guarded, bits
 
 # A family is the kernels whose names start alike. Each gets tests of its own, because a fault on
 # the GPU ends the process.
@@ -124,13 +124,16 @@ class Problem:
 
 
 class WithinBound:
-    """A judge marks the wrong ones of a stack of outputs on the device, and describes one."""
+    """A judge marks a stack's wrong elements and outputs on the device, and describes an output."""
 
     def __init__(self, reference, sum_error, norm_rule=False):
         self.reference, self.sum_error, self.norm_rule = reference, sum_error, norm_rule
 
+    def mistakes(self, outs):
+        return self.reference.error_fractions(outs, self.sum_error) > 1
+
     def wrong(self, outs):
-        wrong = self.reference.error_fractions(outs, self.sum_error).amax((1, 2)) > 1
+        wrong = self.mistakes(outs).flatten(1).any(1)
         if self.norm_rule:
             wrong |= self.reference.norm_ratios(outs) > MAX_NORM_RATIO
         return wrong
@@ -148,14 +151,14 @@ class Exactly:
     def __init__(self, expected):
         self.expected = expected
 
-    def _differences(self, outs):
+    def mistakes(self, outs):
         return (outs != self.expected) & (bits(outs) != bits(self.expected))
 
     def wrong(self, outs):
-        return self._differences(outs).flatten(1).any(1)
+        return self.mistakes(outs).flatten(1).any(1)
 
     def describe(self, out):
-        places = self._differences(out).nonzero()
+        places = self.mistakes(out).nonzero()
         row, column = places[0].tolist()
         return (
             f"{len(places)} of {out.numel()} elements differ; first at row {row}, column {column}:"
@@ -221,11 +224,19 @@ class Family:
             self._wait(label)
 
     def judge(self, judge, outs, labels, note=""):
-        for index in judge.wrong(outs).nonzero().flatten().tolist():
-            label = labels[index]
-            # A description costs several synchronisations, so a broken kernel gets only a few.
-            described = len(self.faults[kernel_of(label)]) < 4
-            self.record(label, note + (judge.describe(outs[index]) if described else "wrong"))
+        indices = judge.wrong(outs).nonzero().flatten().tolist()
+        if not indices:
+            return
+        mistakes = judge.mistakes(outs).flatten(1)
+        counts, firsts = mistakes.sum(1).tolist(), mistakes.byte().argmax(1).tolist()
+        for index in indices:
+            # The full description costs several synchronisations, so each kernel gets it once.
+            if counts[index] and kernel_of(labels[index]) in self.faults:
+                row, column = divmod(firsts[index], outs.shape[-1])
+                fault = f"{counts[index]} wrong; first at row {row}, column {column}"
+            else:
+                fault = judge.describe(outs[index])
+            self.record(labels[index], note + fault)
 
     def record(self, label, fault):
         self.faults[kernel_of(label)].append((label.partition(":")[2] or "default", fault))

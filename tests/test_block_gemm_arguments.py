@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
-from operands import FP8, OUT_DTYPES, Guarded, bits
 
 import narrowgemm as ng
+from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
+from operands import FP8, OUT_DTYPES, Guarded, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 

@@ -4,10 +4,8 @@ import math
 
 import pytest
 import torch
-from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
-from operands import FP8, OUT_DTYPES, Guarded
-from sweep import SAME_SIGN_ALLOWANCE, Family, Problem
 
+from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
 from narrowgemm._checker import (
     FP8_TENSOR_CORES,
     FP32_SUMS,
@@ -15,6 +13,8 @@ from narrowgemm._checker import (
     Reference,
     decode_blocks,
 )
+from operands import FP8, OUT_DTYPES, Guarded
+from sweep import SAME_SIGN_ALLOWANCE, Family, Problem
 
 
 @pytest.fixture

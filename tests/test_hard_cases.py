@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 import torch
+
+import narrowgemm as ng
 from block_gemm_cases import BF16, FP32, Case
 from operands import bits, lay_out, ones
 from sweep import Exactly, Problem, best_and_worst
-
-import narrowgemm as ng
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 

@@ -125,9 +125,9 @@ def _shapes():
         # K that is no multiple of 16, in rows that are.
         (5, 70, 1),
         (20, 131, 201),
-        # 203 K blocks: each of eight uneven parts laps a ring of 24 stages.
-        (7, 131, 25904),
-        (70, 200, 25904),
+        # 267 K blocks: each of eight uneven parts laps the deepest ring, of 32 stages.
+        (7, 131, 34096),
+        (70, 200, 34096),
         (150, 264, 6800),
         # Several tiles for each SM of a whole GPU, whatever the tile.
         (5, 35001, 272),

@@ -1,0 +1,28 @@
+#!/bin/sh
+# Runs an nvcc command that has -Xptxas=-v, and keeps its output beside the object as *.ptxas.txt.
+# A register spill or a serialised wgmma (ptxas's C75xx notes) is an error, since either one leaves
+# a kernel right but much slower.
+
+object=
+previous=
+for argument; do
+  [ "$previous" = -o ] && object=$argument
+  previous=$argument
+done
+[ -n "$object" ] || exec "$@"
+
+report=$object.ptxas.txt
+"$@" >"$report" 2>&1
+status=$?
+grep -v -e '^ptxas info' -e 'bytes stack frame' "$report" >&2
+[ "$status" -eq 0 ] || exit "$status"
+
+awk '
+  /Function properties for/ { kernel = $NF }
+  /[1-9][0-9]* bytes spill/ { print "error: registers spill in " kernel ":" $0; failed = 1 }
+  /\(C75/ { print "error: " $0; failed = 1 }
+  END { exit failed }
+' "$report" >&2 && exit 0
+echo "The whole report is in $report" >&2
+rm -f "$object"
+exit 1

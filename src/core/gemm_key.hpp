@@ -1,0 +1,26 @@
+// What the plan cache and the log know of a GemmProblem.
+#pragma once
+
+#include <cinttypes>
+#include <string>
+
+#include "core/gemm_problem.hpp"
+#include "core/plan_key.hpp"
+#include "core/status.hpp"
+
+namespace ng {
+
+inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
+  // Naming every member makes a new one a compile error here, and not a stale plan.
+  const auto& [m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
+               fast_accumulation, epilogue] = problem;
+  const auto& [out, addend, bias, alpha] = epilogue;
+  key.add(m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
+          fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data);
+}
+
+inline std::string describe(const GemmProblem& problem) {
+  return format("M = %" PRId64 ", N = %" PRId64 ", K = %" PRId64, problem.m, problem.n, problem.k);
+}
+
+}  // namespace ng

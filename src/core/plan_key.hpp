@@ -1,0 +1,53 @@
+// The facts that a plan depends on, as words that are quick to hash and compare.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/matrix.hpp"
+
+namespace ng {
+
+// Each problem type has an overload `add_to_key(PlanKey&, const Problem&)`, which must add all that
+// any of its kernels' `configure` reads.
+class PlanKey {
+ public:
+  // Planning may tell addresses apart by their alignment up to this many bytes, and no further.
+  static constexpr uintptr_t kAlignment = 64;
+
+  // Takes integers, enumerations and matrices.
+  template <class... Facts>
+  void add(const Facts&... facts) {
+    (add_one(facts), ...);
+  }
+
+  size_t hash() const { return hash_; }
+
+  bool operator==(const PlanKey& other) const {
+    return std::equal(words_.begin(), words_.begin() + count_, other.words_.begin(),
+                      other.words_.begin() + other.count_);
+  }
+
+ private:
+  template <class Integer>
+  void add_one(Integer fact) {
+    const auto word = static_cast<uint64_t>(fact);
+    words_.at(count_++) = word;
+    hash_ = (std::rotl(hash_, 5) ^ word) * 0x9E3779B97F4A7C15;
+  }
+
+  void add_one(const Matrix& matrix) {
+    const int alignment = std::countr_zero(reinterpret_cast<uintptr_t>(matrix.data) | kAlignment);
+    add_one(matrix.dtype << 8 | alignment);
+    if (matrix.present()) add(matrix.group_stride, matrix.row_stride, matrix.col_stride);
+  }
+
+  std::array<uint64_t, 64> words_{};
+  size_t count_ = 0;
+  uint64_t hash_ = 0;
+};
+
+}  // namespace ng

@@ -1,0 +1,110 @@
+#include "core/settings.hpp"
+
+#include <array>
+#include <atomic>
+#include <cinttypes>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+namespace ng {
+namespace {
+
+struct OptionRule {
+  const char* name;
+  int32_t max;
+};
+
+// Indexed by ng_option.
+constexpr std::array<OptionRule, 4> kRules{{{"num_sms", INT32_MAX},
+                                            {"dependent_launch", 1},
+                                            {"constant_weights", 1},
+                                            {"batch_invariant", 1}}};
+
+constexpr const char* kInvariantVariable = "NARROWGEMM_BATCH_INVARIANT";
+constexpr const char* kKernelVariable = "NARROWGEMM_KERNEL";
+constexpr int32_t kBadValue = -1;
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+int32_t parse_switch(const std::string& text) {
+  if (text.empty() || text == "0") return 0;
+  return text == "1" ? 1 : kBadValue;
+}
+
+struct Settings {
+  const std::string invariant_text = environment(kInvariantVariable);
+  std::array<std::atomic<int32_t>, kRules.size()> options{0, 0, 0, parse_switch(invariant_text)};
+  std::atomic<uint64_t> epoch{0};
+  std::mutex mutex;  // Guards `forced`.
+  ForcedKernels forced{environment(kKernelVariable), kKernelVariable};
+};
+
+// Never destroyed, because other threads may still call while the process exits.
+Settings& settings() {
+  static auto* const instance = new Settings;
+  return *instance;
+}
+
+Status check_known(int32_t option) {
+  if (option >= 0 && std::cmp_less(option, kRules.size())) return {};
+  return invalid_argument("option is %d; it should be an ng_option, from 0 to %zu", option,
+                          kRules.size() - 1);
+}
+
+Status bad_environment() {
+  return invalid_argument("%s is \"%s\"; it should be 0 or 1", kInvariantVariable,
+                          settings().invariant_text.c_str());
+}
+
+}  // namespace
+
+Status set_option(int32_t option, int64_t value) {
+  NG_TRY(check_known(option));
+  const auto& [name, max] = kRules[option];
+  if (value < 0 || value > max) {
+    return invalid_argument("%s is %" PRId64 "; it should be from 0 to %d", name, value, max);
+  }
+  settings().options[option] = static_cast<int32_t>(value);
+  return {};
+}
+
+Status get_option(int32_t option, int64_t& value) {
+  NG_TRY(check_known(option));
+  const int32_t stored = settings().options[option];
+  if (stored == kBadValue) return bad_environment();
+  value = stored;
+  return {};
+}
+
+Status current_options(Options& options) {
+  const auto& values = settings().options;
+  const int32_t batch_invariant = values[NG_OPTION_BATCH_INVARIANT];
+  if (batch_invariant == kBadValue) return bad_environment();
+  options = {.num_sms = values[NG_OPTION_NUM_SMS],
+             .dependent_launch = values[NG_OPTION_DEPENDENT_LAUNCH] != 0,
+             .constant_weights = values[NG_OPTION_CONSTANT_WEIGHTS] != 0,
+             .batch_invariant = batch_invariant != 0};
+  return {};
+}
+
+ForcedKernels forced_kernels() {
+  const std::scoped_lock lock(settings().mutex);
+  return settings().forced;
+}
+
+void set_forced_kernels(const char* labels) {
+  const std::scoped_lock lock(settings().mutex);
+  if (settings().forced.labels == labels) return;
+  settings().forced = {labels, kForcedKernelsSetting};
+  start_plan_epoch();
+}
+
+uint64_t plan_epoch() { return settings().epoch; }
+
+void start_plan_epoch() { ++settings().epoch; }
+
+}  // namespace ng

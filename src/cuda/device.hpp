@@ -1,0 +1,36 @@
+// The machine's CUDA devices. This header needs no CUDA, and nothing here runs before it is called.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace ng::cuda {
+
+struct Device {
+  DeviceInfo info{};     // Without the name, which only a slow query gives.
+  int architecture = 0;  // That of the code which this build runs on it; 0 if there is none.
+};
+
+// Asks the driver once for each device, in a way that is legal during stream capture.
+Status find_device(int ordinal, const Device*& device);
+
+// With the name.
+Status describe_device(int ordinal, DeviceInfo& info);
+
+// Makes a device current on this thread, and restores what was current when it is destroyed.
+class DeviceGuard {
+ public:
+  DeviceGuard() = default;
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    if (restore_ != nullptr) restore_(previous_context_);
+  }
+
+  Status enter(int ordinal);
+
+ private:
+  void (*restore_)(void* context) = nullptr;
+  void* previous_context_ = nullptr;
+};
+
+}  // namespace ng::cuda

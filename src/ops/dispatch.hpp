@@ -1,0 +1,88 @@
+// What every operation does once its arguments are checked: plan, and then report or launch.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/log.hpp"
+#include "core/plan_key.hpp"
+#include "cuda/device.hpp"
+#include "registry/plan_cache.hpp"
+#include "registry/planner.hpp"
+
+namespace ng::ops {
+
+// The steps of `dispatch` that do not depend on the type of the problem.
+class Dispatch {
+ public:
+  Dispatch(const char* operation, int device, const ng_call& call, ng_plan* report)
+      : operation_(operation), device_(device), call_(call), report_(report) {}
+
+  // Checks the call, and finds the device and the settings in force. It comes first.
+  Status prepare();
+
+  // False when the caller describes a device or asks for reasons, which leaves no trace.
+  bool is_cached() const {
+    return report_ == nullptr || (report_->device == nullptr && report_->visit == nullptr);
+  }
+  std::string_view forced_label() const { return call_.kernel == nullptr ? "" : call_.kernel; }
+  void add_to_key(PlanKey& key) const;
+
+  Status make_request(registry::Request& request) const;
+  void log_new_plan(const registry::Plan& plan, const std::string& problem) const;
+  void report(const registry::Plan& plan) const;
+
+  // Checks the scratch and makes the device current for as long as this object lives.
+  Status begin_launch(const registry::Plan& plan, Launch& launch);
+
+ private:
+  Status find_forced(registry::Forced& forced) const;
+
+  const char* operation_;
+  int device_;
+  const ng_call& call_;
+  ng_plan* report_;
+  Target target_;
+  cuda::DeviceGuard guard_;
+};
+
+// Runs the problem on `device`, or only fills `report` if there is one. `operation` is a string
+// literal. Beside `Problem` stand `add_to_key(PlanKey&, const Problem&)` and, for the log,
+// `std::string describe(const Problem&)`.
+template <class Problem>
+Status dispatch(const char* operation, const Problem& problem, int device, const ng_call& call,
+                ng_plan* report) {
+  thread_local registry::PlanCache cache;
+  const auto& kernels = registry::kernels_for<Problem>();
+  Dispatch steps(operation, device, call, report);
+  NG_TRY(steps.prepare());
+
+  PlanKey key;
+  steps.add_to_key(key);
+  add_to_key(key, problem);
+  const registry::Plan* plan = steps.is_cached() ? cache.find(key, steps.forced_label()) : nullptr;
+  registry::Plan fresh;
+  if (plan == nullptr) {
+    registry::Request request;
+    NG_TRY(steps.make_request(request));
+    NG_TRY(registry::make_plan(kernels, problem, request, fresh));
+    plan = &fresh;
+    if (steps.is_cached()) {
+      cache.insert(key, steps.forced_label(), fresh);
+      steps.log_new_plan(fresh, is_logged(NG_LOG_DEBUG) ? describe(problem) : "");
+    }
+  }
+
+  if (report != nullptr) {
+    steps.report(*plan);
+    return {};
+  }
+  Launch launch;
+  NG_TRY(steps.begin_launch(*plan, launch));
+  return kernels[plan->kernel].launch(problem, plan->config, launch);
+}
+
+// For a call with nothing to compute. A bad call or setting is still an error.
+Status dispatch_nothing(const char* operation, int device, const ng_call& call, ng_plan* report);
+
+}  // namespace ng::ops

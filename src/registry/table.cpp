@@ -1,0 +1,46 @@
+#include "registry/table.hpp"
+
+#include <tuple>
+
+#include "core/gemm_problem.hpp"
+#include "core/quant_problem.hpp"
+#include "cpu/gemm_kernels.hpp"
+#include "cpu/quant_kernels.hpp"
+#include "cuda/portable/gemm_kernels.hpp"
+#include "cuda/portable/quant_kernels.hpp"
+#include "cuda/sm90/gemm_kernels.hpp"
+
+namespace ng::registry {
+namespace {
+
+template <class T, class... Rest>
+std::vector<T> concatenate(std::vector<T> first, const Rest&... rest) {
+  (first.insert(first.end(), rest.begin(), rest.end()), ...);
+  return first;
+}
+
+// One list for each problem type. Never destroyed, since calls may outlast the start of exit.
+const auto& tables() {
+  static const auto* const lists = new auto(std::make_tuple(
+      concatenate(sm90::gemm_kernels(), portable::gemm_kernels(), cpu::gemm_kernels()),
+      concatenate(portable::quant_kernels(), cpu::quant_kernels())));
+  return *lists;
+}
+
+}  // namespace
+
+template <class Problem>
+const std::vector<Kernel<Problem>>& kernels_for() {
+  return std::get<std::vector<Kernel<Problem>>>(tables());
+}
+
+template const std::vector<Kernel<GemmProblem>>& kernels_for();
+template const std::vector<Kernel<QuantProblem>>& kernels_for();
+
+const std::vector<Entry>& all_kernels() {
+  static const auto* const entries = new auto(
+      std::apply([](const auto&... lists) { return concatenate(entries_of(lists)...); }, tables()));
+  return *entries;
+}
+
+}  // namespace ng::registry

@@ -25,6 +25,7 @@ MIN_CALLS = 20
 MIN_CALLS_OF_LARGEST = 4
 _LARGEST_FLOPS = 2e11
 _MAX_COPIES = 512  # Weights below 0.5 MB would otherwise need graphs of thousands of calls.
+_LONG_REPLAY_US = 3000  # From here on, a first replay's extra cost is lost in its length.
 _HANG_S = 20.0
 # About 0.15 ms of spinning, during which the host submits the graph. Otherwise the start event
 # would fire on an idle card, and the submission would be timed too.
@@ -179,10 +180,8 @@ class Harness:
     def sample(self, contender: Contender, rotation: Rotation) -> Timing:
         """Check and time one contender without pauses, which takes a few milliseconds."""
         loop, timing = self._prepare(contender, rotation)
-        if loop is not None:
-            first_us = loop.replay_us()
-            is_long = first_us * rotation.calls > 2000
-            timing.us = round(first_us if is_long else min(first_us, loop.replay_us()), 3)
+        if loop and timing.us and timing.us * rotation.calls < _LONG_REPLAY_US:
+            timing.us = round(min(loop.replay_us(), loop.replay_us()), 3)
         return timing
 
     def synchronize(self) -> None:
@@ -191,13 +190,14 @@ class Harness:
             torch.cuda.synchronize()
 
     def _prepare(self, contender: Contender, rotation: Rotation) -> tuple[_Loop | None, Timing]:
-        """Capture the calls, and check what a replay of them writes."""
+        """Capture the calls, time a first replay, and check what it wrote."""
         timing = Timing(label=contender.label)
         try:
             loop = (_Graph if self.on_gpu else _Loop)(contender, rotation)
             spoil(loop.outputs)
-            loop.replay_us()
+            first_us = loop.replay_us()
             timing.error = contender.check(loop.outputs)
+            timing.us = round(first_us, 3)
         except DeviceLostError:
             raise
         except Exception as error:  # A peer may raise anything, and the others should still run.

@@ -88,8 +88,8 @@ def summary_table(title: str, cases: Sequence[Case], pairs: Sequence[tuple[str, 
     """Give the geometric mean and the worst shape of each (peer, ours), by class of M."""
     rows = []
     for peer, ours in pairs:
-        for name, members in by_class_of_m(cases).items():
-            entered = [case for case in members if peer in case.times and ours in case.times]
+        raced = [case for case in cases if peer in case.times and ours in case.times]
+        for name, entered in by_class_of_m(raced).items():
             ratios = [(r, describe(case)) for case in entered if (r := ratio(case, peer, ours))]
             if ratios:
                 mean = statistics.geometric_mean(value for value, _ in ratios)

@@ -22,6 +22,10 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
                       "-DNG_CUDA=OFF gives a CPU-only build.")
 endif()
 find_package(CUDAToolkit REQUIRED)
+if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 
 string(REGEX MATCHALL "[^ ,;]+" architectures "${NG_CUDA_ARCHITECTURES}")
 list(JOIN architectures " " built_architectures)

@@ -12,6 +12,12 @@ using ng::Status;
 using ng::api::check_not_null;
 using ng::api::guarded;
 
+namespace {
+
+thread_local std::string returned_labels;
+
+}  // namespace
+
 ng_status ng_set_option(int32_t option, int64_t value) {
   return guarded([&] { return ng::set_option(option, value); });
 }
@@ -34,12 +40,11 @@ ng_status ng_set_forced_kernels(const char* kernels) {
 }
 
 const char* ng_get_forced_kernels() {
-  thread_local std::string labels;
   guarded([] {
-    labels = ng::forced_kernels().labels;
+    returned_labels = ng::forced_kernels().labels;
     return Status{};
   });
-  return labels.c_str();
+  return returned_labels.c_str();
 }
 
 void ng_set_log_handler(void (*handler)(int32_t level, const char* message), int32_t min_level) {

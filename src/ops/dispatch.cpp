@@ -12,6 +12,7 @@
 namespace ng::ops {
 
 Status Dispatch::prepare() {
+  target_.device = &cpu_device();
   if (call_.cpu_threads < 0) {
     return invalid_argument("cpu_threads is %d; it should be 0 or more", call_.cpu_threads);
   }
@@ -23,10 +24,7 @@ Status Dispatch::prepare() {
     target_.device = report_->device;
     return check_description(*target_.device);
   }
-  if (device_ == NG_CPU) {
-    target_.device = &cpu_device();
-    return {};
-  }
+  if (device_ == NG_CPU) return {};
   const cuda::Device* gpu = nullptr;
   NG_TRY(cuda::find_device(device_, gpu));
   if (gpu->architecture == 0) {

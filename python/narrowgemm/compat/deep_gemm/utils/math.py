@@ -1,0 +1,97 @@
+"""DeepGEMM's quantisers, with its scale rule: `max(amax, 1e-4) * (1 / 448)` on every device."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm._quantize import check_block_size, quantize_matrix_like_deep_gemm
+
+__all__ = [
+    "align",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "pack_ue8m0_to_int",
+    "per_block_cast_to_fp8",
+    "per_token_cast_to_fp8",
+]
+
+_MANTISSA_BITS = 23
+_MANTISSA = (1 << _MANTISSA_BITS) - 1
+_EXPONENT = 0xFF << _MANTISSA_BITS
+_LARGEST_POWER = 254 << _MANTISSA_BITS
+
+
+def ceil_div(x: int, y: int) -> int:
+    """Divide, rounding up."""
+    return (x + y - 1) // y
+
+
+def align(x: int, y: int) -> int:
+    """Round `x` up to a multiple of `y`."""
+    return ceil_div(x, y) * y
+
+
+def ceil_to_ue8m0(x: Tensor) -> Tensor:
+    """Return the least float32 power of two from 2^-126 to 2^127 that is at least `abs(x)`.
+
+    Anything larger, and NaN, gives 2^127.
+    """
+    magnitude = x.float().view(torch.int32) & (_EXPONENT | _MANTISSA)
+    return ((magnitude.clamp(1, _LARGEST_POWER) + _MANTISSA) & _EXPONENT).view(torch.float32)
+
+
+def _pack_exponents(x: Tensor) -> Tensor:
+    exponents = (x.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+    # A view as a wider type needs plain strides, which only the flat tensor is sure to have.
+    words = exponents.reshape(-1, 4).contiguous().view(-1).view(torch.int32)
+    return words.view(*x.shape[:-1], x.shape[-1] // 4)
+
+
+def pack_ue8m0_to_int(x: Tensor) -> Tensor:
+    """Pack the exponents of float32 powers of two along the last dimension, four to an int32.
+
+    Nothing is rounded. A set sign or mantissa bit raises on the CPU, and is a device assertion on
+    CUDA, where a check on the host would have to synchronise.
+    """
+    if x.dtype != torch.float32:
+        raise RuntimeError(f"x has dtype {x.dtype}; it should be float32")
+    if x.ndim == 0 or x.shape[-1] % 4:
+        raise RuntimeError(f"x has shape {list(x.shape)}; it should end in a multiple of 4")
+    torch._assert_async(
+        ((x.view(torch.int32) & ~_EXPONENT) == 0).all(),
+        "a scale has a sign or mantissa bit set; each should be a positive power of two",
+    )
+    return _pack_exponents(x)
+
+
+def _check_arguments(x: Tensor, gran_k: int) -> None:
+    if x.ndim != 2:
+        raise RuntimeError(f"x has shape {list(x.shape)}; it should be [M, K]")
+    check_block_size("gran_k", gran_k)
+
+
+def per_token_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantise `[M, K]`, with row-major scales `[M, ceil(K / gran_k)]`.
+
+    `use_ue8m0` rounds the scales up to powers of two, and `use_packed_ue8m0` then packs them.
+    """
+    _check_arguments(x, gran_k)
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise RuntimeError("use_ue8m0 is False; it should be True, as use_packed_ue8m0 is")
+    if use_packed_ue8m0 and ceil_div(x.shape[1], gran_k) % 4:
+        raise RuntimeError(
+            f"x has {ceil_div(x.shape[1], gran_k)} scales in a row; for use_packed_ue8m0 it should "
+            "have a multiple of 4"
+        )
+    codes, scale = quantize_matrix_like_deep_gemm(x, "group", gran_k, bool(use_ue8m0))
+    return codes, _pack_exponents(scale) if use_packed_ue8m0 else scale
+
+
+def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """Quantise `[M, K]` in square blocks, with scales `[ceil(M / gran_k), ceil(K / gran_k)]`.
+
+    `use_ue8m0` rounds the scales up to powers of two.
+    """
+    _check_arguments(x, gran_k)
+    return quantize_matrix_like_deep_gemm(x, "block", gran_k, bool(use_ue8m0))

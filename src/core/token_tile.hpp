@@ -1,0 +1,21 @@
+// The unit in which kernels see the tokens of a product.
+#pragma once
+
+#include <cstdint>
+
+namespace ng {
+
+// The rows [row, row + count) of x and of the output, which all meet the weights of `group`.
+struct alignas(16) TokenTile {
+  int32_t group = 0;
+  int32_t row = 0;
+  int32_t count = 0;
+};
+
+// The tiles of a grouped product, in device memory.
+struct TokenTileList {
+  int32_t* size = nullptr;
+  TokenTile* tiles = nullptr;
+};
+
+}  // namespace ng

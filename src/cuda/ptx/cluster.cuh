@@ -1,0 +1,29 @@
+// Thread block clusters and distributed shared memory (SM90).
+#pragma once
+
+#include <cstdint>
+
+namespace ng::ptx {
+
+// The address, in block `rank` of the cluster, of what this block has at `address`.
+__device__ __forceinline__ uint32_t mapa(uint32_t address, uint32_t rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Every thread of the cluster meets here. It publishes initialised mbarriers, and no other writes.
+__device__ __forceinline__ void cluster_sync_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// Stores into a block of the cluster and counts 16 bytes on a barrier of that same block.
+__device__ __forceinline__ void st_async(uint32_t destination, float4 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(destination),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace ng::ptx

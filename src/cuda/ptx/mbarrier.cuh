@@ -1,0 +1,73 @@
+// mbarrier instructions (SM90). Barriers are named by their 32-bit shared-memory address.
+#pragma once
+
+#include <cstdint>
+
+namespace ng::ptx {
+
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// `barrier` is an address from `mapa`.
+__device__ __forceinline__ void mbarrier_arrive_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase with this parity, and traps after about 15 seconds: a fault then
+// ends as a CUDA error and not as a hung GPU. The clock is read only every 1024 tries, to keep the
+// wake-up quick. The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's budget.
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred p;\n"
+      ".reg .u32 tries, now, start;\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "@p bra DONE;\n"
+      "mov.u32 tries, 0;\n"
+      "mov.u32 start, 0;\n"
+      "RETRY:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "@p bra DONE;\n"
+      "add.u32 tries, tries, 1;\n"
+      "and.b32 now, tries, 1023;\n"
+      "setp.ne.u32 p, now, 0;\n"
+      "@p bra RETRY;\n"
+      "mov.u32 now, %%globaltimer_hi;\n"  // Ticks every 4.3 seconds.
+      "setp.eq.u32 p, tries, 1024;\n"
+      "selp.u32 start, now, start, p;\n"
+      "sub.u32 now, now, start;\n"
+      "setp.lt.u32 p, now, 4;\n"
+      "@p bra RETRY;\n"
+      "trap;\n"
+      "DONE:\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Copies one word without blocking.
+__device__ __forceinline__ void cp_async_word(uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+// Gives one of the barrier's expected arrivals once this thread's earlier copies have landed.
+__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+}  // namespace ng::ptx

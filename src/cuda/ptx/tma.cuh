@@ -1,0 +1,75 @@
+// The tensor memory accelerator (SM90), on maps of three dimensions.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace ng::ptx {
+
+// Innermost first.
+struct BoxCorner {
+  int col;
+  int row;
+  int group;
+};
+
+__device__ __forceinline__ uint64_t createpolicy(bool evict_first) {
+  uint64_t first;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Brings a box into L2. L2 is coherent, so this is harmless even while the box is being written.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(at.group)
+               : "memory");
+}
+
+__device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap& map, BoxCorner at,
+                                         uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.group), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Writes the box and signals the barrier, at the same offsets, in every block of `ranks`.
+__device__ __forceinline__ void tma_load_multicast(uint32_t destination, const CUtensorMap& map,
+                                                   BoxCorner at, uint32_t barrier, uint64_t policy,
+                                                   uint16_t ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          destination),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(at.group), "r"(barrier), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, BoxCorner at, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.col), "r"(at.row), "r"(at.group), "r"(source)
+      : "memory");
+}
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Orders this thread's ordinary shared-memory writes before later reads by TMA or wgmma.
+__device__ __forceinline__ void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace ng::ptx

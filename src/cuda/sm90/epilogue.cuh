@@ -1,0 +1,141 @@
+// From a thread's finished sums to the output, for both loops.
+//
+// Each optional step is its own pass over the registers under one uniform branch. A plain product
+// then skips them all, and a pass's loads are in flight together.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/sm90/ring.cuh"
+
+namespace ng::sm90 {
+
+// The place of a thread's first sum in the output, and how far the tile extends from there.
+struct Corner {
+  int group;
+  int row;
+  int col;
+  int rows_left;
+  int cols_left;
+};
+
+// `token` and `col` place the warp's fragment within the tile.
+template <class Fragment>
+__device__ __forceinline__ Corner corner_of(const Params& params, const Tile& tile, int token,
+                                            int col) {
+  token += Fragment::first_token(lane_index());
+  col += Fragment::first_col(lane_index());
+  const int cols = min(params.schedule.tuning.rows, static_cast<int>(params.problem.n) - tile.col);
+  return {tile.tokens.group, tile.tokens.row + token, tile.col + col, tile.tokens.count - token,
+          cols - col};
+}
+
+template <class Fragment>
+__device__ __forceinline__ bool inside(const Corner& corner, int i) {
+  return Fragment::token(i) < corner.rows_left && Fragment::col(i) < corner.cols_left;
+}
+
+// Reads an FP32, FP16 or BF16 element, or gives 0, without a branch.
+__device__ __forceinline__ float read_if(bool wanted, const Matrix& matrix, int64_t offset) {
+  float wide = 0;
+  uint16_t bits = 0;
+  if (wanted && matrix.dtype == NG_FLOAT32) wide = static_cast<const float*>(matrix.data)[offset];
+  if (wanted && matrix.dtype != NG_FLOAT32) bits = static_cast<const uint16_t*>(matrix.data)[offset];
+  const float narrow = matrix.dtype == NG_FLOAT16 ? __half2float(__ushort_as_half(bits))
+                                                  : __uint_as_float(uint32_t{bits} << 16);
+  return matrix.dtype == NG_FLOAT32 ? wide : narrow;
+}
+
+// The steps of `Epilogue`, short of the rounding.
+template <Variant kVariant, class Fragment, int kCount>
+__device__ __forceinline__ void apply_epilogue(const GemmProblem& problem, const Corner& corner,
+                                               float (&sums)[kCount]) {
+  const Epilogue& epilogue = problem.epilogue;
+  if (epilogue.alpha != 1) {
+#pragma unroll
+    for (float& sum : sums) sum = __fmul_rn(sum, epilogue.alpha);
+  }
+  if (const Matrix& bias = epilogue.bias; bias.present()) {
+    const int64_t first = bias.offset(corner.group, 0, corner.col);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int col = Fragment::col(i);
+      sums[i] =
+          __fadd_rn(sums[i], read_if(col < corner.cols_left, bias, first + col * bias.col_stride));
+    }
+  }
+  if (const Matrix& addend = epilogue.addend; addend.present()) {
+    const int64_t first = addend.offset(corner.group, corner.row, corner.col);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t offset = first + addend.offset(0, Fragment::token(i), Fragment::col(i));
+      sums[i] = __fadd_rn(sums[i], read_if(inside<Fragment>(corner, i), addend, offset));
+    }
+  }
+}
+
+template <ng_dtype kType>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  if constexpr (kType == NG_FLOAT16) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+// Rounds neighbouring sums to the 16-bit `type`.
+template <int kCount>
+__device__ __forceinline__ void round_pairs(ng_dtype type, const float (&sums)[kCount],
+                                            uint32_t (&pairs)[kCount / 2]) {
+  if (type == NG_FLOAT16) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) pairs[i / 2] = round_pair<NG_FLOAT16>(sums[i], sums[i + 1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) pairs[i / 2] = round_pair<NG_BFLOAT16>(sums[i], sums[i + 1]);
+  }
+}
+
+// `pair(i)` gives the elements i and i + 1.
+template <class Fragment, int kCount, class Element, class Pair, class GetPair>
+__device__ __forceinline__ void store_pairs(const Params& params, const Corner& corner,
+                                            GetPair pair) {
+  const Matrix& out = params.problem.epilogue.out;
+  Element* first = out.at<Element>(corner.group, corner.row, corner.col);
+  if (params.paired_output) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      Element* target = first + Fragment::token(i) * out.row_stride + Fragment::col(i);
+      if (inside<Fragment>(corner, i)) *reinterpret_cast<Pair*>(target) = pair(i);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Pair both = pair(i / 2 * 2);
+      Element* target = first + out.offset(0, Fragment::token(i), Fragment::col(i));
+      if (inside<Fragment>(corner, i)) *target = i % 2 == 0 ? both.x : both.y;
+    }
+  }
+}
+
+// Stores straight from registers, to an output of any type and strides.
+template <class Fragment, int kCount>
+__device__ __forceinline__ void store_direct(const Params& params, const Corner& corner,
+                                             const float (&sums)[kCount]) {
+  const ng_dtype type = params.problem.epilogue.out.dtype;
+  if (type == NG_FLOAT32) {
+    store_pairs<Fragment, kCount, float, float2>(
+        params, corner, [&](int i) { return make_float2(sums[i], sums[i + 1]); });
+  } else {
+    uint32_t pairs[kCount / 2];
+    round_pairs(type, sums, pairs);
+    store_pairs<Fragment, kCount, uint16_t, ushort2>(params, corner, [&](int i) {
+      return make_ushort2(pairs[i / 2] & 0xFFFF, pairs[i / 2] >> 16);
+    });
+  }
+}
+
+}  // namespace ng::sm90

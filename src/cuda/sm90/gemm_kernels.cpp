@@ -1,0 +1,115 @@
+#include "cuda/sm90/gemm_kernels.hpp"
+
+#include "cuda/sm90/cost_model.hpp"
+#include "cuda/sm90/launch_gemm.hpp"
+#include "cuda/sm90/scratch.hpp"
+#include "cuda/sm90/tunings.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+// Item numbers, doubled in a halved wave, must fit in 32 bits.
+constexpr int64_t kMaxItems = int64_t{1} << 29;
+constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
+
+bool suits_tma(const Matrix& matrix, int64_t k) {
+  const int bytes = element_bytes(matrix.dtype);
+  const auto suits = [&](int64_t stride) {
+    return stride * bytes % 16 == 0 && stride * bytes < kMaxTmaStride;
+  };
+  return matrix.col_stride == 1 && matrix.row_stride >= k && suits(matrix.row_stride) &&
+         suits(matrix.group_stride) && is_aligned(matrix.data, 16);
+}
+
+const char* refusal(const GemmProblem& problem, const Recipe& recipe) {
+  if (problem.w_scale_per_row != recipe.w_scale_per_row) {
+    return recipe.w_scale_per_row ? "it is for weight scales per row"
+                                  : "it is for weight scales per 128 rows";
+  }
+  if ((problem.k_offset != 0) != (recipe.parts == 2)) {
+    return recipe.parts == 2 ? "it is for weights that start half-way into a scale block along K"
+                             : "the weight starts half-way into a scale block along K";
+  }
+  if (problem.k == 0) return "K is 0";
+  if (!suits_tma(problem.x, problem.k)) {
+    return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
+  }
+  if (!suits_tma(problem.w, problem.k)) {
+    return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
+  }
+  return nullptr;
+}
+
+// A tuning's fields in the order of the kernel's parameters.
+auto parameter_fields(const Variant& variant) {
+  using Fields = std::array<int Tuning::*, 4>;
+  return variant.streams()
+             ? Fields{&Tuning::rows, &Tuning::split, &Tuning::stages}
+             : Fields{&Tuning::cluster_m, &Tuning::cluster_n, &Tuning::stages, &Tuning::chunks};
+}
+
+const char* configure(const GemmProblem& problem, const Variant& variant, const Target& target,
+                      std::vector<Config>& configs) {
+  if (const char* reason = refusal(problem, variant.recipe())) return reason;
+  const auto fields = parameter_fields(variant);
+  const size_t before = configs.size();
+  for (const Tuning& tuning : tunings_for(problem, variant, target)) {
+    if (tiling_of(problem, variant, tuning).items() > kMaxItems) continue;
+    Config config{.estimated_us = estimate_us(problem, variant, tuning, target),
+                  .scratch_bytes = scratch_layout(problem).total};
+    for (size_t i = 0; i < fields.size() && fields[i] != nullptr; ++i) {
+      config.values[i] = tuning.*fields[i];
+    }
+    configs.push_back(config);
+  }
+  return configs.size() > before ? nullptr : "none of its configurations fits the problem";
+}
+
+[[maybe_unused]] Tuning tuning_of(const Variant& variant, const Config& config) {
+  const auto fields = parameter_fields(variant);
+  Tuning tuning{.rows = variant.rows};
+  for (size_t i = 0; i < fields.size() && fields[i] != nullptr; ++i) {
+    tuning.*fields[i] = config.values[i];
+  }
+  return tuning;
+}
+
+KernelInfo describe(const Variant& variant) {
+  const Recipe recipe = variant.recipe();
+  return {
+      .name = format("sm90_%s_%s_%dx%d", variant.streams() ? "stream" : "tile", recipe.name,
+                     variant.tokens, variant.rows),
+      .operation = "fp8_block_gemm",
+      .formats = recipe.formats,
+      .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
+      .tags = variant.streams() ? "wgmma tma latency" : "wgmma tma throughput",
+      .min_capability = 90,
+      .max_capability = 90,
+      .priority = kTunedPriority,
+      .parameters = variant.streams()
+                        ? std::vector<const char*>{"rows", "split", "stages"}
+                        : std::vector<const char*>{"cluster_m", "cluster_n", "stages", "chunks"},
+  };
+}
+
+}  // namespace
+
+std::vector<Kernel<GemmProblem>> gemm_kernels() {
+  std::vector<Kernel<GemmProblem>> kernels(kVariants.size());
+  for (size_t index = 0; index < kVariants.size(); ++index) {
+    kernels[index].info = describe(kVariants[index]);
+    kernels[index].configure = [index](const GemmProblem& problem, const Target& target,
+                                       std::vector<Config>& configs) {
+      return configure(problem, kVariants[index], target, configs);
+    };
+#ifdef NG_WITH_SM90
+    kernels[index].launch = [index](const GemmProblem& problem, const Config& config,
+                                    const Launch& launch) {
+      return launch_gemm(problem, index, tuning_of(kVariants[index], config), launch);
+    };
+#endif
+  }
+  return kernels;
+}
+
+}  // namespace ng::sm90

@@ -1,0 +1,98 @@
+#include "cuda/sm90/launch_gemm.hpp"
+
+#include <cstdlib>
+
+#include "core/formats.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/params.cuh"
+#include "cuda/sm90/scratch.hpp"
+#include "cuda/sm90/tensor_map.cuh"
+#include "cuda/sm90/tunings.hpp"
+
+namespace ng::sm90 {
+namespace {
+
+int knob(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
+
+constexpr int kUnpackThreads = 256;
+
+__global__ void __launch_bounds__(kUnpackThreads)
+    unpack_scales_kernel(Matrix packed, Extents extents, float* scales) {
+  ptx::follow_earlier_grid();
+  const int64_t count = extents.groups * extents.cols * extents.rows;
+  for (int64_t i = int64_t{blockIdx.x} * kUnpackThreads + threadIdx.x; i < count;
+       i += int64_t{gridDim.x} * kUnpackThreads) {
+    const int64_t column = i / extents.rows;
+    scales[i] = load_scale(packed, column / extents.cols, i % extents.rows, column % extents.cols);
+  }
+}
+
+// Replaces packed scales by an FP32 copy in the scratch.
+Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, const Launch& launch) {
+  if (!is_packed(scales)) return {};
+  auto* copy = reinterpret_cast<float*>(static_cast<char*>(launch.scratch) + offset);
+  const int64_t per_group = extents.rows * extents.cols;
+  const cuda::Grid grid{
+      cuda::blocks_for(ceil_div(extents.groups * per_group, kUnpackThreads), launch.target),
+      kUnpackThreads};
+  NG_TRY(cuda::launch_kernel<unpack_scales_kernel>(grid, launch, scales, extents, copy));
+  scales = {copy, NG_FLOAT32, extents.groups > 1 ? per_group : 0, 1, extents.rows};
+  return {};
+}
+
+// Whether every row of the output is whole, aligned vectors of `width` elements.
+bool stores_vectors(const GemmProblem& problem, int width) {
+  const Matrix& out = problem.epilogue.out;
+  return out.col_stride == 1 && problem.n % width == 0 && out.row_stride % width == 0 &&
+         out.group_stride % width == 0 && is_aligned(out.data, width * element_bytes(out.dtype));
+}
+
+Status encode_maps(const Variant& variant, Params& params) {
+  const GemmProblem& problem = params.problem;
+  const Tuning& tuning = params.schedule.tuning;
+  const int stage_cols = kStageRowBytes / element_bytes(problem.w.dtype);
+  NG_TRY(encode_tensor_map(problem.w, {1, problem.n, problem.k}, tuning.rows / tuning.cluster_m,
+                           stage_cols, params.w_map));
+  NG_TRY(encode_tensor_map(problem.x, {1, problem.m, problem.k}, params.x_box_rows, stage_cols,
+                           params.x_map));
+  if (!params.staged_output) return {};
+  return encode_tensor_map(problem.epilogue.out, {1, problem.m, problem.n}, kWarpRows,
+                           variant.chunk_cols(), params.out_map);
+}
+
+}  // namespace
+
+Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tuning,
+                   const Launch& launch) {
+  const Variant& variant = kVariants[index];
+  const Options& options = launch.target.options;
+
+  Params params{};
+  params.problem = problem;
+  params.schedule =
+      make_schedule(problem, variant, tuning, std::min(knob("NG_CAP", 9999), cluster_capacity(variant, tuning, launch.target)));
+  params.layout = shared_layout(variant, tuning);
+  params.x_box_rows = variant.streams()
+                          ? static_cast<int>(std::min<int64_t>(variant.tokens, problem.m))
+                          : kSlab / tuning.cluster_n;
+  if (options.dependent_launch) {
+    params.early_stages = options.constant_weights ? tuning.stages : 0;
+    params.prefetch_stages = knob("NG_PREFETCH", 0) * 1024 / (tuning.rows * 128);
+  }
+  params.evict_weights = knob("NG_EVICT", 1) && params.schedule.token_tiles <= tuning.cluster_m;
+  params.staged_output = !variant.streams() && problem.epilogue.out.dtype != NG_FLOAT32 &&
+                         stores_vectors(problem, 8);
+  params.paired_output = stores_vectors(problem, 2);
+  params.debug = knob("NG_DEBUG", 0);
+  NG_TRY(encode_maps(variant, params));
+
+  const ScratchLayout scratch = scratch_layout(problem);
+  NG_TRY(unpack_scales(params.problem.x_scale, {1, problem.m, problem.x_scale_cols()},
+                       scratch.x_scale, launch));
+  NG_TRY(unpack_scales(params.problem.w_scale, {1, problem.w_scale_rows(), problem.w_scale_cols()},
+                       scratch.w_scale, launch));
+  return (variant.streams() ? launch_stream : launch_tile)(index, params, launch);
+}
+
+}  // namespace ng::sm90

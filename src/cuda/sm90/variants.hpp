@@ -1,0 +1,98 @@
+// The compiled variants of the two Hopper loops: all that is fixed at build time.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <numeric>
+
+#include "core/gemm_problem.hpp"
+
+namespace ng::sm90 {
+
+inline constexpr int kStageRowBytes = 128;  // The K extent of a stage: one swizzle span.
+inline constexpr int kSlab = 64;            // The rows of wgmma's first operand.
+inline constexpr int kWarpRows = 16;        // One warp's share of them.
+inline constexpr int kLoaderWarps = 3;      // For weights, tokens and scales.
+
+// What happens to a stage's sum on its way into the FP32 total.
+struct Recipe {
+  const char* name;
+  const char* formats;
+  ng_dtype operand;
+  Scaling scaling;
+  bool w_scale_per_row = false;
+  int parts = 1;  // 2 where the weight's scale changes half-way through each stage.
+  bool fast_accumulation = false;
+};
+
+enum RecipeId : uint8_t { kBlock, kRows, kBlockShard, kRowsShard };
+
+inline constexpr std::array kRecipes{
+    Recipe{"block", "E4M3, weight scales per 128x128", NG_FLOAT8_E4M3, Scaling::kBlock},
+    Recipe{"rows", "E4M3, weight scales per 1x128", NG_FLOAT8_E4M3, Scaling::kBlock, true},
+    Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, false, 2},
+    Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, true, 2},
+};
+
+enum class Loop : uint8_t { kStream, kTile };
+
+struct Variant {
+  Loop loop;
+  RecipeId recipe_id;
+  int tokens;     // Of a tile.
+  int rows;       // Weight rows of a tile. The stream loop may use fewer at run time.
+  int consumers;  // Warpgroups.
+
+  constexpr Recipe recipe() const { return kRecipes[recipe_id]; }
+  constexpr bool streams() const { return loop == Loop::kStream; }
+  constexpr bool stages_scales() const { return recipe().scaling == Scaling::kBlock; }
+  constexpr int consumer_warps() const { return 4 * consumers; }
+  // setmaxnreg needs the tile loop's loaders to fill a warpgroup.
+  constexpr int threads() const { return 32 * (consumer_warps() + (streams() ? kLoaderWarps : 4)); }
+  // As far as registers go.
+  constexpr int blocks_per_sm() const { return streams() && tokens * consumers <= 64 ? 2 : 1; }
+  // Whether a consumer has the registers to promote one sum while it computes the next.
+  constexpr bool overlaps_promotion() const { return streams() && tokens * consumers <= 128; }
+
+  // A stage holds one weight scale for each run of this many rows. Tiles and shards start at
+  // multiples of it, so a run never straddles two scale blocks.
+  constexpr int w_scale_step() const {
+    if (recipe().w_scale_per_row) return 1;
+    return streams() ? kWarpRows : std::gcd(rows, 64);
+  }
+  constexpr int w_scales_per_part() const { return round_up(rows / w_scale_step(), 4); }
+
+  // The tile loop stores its output in chunks of 16 tokens by this many columns.
+  constexpr int chunk_cols() const { return rows % 64 == 0 ? 64 : rows; }
+  constexpr int chunk_bytes() const { return kWarpRows * chunk_cols() * 2; }
+  constexpr int slabs_per_consumer() const { return tokens / kSlab / consumers; }
+  constexpr bool halves_last_wave() const { return !streams() && slabs_per_consumer() == 2; }
+  constexpr int chunks_per_warp() const { return slabs_per_consumer() * rows / chunk_cols(); }
+};
+
+constexpr Variant stream(RecipeId recipe, int tokens, int rows) {
+  return {Loop::kStream, recipe, tokens, rows, rows / kSlab};
+}
+
+constexpr Variant tile(RecipeId recipe, int tokens, int rows) {
+  return {Loop::kTile, recipe, tokens, rows, tokens == 192 ? 3 : 2};
+}
+
+// clang-format off
+inline constexpr std::array kVariants{
+    stream(kBlock, 8, 64), stream(kBlock, 16, 64), stream(kBlock, 32, 64), stream(kBlock, 64, 64),
+    stream(kBlock, 128, 64),
+    stream(kBlock, 8, 128), stream(kBlock, 16, 128), stream(kBlock, 32, 128),
+    stream(kBlock, 64, 128), stream(kBlock, 96, 128), stream(kBlock, 128, 128),
+    tile(kBlock, 128, 32), tile(kBlock, 128, 64), tile(kBlock, 128, 96), tile(kBlock, 128, 112),
+    tile(kBlock, 128, 128), tile(kBlock, 128, 144), tile(kBlock, 128, 160), tile(kBlock, 128, 176),
+    tile(kBlock, 128, 192), tile(kBlock, 192, 128),
+    tile(kBlock, 256, 96), tile(kBlock, 256, 112), tile(kBlock, 256, 128),
+
+    stream(kRows, 16, 64), stream(kRows, 64, 64), tile(kRows, 128, 128),
+    stream(kBlockShard, 16, 64), stream(kBlockShard, 64, 64), tile(kBlockShard, 128, 128),
+    stream(kRowsShard, 16, 64), tile(kRowsShard, 128, 128),
+};
+// clang-format on
+
+}  // namespace ng::sm90

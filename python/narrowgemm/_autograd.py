@@ -1,4 +1,4 @@
-"""Makes a backward pass through an operation an error, where it would otherwise skip the operation."""
+"""Makes a backward pass through an operation an error, since skipping it would be wrong."""
 
 from typing import Any, NoReturn
 
@@ -39,7 +39,7 @@ class _Undifferentiable(torch.autograd.Function):
 
 
 def forbid_backward(output: Tensor, sources: list[Tensor]) -> None:
-    """Record that `output` now depends on `sources`, by a step that refuses to be differentiated."""
+    """Record that `output` now depends on `sources`, by a step that has no gradient."""
     apply: Any = _Undifferentiable.apply
     if torch.compiler.is_compiling():
         # The compiler cannot trace `mark_dirty`.

@@ -13,8 +13,8 @@ run_fp8_block_gemm = operation("fp8_block_gemm")
 def _new_output(x: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in _OUTPUT_DTYPES:
         raise RuntimeError(f"out_dtype is {dtype}; it should be bfloat16, float16 or float32")
-    # Slices and not indices, so that an operand of the wrong rank reaches the library's check.
-    return x.new_empty(x.shape[:1] + w.shape[:1], dtype=dtype)
+    # An operand of the wrong rank is left for the library to refuse.
+    return x.new_empty((x.shape[0], w.shape[0]) if x.ndim and w.ndim else (), dtype=dtype)
 
 
 def _offsets_in_block(w_offset: tuple[int, int]) -> tuple[int, int]:

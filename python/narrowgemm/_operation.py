@@ -55,7 +55,7 @@ def _register_fake(overload: Any) -> None:
 
 
 def operation(name: str) -> Callable[..., None]:
-    """Return a function that takes the operator's parameters up to `kernel`, all by position."""
+    """Return a function that takes the operator's parameters up to `label`, all by position."""
     overload = getattr(torch.ops.narrowgemm, name).default
     _register_fake(overload)
     eager = _eager_function(name)

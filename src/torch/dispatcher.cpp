@@ -38,7 +38,8 @@ std::string schema(const Operation& operation) {
   for (const Parameter& parameter : operation.parameters) {
     text += schema_type(parameter, alias) + ' ' + parameter.name + ", ";
   }
-  return text + "str? kernel=None, bool batch_invariant=False) -> ()";
+  // Inductor cannot lower an operator that has a parameter named `kernel`.
+  return text + "str? label=None, bool batch_invariant=False) -> ()";
 }
 
 [[noreturn]] void refuse(const Parameter& parameter, const std::string& fault) {

@@ -1,7 +1,7 @@
 // Offers an operation of the C API to PyTorch. A binding is a table that names the members of the
 // operation's argument struct; the schema of torch.ops.narrowgemm.<name> follows from it, with
-// `str? kernel` and `bool batch_invariant` added at the end. Every operation writes into tensors
-// that it is given and returns nothing, so allocation is ordinary traceable Python.
+// `str? label` (a forced kernel) and `bool batch_invariant` added at the end. Every operation
+// writes into tensors that it is given and returns nothing, so allocation is traceable Python.
 #pragma once
 
 #include <array>

@@ -44,6 +44,7 @@ def transform_sf_into_required_layout(
     shape = [*groups, ceil_div(mn, rows), ceil_div(k, 512 if packed else 128)]
     if list(sf.shape) != shape:
         raise RuntimeError(
-            f"sf has shape {list(sf.shape)}; mn = {mn} and k = {k} under recipe {recipe} need {shape}"
+            f"sf has shape {list(sf.shape)}; mn = {mn} and k = {k} under recipe {recipe} "
+            f"need {shape}"
         )
     return _mn_major(sf) if rows == 1 else sf

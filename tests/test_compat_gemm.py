@@ -1,0 +1,171 @@
+"""DeepGEMM's dense products and settings, and tokenspeed's wrapper."""
+
+import pytest
+import torch
+
+import narrowgemm as ng
+from front_support import assert_product, product
+from narrowgemm.compat import deep_gemm
+from narrowgemm.compat.deep_gemm.testing import calc_diff
+from narrowgemm.compat.deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
+from narrowgemm.compat.tokenspeed import deep_gemm_mm_fp8_blockscale
+from operands import OUT_DTYPES, ones, pack_ue8m0
+
+pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
+
+
+def transposed(operand, row_major):
+    return tuple(tensor.T.contiguous() if row_major else tensor.T for tensor in operand)
+
+
+@pytest.mark.parametrize("row_major", [False, True])
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_every_layout(device, layout, row_major):
+    operands = product(device, m=33, n=131, k=400)
+    a, b = operands[:2], operands[2:]
+    a = transposed(a, row_major) if layout[0] == "t" else a
+    b = transposed(b, row_major) if layout[1] == "n" else b
+    function = getattr(deep_gemm, f"fp8_gemm_{layout}")
+    assert function is getattr(deep_gemm, f"fp8_fp4_gemm_{layout}")
+    c = torch.randn(33, 131, device=device).bfloat16()
+    d = torch.empty_like(c)
+    assert function(a=a, b=b, d=d, c=c, compiled_dims="", disable_ue8m0_cast=True) is None
+    assert_product(d, *operands, addend=c)
+
+
+@pytest.mark.parametrize("dtype", OUT_DTYPES)
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "recipe"),
+    [
+        (128, {}),
+        (128, {"recipe": (1, 128, 128)}),
+        (128, {"recipe_a": (1, 128), "recipe_b": [128, 128]}),
+        (1, {"recipe": [1, 1, 128]}),
+        (1, {"recipe_a": (1, 128), "recipe_b": (1, 128)}),
+    ],
+)
+def test_every_recipe_accumulates_in_place(device, rows, recipe, packed, dtype):
+    x, x_scale, w, w_scale = product(device, k=640, rows_per_w_scale=rows)
+    if packed:
+        x_scale, w_scale = (
+            pack_ue8m0(torch.randint(118, 123, scale.shape)).to(device)
+            for scale in (x_scale, w_scale)
+        )
+    d = torch.randn(5, 192, device=device).to(dtype)
+    addend = d.clone()
+    deep_gemm.fp8_gemm_nt((x, x_scale), (w, w_scale), d, d, **recipe)
+    assert_product(d, x, x_scale, w, w_scale, addend=addend)
+
+
+def test_packed_scales_per_row_need_no_recipe(device):
+    x, x_scale, w, _ = product(device)
+    w_scale = pack_ue8m0(torch.randint(118, 123, (192, 3))).to(device)
+    d = torch.empty(5, 192, device=device)
+    deep_gemm.fp8_gemm_nt((x, x_scale), (w, w_scale), d)
+    assert_product(d, x, x_scale, w, w_scale)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (1, {}, "sfb.* 192 entries"),
+        (128, {"recipe": (1, 1, 128)}, "sfb.* 2 entries"),
+        (1, {"recipe": (1, 1, 32)}, r"recipe is \(1, 1, 32\)"),
+        (128, {"recipe_a": (128, 128), "recipe_b": (128, 128)}, "recipe_a is"),
+        (1, {"recipe_a": (1, 128), "recipe_b": (1, 32)}, "recipe_b is"),
+        (128, {"recipe_a": (1, 128)}, "together"),
+        (1, {"recipe": (1, 1, 128), "recipe_a": (1, 128), "recipe_b": (1, 128)}, "without recipe"),
+        (128, {"c": torch.zeros(5, 191)}, "addend has shape.*addend is c"),
+    ],
+)
+def test_a_bad_call_leaves_d_alone(rows, options, message):
+    x, x_scale, w, w_scale = product("cpu", rows_per_w_scale=rows)
+    d = torch.zeros(5, 192)
+    with pytest.raises(RuntimeError, match=message):
+        deep_gemm.fp8_gemm_nt((x, x_scale), (w, w_scale), d, **options)
+    assert not d.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float4_e2m1fn_x2])
+def test_fp4_operands_are_refused(dtype):
+    x, x_scale, w, w_scale = product("cpu")
+    with pytest.raises(RuntimeError, match="FP4"):
+        deep_gemm.fp8_fp4_gemm_nt(
+            (x, x_scale), (w[:, :192].view(dtype), w_scale), torch.zeros(5, 192)
+        )
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 128), (4, 0, 128), (4, 8, 0)])
+def test_an_empty_product_ignores_the_scales_but_checks_the_rest(device, m, n, k):
+    a, b = (ones(m, k, device), torch.empty(0)), (ones(n, k, device), torch.empty(0))
+    c, d = torch.randn(m, n, device=device), torch.ones(m, n, device=device)
+    deep_gemm.fp8_gemm_nt(a, b, d)
+    assert not d.any()
+    deep_gemm.fp8_gemm_nt(a, b, d, c)
+    assert torch.equal(d, c)
+    with pytest.raises(RuntimeError, match="out has shape"):
+        deep_gemm.fp8_gemm_nt(a, b, torch.ones(m + 1, n, device=device))
+
+
+def test_the_number_of_sms(device):
+    count = deep_gemm.get_num_sms()
+    assert count == ng.device_info("cuda" if torch.cuda.is_available() else "h100").sm_count
+    odd = (count - 2) | 1
+    deep_gemm.set_num_sms(odd)
+    for bad in (-1, count + 1):
+        with pytest.raises(RuntimeError, match=f"is {bad};"):
+            deep_gemm.set_num_sms(bad)
+    assert deep_gemm.get_num_sms() == ng.settings().num_sms == odd
+
+    operands, d = product(device), torch.empty(5, 192, device=device)
+    deep_gemm.fp8_gemm_nt(operands[:2], operands[2:], d)
+    assert_product(d, *operands)
+    deep_gemm.set_num_sms(0)
+    assert deep_gemm.get_num_sms() == count
+
+
+def test_dependent_launch():
+    assert deep_gemm.get_pdl() is False
+    deep_gemm.set_pdl(True)
+    assert deep_gemm.get_pdl() is ng.settings().dependent_launch is True
+
+
+def test_calc_diff(device):
+    x, y = torch.tensor([[1.0, 2.0], [3.0, 2.0]], device=device)
+    assert calc_diff(x, y.bfloat16()).item() == 4 / 18
+    assert calc_diff(x, x).item() == 0
+    assert repr(calc_diff(x * 0, y * 0)) == "0.0"
+
+
+@pytest.mark.parametrize("use_ue8m0", [False, True])
+def test_tokenspeeds_acceptance_case(device, use_ue8m0):
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 128, 256, generator=generator).bfloat16().to(device)
+    x, x_scale = per_token_cast_to_fp8(a, use_ue8m0=use_ue8m0, gran_k=128)
+    w, w_scale = per_block_cast_to_fp8(b, use_ue8m0=use_ue8m0, gran_k=128)
+    out = deep_gemm_mm_fp8_blockscale(x, w, x_scale, w_scale, torch.bfloat16, block_size=[128, 128])
+    assert calc_diff(out, a.float() @ b.float().T) < 0.001
+    assert_product(out, x, x_scale, w, w_scale)
+
+
+@pytest.mark.parametrize("dtype", OUT_DTYPES)
+@pytest.mark.parametrize("alpha", [0.375, torch.tensor([0.375])])
+def test_tokenspeed_applies_alpha_and_rounds_once(device, alpha, dtype):
+    x, x_scale, w, w_scale = product(device)
+    out = torch.empty(5, 192, dtype=dtype, device=device)
+    result = deep_gemm_mm_fp8_blockscale(
+        x, w, x_scale, w_scale, dtype, alpha=alpha, out=out, enable_pdl=True
+    )
+    assert result is out and deep_gemm.get_pdl()
+    assert_product(out, x, x_scale, w, w_scale, alpha=0.375)
+
+
+@pytest.mark.parametrize(
+    "change", [{"A_scales": None}, {"block_size": [1, 32]}, {"alpha": torch.ones(192)}]
+)
+def test_tokenspeed_refuses_what_it_cannot_apply(change):
+    names = ("A", "A_scales", "B", "B_scales")
+    arguments = dict(zip(names, product("cpu"), strict=True)) | change
+    with pytest.raises(RuntimeError, match=f"^{next(iter(change))} is"):
+        deep_gemm_mm_fp8_blockscale(**arguments, out_dtype=torch.bfloat16)

@@ -35,7 +35,8 @@ const char* configure_tiles(const QuantProblem& problem, const Target& target,
   const QuantTiles tiles = scale_tiles(problem);
   const auto add = [&](bool vector, int chunks) {
     const int team = form_teams(tiles, chunks).size();
-    const double us = estimate_us(problem, target, vector, chunks);
+    // A team of fewer than four stores less than a 32-byte sector at a time.
+    const double us = estimate_us(problem, target, vector, chunks) * (team < 4 ? 1.25 : 1);
     configs.push_back({{vector ? 1 : 0, chunks, team > 32 ? team : 128}, us});
     if (vector && team <= 32) configs.push_back({{1, chunks, 256}, us + 0.01});
   };
@@ -43,8 +44,7 @@ const char* configure_tiles(const QuantProblem& problem, const Target& target,
     for (const int chunks : {1, 2, 4, 8}) {
       const Teams teams = form_teams(tiles, chunks);
       const bool fits = teams.chunks_each() <= chunks;
-      // Fewer than four members would store less than a 32-byte sector at a time.
-      const bool useful = chunks == 1 || teams.size() >= 4;
+      const bool useful = chunks == 1 || teams.size() > 1;
       if (useful && (fits || chunks == round_chunks(problem.values.dtype))) add(true, chunks);
     }
   }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/status.hpp"
-#include "narrowgemm/narrowgemm.h"
+#include "narrowgemm/base.h"
 
 namespace ng {
 

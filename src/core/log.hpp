@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "narrowgemm/narrowgemm.h"
+#include "narrowgemm/base.h"
 
 namespace ng {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/arithmetic.hpp"
-#include "narrowgemm/narrowgemm.h"
+#include "narrowgemm/base.h"
 
 namespace ng {
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "narrowgemm/narrowgemm.h"
+#include "narrowgemm/base.h"
 
 namespace ng {
 

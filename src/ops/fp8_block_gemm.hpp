@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/status.hpp"
+#include "narrowgemm/gemm.h"
 
 namespace ng::ops {
 

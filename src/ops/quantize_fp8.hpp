@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/status.hpp"
+#include "narrowgemm/quantize.h"
 
 namespace ng::ops {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "narrowgemm/narrowgemm.h"
+#include "narrowgemm/base.h"
 
 namespace ng::ptx {
 

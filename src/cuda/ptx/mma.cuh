@@ -1,18 +1,38 @@
-// Warp-level tensor-core products, on SM80 and later.
+// Warp-level tensor-core products with FP32 sums, on SM80 and later.
 #pragma once
 
 #include <cstdint>
 
 namespace ng::ptx {
 
+#define NG_MMA(shape_and_types)                                                   \
+  asm volatile("mma.sync.aligned." shape_and_types                                \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
 // d[16, 8] += a[16, 16] * b[8, 16]^T, with FP16 operands.
 __device__ __forceinline__ void mma_m16n8k16_f16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
                                                  uint32_t b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  NG_MMA("m16n8k16.row.col.f32.f16.f16.f32");
 }
+
+// The same with BF16 operands.
+__device__ __forceinline__ void mma_m16n8k16_bf16(float (&d)[4], const uint32_t (&a)[4],
+                                                  uint32_t b0, uint32_t b1) {
+  NG_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
+
+// d[16, 8] += a[16, 32] * b[8, 32]^T, with E4M3 operands. It needs SM89, and traps in older code.
+__device__ __forceinline__ void mma_m16n8k32_e4m3(float (&d)[4], const uint32_t (&a)[4],
+                                                  uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 890
+  NG_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
+#else
+  __trap();
+#endif
+}
+
+#undef NG_MMA
 
 }  // namespace ng::ptx

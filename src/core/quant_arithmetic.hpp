@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/formats.hpp"
+#include "narrowgemm/quantize.h"
 
 namespace ng {
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/matrix.hpp"
+#include "narrowgemm/quantize.h"
 
 namespace ng {
 

@@ -1,4 +1,4 @@
-// The GEMM for any strides and alignment, on SM80 and later.
+// The GEMM for any format, grouping, strides and alignment, on SM80 and later.
 //
 // A block computes a 64x64 tile of the output. For each 128 of K, all threads copy both operands
 // into shared memory as 16-bit elements with K contiguous and zeros past the edges, along with
@@ -12,9 +12,11 @@
 #include "core/block_scales.hpp"
 #include "core/epilogue.hpp"
 #include "core/formats.hpp"
-#include "core/output_tile.hpp"
+#include "core/nvfp4.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/mma_layout.hpp"
+#include "cuda/portable/tile_order.hpp"
+#include "cuda/portable/token_tiles.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -22,7 +24,6 @@
 namespace ng::portable {
 namespace {
 
-using Tiles = DenseTiles<kTile, kTile>;
 using OperandTile = uint16_t[kTile][kOperandPitch];
 using Sums = float[kRowFragments][kColFragments][4];
 
@@ -39,10 +40,6 @@ struct E4m3 {
     reinterpret_cast<uint4*>(target)[1] = widen_eight(codes.z, codes.w);
   }
 
-  __device__ static void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    ptx::mma_m16n8k16_f16(d, a, b0, b1);
-  }
-
  private:
   __device__ static uint4 widen_eight(uint32_t first, uint32_t second) {
     return {e4m3x2_to_f16x2(static_cast<uint16_t>(first)),
@@ -50,6 +47,25 @@ struct E4m3 {
             e4m3x2_to_f16x2(static_cast<uint16_t>(second)),
             e4m3x2_to_f16x2(static_cast<uint16_t>(second >> 16))};
   }
+};
+
+struct SixteenBits {
+  using Code = uint16_t;
+
+  __device__ static uint16_t widen(Code code) { return code; }
+
+  __device__ static void widen_chunk(uint4 codes, uint16_t* target) {
+    *reinterpret_cast<uint4*>(target) = codes;
+  }
+};
+
+// The `rows` by `depth` elements that start at [group, row, k] of an operand.
+struct Window {
+  int64_t group;
+  int64_t row;
+  int rows;
+  int k;
+  int depth;
 };
 
 struct Stage {
@@ -67,10 +83,10 @@ static_assert(sizeof(Shared) <= 48 * 1024);
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 
-// Fills `target` from the `rows` by `depth` codes that start at matrix[group, row, k].
 template <class Operand>
-__device__ __forceinline__ void load_operand(const Matrix& matrix, int64_t group, int64_t row,
-                                             int rows, int k, int depth, OperandTile& target) {
+__device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& window,
+                                           OperandTile& target) {
+  const auto [group, row, rows, k, depth] = window;
   using Code = typename Operand::Code;
   constexpr int kChunk = sizeof(uint4) / sizeof(Code);
   constexpr int kRowChunks = kTileDepth / kChunk;
@@ -107,6 +123,42 @@ __device__ __forceinline__ void load_operand(const Matrix& matrix, int64_t group
   }
 }
 
+// An element times its scale is exact in both 16-bit formats.
+template <bool kBf16>
+__device__ __forceinline__ void load_nvfp4(const Matrix& matrix, const Matrix& scales,
+                                           ScaleLayout layout, const Window& window,
+                                           OperandTile& target) {
+  constexpr int kRowBlocks = kTileDepth / kNvfp4Block;
+#pragma unroll 1
+  for (int index = thread_index(); index < kTile * kRowBlocks; index += kBlockThreads) {
+    const Position at = coalesced_position(matrix, kRowBlocks, index);
+    const int64_t row = window.row + at.row;
+    const int col = at.col * kNvfp4Block;
+    const int k = window.k + col;
+    const bool inside = at.row < window.rows && col < window.depth;
+    const float scale =
+        inside ? load_nvfp4_scale(scales, layout, window.group, row, k / kNvfp4Block) : 0;
+#pragma unroll
+    for (int i = 0; i < kNvfp4Block; ++i) {
+      const float value = inside ? scale * load_e2m1(matrix, window.group, row, k + i) : 0;
+      target[at.row][col + i] = kBf16 ? float_to_bf16(value) : float_to_f16(value);
+    }
+  }
+}
+
+template <bool kBf16>
+__device__ __forceinline__ void load_operand(const Matrix& matrix, const Matrix& scales,
+                                             ScaleLayout layout, const Window& window,
+                                             OperandTile& target) {
+  if (matrix.dtype == NG_UINT8) {
+    load_nvfp4<kBf16>(matrix, scales, layout, window, target);
+  } else if (!kBf16 && matrix.dtype == NG_FLOAT8_E4M3) {
+    load_codes<E4m3>(matrix, window, target);
+  } else {
+    load_codes<SixteenBits>(matrix, window, target);
+  }
+}
+
 // Half of the threads serve a row of x each, and the others a row of w.
 __device__ __forceinline__ void load_scales(const GemmProblem& problem, const OutputTile& tile,
                                             int k, int depth, Stage& stage) {
@@ -123,7 +175,7 @@ __device__ __forceinline__ void load_scales(const GemmProblem& problem, const Ou
 }
 
 // Adds the product over [start, end) of the stage's K to the warp's `partial`.
-template <class Operand>
+template <bool kBf16>
 __device__ __forceinline__ void multiply(const Stage& stage, int start, int end, Sums& partial) {
   for (int k = start; k < end; k += kMmaDepth) {
     uint32_t a[kRowFragments][4];
@@ -139,8 +191,8 @@ __device__ __forceinline__ void multiply(const Stage& stage, int start, int end,
       ptx::ldmatrix_x4(b, &stage.w[at.row][k + at.col]);
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
-        Operand::mma(partial[i][j], a[i], b[0], b[1]);
-        Operand::mma(partial[i][j + 1], a[i], b[2], b[3]);
+        ptx::mma_m16n8k16<kBf16>(partial[i][j], a[i], b[0], b[1]);
+        ptx::mma_m16n8k16<kBf16>(partial[i][j + 1], a[i], b[2], b[3]);
       }
     }
   }
@@ -161,7 +213,7 @@ __device__ __forceinline__ void for_each_sum(Visitor visit) {
   }
 }
 
-template <class Operand>
+template <bool kBf16>
 __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const OutputTile& tile,
                                              Shared& shared) {
   Stage& stage = shared.stage;
@@ -169,13 +221,15 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
   for (int k = 0; k < problem.k; k += kTileDepth) {
     const int depth = piece_length(problem.k, k, kTileDepth);
     load_scales(problem, tile, k, depth, stage);
-    load_operand<Operand>(problem.x, tile.group, tile.row, tile.rows, k, depth, stage.x);
-    load_operand<Operand>(problem.w, tile.group, tile.col, tile.cols, k, depth, stage.w);
+    load_operand<kBf16>(problem.x, problem.x_scale, problem.x_scale_layout,
+                        {tile.group, tile.row, tile.rows, k, depth}, stage.x);
+    load_operand<kBf16>(problem.w, problem.w_scale, problem.w_scale_layout,
+                        {tile.group, tile.col, tile.cols, k, depth}, stage.w);
     __syncthreads();
 
     for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
       Sums partial = {};
-      multiply<Operand>(stage, start, min(start + scale_span(problem), depth), partial);
+      multiply<kBf16>(stage, start, min(start + scale_span(problem), depth), partial);
       for_each_sum([&](int i, int j, int index, Position at) {
         const float scale = stage.x_scale[at.row] * stage.w_scale[span][at.col];
         sums[i][j][index] = fmaf(scale, partial[i][j][index], sums[i][j][index]);
@@ -198,23 +252,30 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
   __syncthreads();
 }
 
-template <class Operand>
+template <bool kBf16>
 __global__ void __launch_bounds__(kBlockThreads)
-    mma_gemm(const __grid_constant__ GemmProblem problem) {
+    mma_gemm(const __grid_constant__ GemmProblem problem,
+             const __grid_constant__ TokenTileList list) {
   ptx::follow_earlier_grid();
   __shared__ Shared shared;
-  const Tiles tiles{problem.m, problem.n};
+  const TileOrder<kTile, kTile> tiles(problem, list);
   for (int64_t index = blockIdx.x; index < tiles.count(); index += gridDim.x) {
-    compute_tile<Operand>(problem, tiles[index], shared);
+    compute_tile<kBf16>(problem, tiles[index], shared);
   }
 }
 
 }  // namespace
 
 Status launch_mma_gemm(const GemmProblem& problem, const Config& /*config*/, const Launch& launch) {
-  const int64_t blocks = cuda::blocks_for(Tiles{problem.m, problem.n}.count(), launch.target);
-  return cuda::launch_kernel<mma_gemm<E4m3>>({.blocks = blocks, .threads = kBlockThreads}, launch,
-                                             problem);
+  constexpr int kBlocksPerSm = 4;
+  TokenTileList list;
+  NG_TRY(prepare_token_tiles(problem, kTile, launch.scratch, launch, list));
+  const int64_t blocks = blocks_wanted(problem, kTile, kTile, kBlocksPerSm * launch.target.sms());
+  const cuda::Grid grid{.blocks = cuda::blocks_for(blocks, launch.target),
+                        .threads = kBlockThreads};
+  return problem.x.dtype == NG_BFLOAT16
+             ? cuda::launch_kernel<mma_gemm<true>>(grid, launch, problem, list)
+             : cuda::launch_kernel<mma_gemm<false>>(grid, launch, problem, list);
 }
 
 }  // namespace ng::portable

@@ -6,7 +6,7 @@
 
 namespace ng::portable {
 
-// For E4M3 operands of any strides and alignment.
+// For operands of any format, strides and alignment.
 Status launch_mma_gemm(const GemmProblem& problem, const Config& config, const Launch& launch);
 
 }  // namespace ng::portable

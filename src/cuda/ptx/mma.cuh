@@ -23,6 +23,12 @@ __device__ __forceinline__ void mma_m16n8k16_bf16(float (&d)[4], const uint32_t 
   NG_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
 }
 
+template <bool kBf16>
+__device__ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  kBf16 ? mma_m16n8k16_bf16(d, a, b0, b1) : mma_m16n8k16_f16(d, a, b0, b1);
+}
+
 // d[16, 8] += a[16, 32] * b[8, 32]^T, with E4M3 operands. It needs SM89, and traps in older code.
 __device__ __forceinline__ void mma_m16n8k32_e4m3(float (&d)[4], const uint32_t (&a)[4],
                                                   uint32_t b0, uint32_t b1) {

@@ -13,14 +13,20 @@ namespace ng {
 inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
   // Naming every member makes a new one a compile error here, and not a stale plan.
   const auto& [m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
-               fast_accumulation, epilogue] = problem;
-  const auto& [out, addend, bias, alpha] = epilogue;
+               fast_accumulation, x_scale_layout, w_scale_layout, epilogue, grouping] = problem;
+  const auto& [out, addend, bias, alpha, device_alpha] = epilogue;
   key.add(m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
-          fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data);
+          fast_accumulation, x_scale_layout, w_scale_layout, out, addend, bias, alpha == 1,
+          device_alpha, addend.data == out.data);
+  if (!grouping.present()) return;
+  const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
+  key.add(layout, groups, index, alignment, zero_gaps, expected_rows, list.size != nullptr);
 }
 
 inline std::string describe(const GemmProblem& problem) {
-  return format("M = %" PRId64 ", N = %" PRId64 ", K = %" PRId64, problem.m, problem.n, problem.k);
+  const Grouping& grouping = problem.grouping;
+  return format("M = %" PRId64 ", N = %" PRId64 ", K = %" PRId64, problem.m, problem.n, problem.k) +
+         (grouping.present() ? format(" in %" PRId64 " groups", grouping.groups) : "");
 }
 
 }  // namespace ng

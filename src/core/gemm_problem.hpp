@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/matrix.hpp"
+#include "core/token_tile.hpp"
 
 namespace ng {
 
@@ -17,7 +18,14 @@ enum class Scaling : uint8_t {
   kNone,       // 16-bit operands.
   kRowColumn,  // x_scale[i] * w_scale[j] on the whole sum. Both are FP32 columns, indexed by row.
   kBlock,      // A scale for each 128 of K, applied to that part of the sum.
+  // w is UINT8 [n, k / 2] of E2M1 pairs, with a scale byte for each 16 of K, and k is a multiple of
+  // 16. x is the same, or FLOAT16 or BFLOAT16 [m, k] with no x_scale. See core/nvfp4.hpp.
+  kNvfp4,
 };
+
+// How the scale bytes of kNvfp4 are ordered. Their Matrix is UINT8 with a column stride of 1, and
+// its row stride is the padded number of columns (any pitch under kLinear).
+enum class ScaleLayout : uint8_t { k128x4, k8x4, kLinear };
 
 // The steps from a finished FP32 sum to an output element, each rounded to FP32, in this order:
 // times w_scale then x_scale (kRowColumn only), times alpha, plus bias, plus addend.
@@ -26,6 +34,29 @@ struct Epilogue {
   Matrix addend;  // Optional; may be `out` itself.
   Matrix bias;    // Optional; indexed by column.
   float alpha = 1;
+  Matrix device_alpha{};  // kNvfp4, optional: one FP32 for each group, which multiplies `alpha`.
+};
+
+// Which rows meet which group's weights. Under kBatch and kMasked each group has m rows of its own,
+// a group stride apart. Under kEnds and kRowIndices the groups share out one matrix of m rows.
+enum class GroupLayout : uint8_t {
+  kDense,
+  kBatch,       // All m rows of every group.
+  kMasked,      // The first index[g] rows of group g.
+  kEnds,        // Group g ends before row index[g], and starts at the previous end, aligned.
+  kRowIndices,  // Row i belongs to group index[i]. A row of no group becomes zeros.
+};
+
+struct Grouping {
+  GroupLayout layout = GroupLayout::kDense;
+  int64_t groups = 1;
+  Matrix index{};             // INT32 or INT64, indexed by column. It may hold any values.
+  int alignment = 1;          // kEnds.
+  bool zero_gaps = false;     // kEnds: the rows that alignment skips become zeros.
+  int64_t expected_rows = 0;  // Of a group that has any. Only a hint for planning.
+  TokenTileList list{};       // Optional: the tiles, already cut to `Config::tile_tokens`.
+
+  NG_HOST_DEVICE constexpr bool present() const { return layout != GroupLayout::kDense; }
 };
 
 // out[m, n] = epilogue(x[m, k] * w[n, k]^T). Arguments are already checked, and m and n are not 0.
@@ -43,8 +74,11 @@ struct GemmProblem {
   int n_offset = 0;                // kBlock: where w starts in its first scale block, 0 or 64.
   int k_offset = 0;                // The blocks of x start at its column 0 regardless.
   bool fast_accumulation = false;  // kRowColumn: the tensor cores' own FP8 sum is good enough.
+  ScaleLayout x_scale_layout = ScaleLayout::kLinear;  // kNvfp4.
+  ScaleLayout w_scale_layout = ScaleLayout::kLinear;
 
   Epilogue epilogue;
+  Grouping grouping{};
 
   NG_HOST_DEVICE constexpr int64_t w_scale_row(int64_t row) const {
     return w_scale_per_row ? row : (row + n_offset) / kScaleBlock;

@@ -36,6 +36,7 @@ struct Config {
   std::array<int, 6> values{};
   double estimated_us = 0;  // Compared only among kernels of one priority; 0 without a model.
   size_t scratch_bytes = 0;
+  int tile_tokens = 0;  // Of a GEMM that reads a TokenTileList, which its caller may then supply.
 };
 
 struct Launch {
@@ -52,7 +53,7 @@ inline constexpr int kAnyLaterCapability = 9999;
 
 struct KernelInfo {
   std::string name;
-  const char* operation = "";
+  const char* operation = "";  // Or several, with spaces between.
   const char* formats = "";
   const char* requirements = "";
   const char* tags = "";
@@ -60,6 +61,8 @@ struct KernelInfo {
   int max_capability = 0;
   int priority = kPortablePriority;
   std::vector<const char*> parameters{};
+  // Optional. Returns why the kernel runs on a device only when it is forced, or null.
+  const char* (*withheld)(const DeviceInfo&) = nullptr;
 };
 
 template <class Problem>

@@ -6,6 +6,7 @@
 #include "core/output_tile.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/token_tiles.hpp"
 
 namespace ng::cpu {
 namespace {
@@ -35,8 +36,14 @@ void compute_tile(const GemmProblem& problem, const OutputTile& tile) {
 }  // namespace
 
 void reference_gemm(const GemmProblem& problem, int threads) {
-  const DenseTiles<16, 64> tiles{problem.m, problem.n};
-  parallel_for(tiles.count(), threads, [&](int64_t index) { compute_tile(problem, tiles[index]); });
+  constexpr int kCols = 64;
+  const std::vector<TokenTile> tiles = prepare_token_tiles(problem, 16);
+  const int64_t across = ceil_div(problem.n, kCols);
+  parallel_for(std::ssize(tiles) * across, threads, [&](int64_t index) {
+    const auto [group, row, count] = tiles[index / across];
+    const int64_t col = index % across * kCols;
+    compute_tile(problem, {group, row, col, count, piece_length(problem.n, col, kCols)});
+  });
 }
 
 }  // namespace ng::cpu

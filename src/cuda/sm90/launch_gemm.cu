@@ -4,6 +4,7 @@
 
 #include "core/formats.hpp"
 #include "cuda/launch.cuh"
+#include "cuda/portable/token_tiles.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/params.cuh"
 #include "cuda/sm90/scratch.hpp"
@@ -52,12 +53,13 @@ Status encode_maps(const Variant& variant, Params& params) {
   const GemmProblem& problem = params.problem;
   const Tuning& tuning = params.schedule.tuning;
   const int stage_cols = kStageRowBytes / element_bytes(problem.w.dtype);
-  NG_TRY(encode_tensor_map(problem.w, {1, problem.n, problem.k}, tuning.rows / tuning.cluster_m,
+  const int64_t groups = problem.grouping.groups;
+  NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k}, tuning.rows / tuning.cluster_m,
                            stage_cols, params.w_map));
-  NG_TRY(encode_tensor_map(problem.x, {1, problem.m, problem.k}, params.x_box_rows, stage_cols,
+  NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, params.x_box_rows, stage_cols,
                            params.x_map));
   if (!params.staged_output) return {};
-  return encode_tensor_map(problem.epilogue.out, {1, problem.m, problem.n}, kWarpRows,
+  return encode_tensor_map(problem.epilogue.out, {groups, problem.m, problem.n}, kWarpRows,
                            variant.chunk_cols(), params.out_map);
 }
 
@@ -80,18 +82,22 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
     params.early_stages = options.constant_weights ? tuning.stages : 0;
     params.prefetch_stages = knob("NG_PREFETCH", 0) * 1024 / (tuning.rows * 128);
   }
-  params.evict_weights = knob("NG_EVICT", 1) && params.schedule.token_tiles <= tuning.cluster_m;
+  params.evict_weights = knob("NG_EVICT", 1) && expected_rows(problem) <= variant.tokens * tuning.cluster_m;
   params.staged_output = !variant.streams() && problem.epilogue.out.dtype != NG_FLOAT32 &&
                          stores_vectors(problem, 8);
   params.paired_output = stores_vectors(problem, 2);
   params.debug = knob("NG_DEBUG", 0);
   NG_TRY(encode_maps(variant, params));
 
-  const ScratchLayout scratch = scratch_layout(problem);
-  NG_TRY(unpack_scales(params.problem.x_scale, {1, problem.m, problem.x_scale_cols()},
+  const ScratchLayout scratch = scratch_layout(problem, variant.tokens);
+  NG_TRY(unpack_scales(params.problem.x_scale,
+                       {layers_of(problem.x_scale, problem), problem.m, problem.x_scale_cols()},
                        scratch.x_scale, launch));
-  NG_TRY(unpack_scales(params.problem.w_scale, {1, problem.w_scale_rows(), problem.w_scale_cols()},
+  NG_TRY(unpack_scales(params.problem.w_scale,
+                       {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
                        scratch.w_scale, launch));
+  NG_TRY(portable::prepare_token_tiles(problem, variant.tokens, launch.scratch, launch,
+                                       params.schedule.list));
   return (variant.streams() ? launch_stream : launch_tile)(index, params, launch);
 }
 

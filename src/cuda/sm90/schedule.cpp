@@ -1,5 +1,7 @@
 #include "cuda/sm90/schedule.hpp"
 
+#include "core/grouping.hpp"
+
 namespace ng::sm90 {
 namespace {
 
@@ -11,7 +13,7 @@ constexpr int64_t kMinBandTokens = 2048;
 }  // namespace
 
 Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tuning& tuning) {
-  const int64_t token_tiles = ceil_div(problem.m, variant.tokens);
+  const int64_t token_tiles = max_token_tiles(problem, variant.tokens);
   return {ceil_div(problem.k * element_bytes(problem.w.dtype), kStageRowBytes), token_tiles,
           ceil_div(token_tiles, tuning.cluster_m),
           ceil_div(problem.n, tuning.rows * tuning.cluster_n)};

@@ -49,6 +49,8 @@ void add_tile_tunings(const GemmProblem& problem, const Variant& variant, const 
       tuning.cluster() > target.sms() || target.device->clusters[tuning.cluster() - 1] == 0) {
     return;
   }
+  // Neighbouring tiles of a list need not share their weights.
+  if (tuning.cluster_m > 1 && problem.grouping.present()) return;
   // Room for a whole tile of output frees the consumers soonest. One chunk may buy another stage.
   int last_stages = 0;
   for (const int chunks : {variant.chunks_per_warp(), 1}) {

@@ -1,0 +1,194 @@
+// Reduces a grouping to a list of tiles. Block 0 finds the runs of rows that share a group, one
+// thread to a group or to 64 rows, and places their tiles by a prefix sum. The other blocks, if the
+// grouping asks for zeros, write them with one warp to a row.
+#include "cuda/portable/token_tiles.hpp"
+
+#include "core/formats.hpp"
+#include "core/grouping.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/portable/block_scan.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace ng::portable {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMinZeroingThreads = 256;
+constexpr int kRowsPerThread = 64;
+constexpr int kLoadsInFlight = 8;
+
+struct Listing {
+  Grouping grouping;
+  TokenTileList list;
+  Matrix out;
+  int m;
+  int n;
+  int height;
+  int row_vectors;  // The 16-byte vectors in a row of `out`, or 0 if it is not made of them.
+};
+
+// Zeroes `row_of(i)` for each i below `count`, unless it is negative. Padding comes in runs, so
+// neighbouring i go to different blocks.
+template <class RowOf>
+__device__ void write_zeros(const Listing& job, int64_t count, RowOf row_of) {
+  const int first_block = gridDim.x > 1 ? 1 : 0;
+  if (blockIdx.x < first_block) return;
+  const int blocks = gridDim.x - first_block;
+  const int64_t warps = blocks * (blockDim.x / 32);
+  const int lane = threadIdx.x % 32;
+  for (int64_t first = threadIdx.x / 32 * blocks + blockIdx.x - first_block; first < count;
+       first += 32 * warps) {
+    const int own = first + lane * warps < count ? row_of(first + lane * warps) : -1;
+    for (unsigned lanes = __ballot_sync(kWholeWarp, own >= 0); lanes != 0; lanes &= lanes - 1) {
+      const int row = __shfl_sync(kWholeWarp, own, __ffs(lanes) - 1);
+      if (job.row_vectors == 0) {
+        for (int col = lane; col < job.n; col += 32) store_float(job.out, 0, row, col, 0);
+        continue;
+      }
+      char* start = static_cast<char*>(job.out.data) +
+                    job.out.offset(0, row, 0) * element_bytes(job.out.dtype);
+      for (int i = lane; i < job.row_vectors; i += 32) reinterpret_cast<uint4*>(start)[i] = {};
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads) list_groups_kernel(const Listing job) {
+  __shared__ int2 gaps[kMaxThreads];
+  const Grouping& grouping = job.grouping;
+  BlockScan<Maximum> limits;
+  BlockScan<Sum> tiles;
+  ptx::follow_earlier_grid();
+
+#pragma unroll 1
+  for (int first = 0; first < grouping.groups; first += blockDim.x) {
+    const int group = first + threadIdx.x;
+    const int limit = group < grouping.groups ? group_limit(grouping, job.m, group) : 0;
+    const int earlier_limit = grouping.layout == GroupLayout::kEnds ? limits.before(limit) : 0;
+    const TokenTile rows = group_rows(grouping, job.m, group, limit, earlier_limit);
+    const int place = tiles.before(ceil_div(rows.count, job.height));
+    if (blockIdx.x == 0) cut_into_tiles(rows, job.height, job.list.tiles + place);
+    if (!grouping.zero_gaps) continue;
+
+    // The barriers of the next scan keep these until every warp has read them.
+    const TokenTile gap = gap_after(grouping, job.m, rows);
+    gaps[threadIdx.x] = {gap.row, gap.count};
+    __syncthreads();
+    const int64_t groups = min(int64_t{blockDim.x}, grouping.groups - first);
+    write_zeros(job, groups * min(grouping.alignment, job.m), [&](int64_t i) {
+      const int2 run = gaps[i % groups];
+      return i / groups < run.y ? run.x + static_cast<int>(i / groups) : -1;
+    });
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) *job.list.size = tiles.total();
+}
+
+// Sets a bit for each of the `count` rows from `first` that is the last of its run.
+template <class Index>
+__device__ void mark_last_rows(const Listing& job, int first, int count, uint32_t* marks) {
+  const Matrix& index = job.grouping.index;
+#pragma unroll 1
+  for (int start = threadIdx.x; start / 32 * 32 < count; start += kLoadsInFlight * blockDim.x) {
+    // The addresses are clamped, not the loads skipped, so that all are in flight together.
+    bool differs[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int row = first + min(start + i * static_cast<int>(blockDim.x), count - 1);
+      differs[i] = *index.at<Index>(0, 0, row) != *index.at<Index>(0, 0, min(row + 1, job.m - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int row = start + i * blockDim.x;
+      const bool last = row < count && (differs[i] || first + row == job.m - 1);
+      const uint32_t word = __ballot_sync(kWholeWarp, last);
+      if (row < count && row % 32 == 0) marks[row / 32] = word;
+    }
+  }
+}
+
+// Visits the runs of a group that end at the rows marked in `ends`, whose bit 0 is `first_row`.
+template <class Visit>
+__device__ __forceinline__ void for_each_run(const Listing& job, uint64_t ends, int first_row,
+                                             int start, Visit visit) {
+#pragma unroll 1
+  for (; ends != 0; ends &= ends - 1) {
+    const int end = first_row + __ffsll(ends);
+    const int group = group_of_row(job.grouping, end - 1);
+    if (group != kNoGroup) visit(TokenTile{group, start, end - start});
+    start = end;
+  }
+}
+
+template <class Index>
+__device__ void list_runs(const Listing& job) {
+  __shared__ uint32_t marks[kMaxThreads * kRowsPerThread / 32];
+  BlockScan<Maximum> run_ends;
+  BlockScan<Sum> tiles;
+#pragma unroll 1
+  for (int first = 0, count = 0; first < job.m; first += count) {
+    count = min(job.m - first, static_cast<int>(blockDim.x) * kRowsPerThread);
+    mark_last_rows<Index>(job, first, count, marks);
+    __syncthreads();
+    const int own = threadIdx.x * kRowsPerThread;
+    uint64_t ends = own < count ? marks[own / 32] : 0;
+    if (own + 32 < count) ends |= uint64_t{marks[own / 32 + 1]} << 32;
+    const int first_row = first + min(own, count);
+
+    const int start = run_ends.before(ends == 0 ? 0 : first_row + 64 - __clzll(ends));
+    int own_tiles = 0;
+    for_each_run(job, ends, first_row, start,
+                 [&](const TokenTile& rows) { own_tiles += ceil_div(rows.count, job.height); });
+    TokenTile* next = job.list.tiles + tiles.before(own_tiles);
+    for_each_run(job, ends, first_row, start,
+                 [&](const TokenTile& rows) { next += cut_into_tiles(rows, job.height, next); });
+  }
+  if (threadIdx.x == 0) *job.list.size = tiles.total();
+}
+
+template <class Index>
+__global__ void __launch_bounds__(kMaxThreads) list_rows_kernel(const Listing job) {
+  ptx::follow_earlier_grid();
+  if (blockIdx.x == 0) list_runs<Index>(job);
+  write_zeros(job, job.m, [&](int64_t row) {
+    return group_of_row(job.grouping, row) == kNoGroup ? static_cast<int>(row) : -1;
+  });
+}
+
+int row_vectors(const Matrix& out, int64_t n) {
+  const int width = 16 / element_bytes(out.dtype);
+  const bool whole = out.col_stride == 1 && n % width == 0 && out.row_stride % width == 0 &&
+                     is_aligned(out.data, 16);
+  return whole ? static_cast<int>(n / width) : 0;
+}
+
+}  // namespace
+
+Status prepare_token_tiles(const GemmProblem& problem, int height, void* scratch,
+                           const Launch& launch, TokenTileList& list) {
+  const Grouping& grouping = problem.grouping;
+  list = grouping.list;
+  if (!grouping.present() || list.size != nullptr) return {};
+  list = tile_list_at(scratch);
+  const Matrix& out = problem.epilogue.out;
+  const Listing job{grouping,
+                    list,
+                    out,
+                    static_cast<int>(problem.m),
+                    static_cast<int>(problem.n),
+                    height,
+                    row_vectors(out, problem.n)};
+
+  // A small block fits beside those of the kernels before and after it.
+  const bool by_row = grouping.layout == GroupLayout::kRowIndices;
+  const bool zeroes = by_row || grouping.zero_gaps;
+  const int64_t wanted = by_row ? ceil_div(problem.m, kLoadsInFlight) : grouping.groups;
+  const auto threads = static_cast<int>(
+      std::clamp<int64_t>(round_up(wanted, 32), zeroes ? kMinZeroingThreads : 32, kMaxThreads));
+  const int64_t blocks = zeroes ? 1 + ceil_div(problem.m, threads / 32) : 1;
+  const cuda::Grid grid{std::min<int64_t>(blocks, launch.target.sms()), threads};
+  if (!by_row) return cuda::launch_kernel<list_groups_kernel>(grid, launch, job);
+  return grouping.index.dtype == NG_INT64
+             ? cuda::launch_kernel<list_rows_kernel<int64_t>>(grid, launch, job)
+             : cuda::launch_kernel<list_rows_kernel<int32_t>>(grid, launch, job);
+}
+
+}  // namespace ng::portable

@@ -8,6 +8,7 @@ option(NG_LINE_INFO "Keep source lines in device code, for profilers and sanitiz
 option(NG_WERROR "Treat warnings as errors" OFF)
 option(NG_TORCH "Build the PyTorch binding, against the torch of Python_EXECUTABLE" ${SKBUILD})
 option(NG_TESTS "Build the C++ tests" OFF)
+option(NG_SM120_MODEL "For tests: add the SM120 kernel with a software model of its instruction" OFF)
 option(NG_IN_PLACE "Put the libraries in python/narrowgemm/, for development" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -45,8 +46,6 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
      src/core/*.cpp src/cpu/*.cpp src/cuda/*.cpp src/registry/*.cpp src/ops/*.cpp src/api/*.cpp)
 add_library(narrowgemm_objects OBJECT ${host_sources})
 target_link_libraries(narrowgemm_objects PUBLIC narrowgemm_flags Threads::Threads)
-# The one exception: this GEMM's inner loop is meant to be FMAs, and its epilogue cannot be fused.
-set_source_files_properties(src/cpu/gemm_threaded.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 include(cmake/cuda.cmake)
 set_source_files_properties(src/core/build.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -1,21 +1,20 @@
-// The CPU's matrix products. In both, a row's bits depend neither on other rows nor on `threads`.
+// The CPU's matrix products. In both, no bit depends on `threads`, which is at least 1.
 #pragma once
 
 #include <cstdint>
 
 #include "core/gemm_problem.hpp"
+#include "cpu/levels.hpp"
 
 namespace ng::cpu {
 
 // Plain loops, against which the other kernels can be judged.
 void reference_gemm(const GemmProblem& problem, int threads);
 
-// Each includes those before it.
-enum class InstructionSet : uint8_t { kBaseline, kAvx2, kAvx512 };
+// Under either single loop, a row's bits do not depend on the other rows.
+enum class Loop : uint8_t { kByRows = 0, kStream = 1, kBlocked = 2 };
 
-InstructionSet best_instruction_set();
-
-// For E4M3 operands. The processor must have `instructions`.
-void threaded_gemm(const GemmProblem& problem, int threads, InstructionSet instructions);
+// The processor must have `level`, and the BF16 level takes only E4M3 and E2M1 activations.
+void threaded_gemm(const GemmProblem& problem, int threads, Level level, Loop loop);
 
 }  // namespace ng::cpu

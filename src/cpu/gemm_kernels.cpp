@@ -1,6 +1,7 @@
 #include "cpu/gemm_kernels.hpp"
 
 #include "cpu/gemm.hpp"
+#include "cpu/gemm_tile.hpp"
 
 namespace ng::cpu {
 namespace {
@@ -11,15 +12,35 @@ Status launch_reference(const GemmProblem& problem, const Config& /*config*/,
   return {};
 }
 
-Status launch_threaded(const GemmProblem& problem, const Config& /*config*/, const Launch& launch) {
-  threaded_gemm(problem, launch.cpu_threads, best_instruction_set());
+// Best first. The two loops sum in different orders, so batch-invariant mode keeps to the one that
+// is tolerable at any size.
+std::vector<Loop> loops_for(const GemmProblem& problem, const Options& options) {
+  if (options.batch_invariant) return {Loop::kStream};
+  if (problem.grouping.present()) return {Loop::kByRows, Loop::kStream, Loop::kBlocked};
+  if (problem.m <= kMaxStreamRows) return {Loop::kStream, Loop::kBlocked};
+  return {Loop::kBlocked, Loop::kStream};
+}
+
+const char* configure_threaded(const GemmProblem& problem, const Target& target,
+                               std::vector<Config>& configs) {
+  const bool narrow = element_bytes(problem.x.dtype) == 1;
+  for (const Loop loop : loops_for(problem, target.options)) {
+    const size_t first = configs.size();
+    add_levels(configs, narrow && loop != Loop::kStream ? Level::kAvx512Bf16 : Level::kAvx512);
+    for (size_t i = first; i < configs.size(); ++i) configs[i].values[1] = static_cast<int>(loop);
+  }
+  return nullptr;
+}
+
+Status launch_threaded(const GemmProblem& problem, const Config& config, const Launch& launch) {
+  threaded_gemm(problem, launch.cpu_threads, level_of(config), static_cast<Loop>(config.values[1]));
   return {};
 }
 
-KernelInfo block_gemm_info(const char* name, const char* tags, int priority) {
+KernelInfo gemm_info(const char* name, const char* tags, int priority) {
   return {.name = name,
-          .operation = "fp8_block_gemm",
-          .formats = "e4m3 x e4m3, block scales",
+          .operation = "fp8_block_gemm fp8_scaled_gemm gemm nvfp4_gemm",
+          .formats = "all",
           .requirements = "none",
           .tags = tags,
           .priority = priority};
@@ -28,9 +49,11 @@ KernelInfo block_gemm_info(const char* name, const char* tags, int priority) {
 }  // namespace
 
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
+  KernelInfo threaded = gemm_info("cpu_threaded", "batch_invariant", kPortablePriority);
+  threaded.parameters = {kLevelParameter, "loop"};
   return {
-      {block_gemm_info("cpu_threaded", "batch_invariant", kPortablePriority), {}, launch_threaded},
-      {block_gemm_info("cpu_reference", "reference batch_invariant", kReferencePriority),
+      {threaded, configure_threaded, launch_threaded},
+      {gemm_info("cpu_reference", "reference batch_invariant", kReferencePriority),
        {},
        launch_reference},
   };

@@ -12,6 +12,10 @@
 #define NG_AVX512 NG_AVX2 ",avx512f,avx512bw,avx512dq,avx512vl"
 #define NG_AVX512_BF16 NG_AVX512 ",avx512bf16"
 
+// Code is compiled for a level by being inlined into `with_level`, which Clang must be told.
+#define NG_INLINE [[gnu::always_inline]] inline
+#define NG_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace ng::cpu {
 
 // Each includes those before it. The numbers appear in labels, as in "cpu_threaded:level=1".
@@ -39,7 +43,7 @@ inline Level level_of(const Config& config) { return static_cast<Level>(config.v
 template <int kCount>
 using Lanes = std::integral_constant<int, kCount>;
 
-namespace detail {
+namespace targets {
 
 #ifdef __x86_64__
 template <class Body>
@@ -58,17 +62,17 @@ template <class Body>
   body(Lanes<4>{});
 }
 
-}  // namespace detail
+}  // namespace targets
 
 // Calls `body(Lanes<n>{})`, compiled for `level` together with all that can be inlined into it.
 // The processor must have the level. It belongs inside `parallel_for`, which cannot be inlined.
 template <class Body>
 void with_level([[maybe_unused]] Level level, const Body& body) {
 #ifdef __x86_64__
-  if (level >= Level::kAvx512) return detail::run_avx512(body);
-  if (level == Level::kAvx2) return detail::run_avx2(body);
+  if (level >= Level::kAvx512) return targets::run_avx512(body);
+  if (level == Level::kAvx2) return targets::run_avx2(body);
 #endif
-  detail::run_plain(body);
+  targets::run_plain(body);
 }
 
 }  // namespace ng::cpu

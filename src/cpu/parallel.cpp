@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -14,18 +15,28 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/openmp.hpp"
+
 namespace ng::cpu {
 namespace {
 
 // Workers never end, so a careless thread count must not create them without bound.
 constexpr int64_t kMaxThreads = 256;
 
+// Waking a sleeping thread takes tens of microseconds, so a thread first waits that long awake. It
+// yields meanwhile, in case there are more threads than processors.
+template <class Condition>
+void await_briefly(const Condition& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
 // One call of parallel_for, on its caller's stack.
 struct Job {
   const std::function<void(int64_t)>* body = nullptr;
   int64_t count = 0;
-  int vacancies = 0;  // Workers that may still join. The pool's mutex guards this and `helpers`.
-  int helpers = 0;
+  int vacancies = 0;  // Workers that may still join. This and `helpers` change under the mutex.
+  std::atomic<int> helpers{0};
   // The caller's, so that a result does not depend on whether its thread flushes subnormals.
   std::fenv_t floating_point{};
   std::atomic<int64_t> next{0};
@@ -39,6 +50,15 @@ struct Job {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   }
+
+  // Drains it from another thread than the caller's.
+  void help() noexcept {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&floating_point);
+    drain();
+    std::fesetenv(&own);
+  }
 };
 
 // A caller drains its own job and waits only for workers that are inside it, so it finishes even if
@@ -51,10 +71,12 @@ class Pool {
     grow(wanted);
     open_jobs_.push_back(&job);
     lock.unlock();
+    ++jobs_opened_;
     for (int i = 0; i < wanted; ++i) job_opened_.notify_one();
 
     job.drain();
 
+    await_briefly([&] { return job.helpers == 0; });
     lock.lock();
     std::erase(open_jobs_, &job);
     helper_left_.wait(lock, [&] { return job.helpers == 0; });
@@ -74,13 +96,18 @@ class Pool {
   [[noreturn]] void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
+      if (open_jobs_.empty()) {
+        const uint64_t seen = jobs_opened_;
+        lock.unlock();
+        await_briefly([&] { return jobs_opened_ != seen; });
+        lock.lock();
+      }
       job_opened_.wait(lock, [&] { return !open_jobs_.empty(); });
       Job& job = *open_jobs_.front();
       if (--job.vacancies == 0) open_jobs_.erase(open_jobs_.begin());
       ++job.helpers;
       lock.unlock();
-      std::fesetenv(&job.floating_point);
-      job.drain();
+      job.help();
       lock.lock();
       if (--job.helpers == 0) helper_left_.notify_all();
     }
@@ -90,6 +117,7 @@ class Pool {
   std::condition_variable job_opened_;
   std::condition_variable helper_left_;
   std::vector<Job*> open_jobs_;
+  std::atomic<uint64_t> jobs_opened_{0};
   int workers_ = 0;
 };
 
@@ -117,15 +145,16 @@ int processor_count() {
 }
 
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t)>& body) {
-  const int64_t used = std::min<int64_t>(
-      {count, threads > 0 ? threads : processor_count(), kForkIsHandled ? kMaxThreads : 1});
+  if (threads <= 0) threads = processor_count();
+  const int64_t used = std::min<int64_t>({count, threads, kForkIsHandled ? kMaxThreads : 1});
   if (used <= 1) {
     for (int64_t index = 0; index < count; ++index) body(index);
     return;
   }
   Job job{.body = &body, .count = count, .vacancies = static_cast<int>(used - 1)};
   std::fegetenv(&job.floating_point);
-  pool().run(job);
+  const auto help = [](void* context) { static_cast<Job*>(context)->help(); };
+  if (!run_on_openmp_team(threads, help, &job)) pool().run(job);
   if (job.failure) std::rethrow_exception(job.failure);
 }
 

@@ -7,6 +7,7 @@
 #include "core/quant_arithmetic.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quant_kernels.hpp"
+#include "cpu/runs.hpp"
 
 namespace ng::cpu {
 namespace {
@@ -14,75 +15,37 @@ namespace {
 constexpr int kRun = 256;
 constexpr int kTaskElements = 1 << 15;  // Enough work to be worth waking a thread.
 
-// Calls `body(i, element)` along a run. A dense run has its own loop, which can be vectorised.
-template <class Element, class Body>
-void over_run(const Matrix& matrix, const QuantTile& run, const Body& body) {
-  auto* const first = matrix.at<Element>(run.group, run.row, run.col);
-  const int count = run.cols;
-  const int64_t stride = matrix.col_stride;
-  if (stride == 1) {
-    for (int i = 0; i < count; ++i) body(i, first[i]);
-  } else {
-    for (int i = 0; i < count; ++i) body(i, first[i * stride]);
-  }
-}
-
-void load_run(const Matrix& matrix, const QuantTile& run, float* to) {
-  if (matrix.dtype == NG_FLOAT32) {
-    over_run<float>(matrix, run, [to](int i, float value) { to[i] = value; });
-  } else if (matrix.dtype == NG_BFLOAT16) {
-    over_run<uint16_t>(matrix, run, [to](int i, uint16_t code) { to[i] = bf16_to_float(code); });
-  } else if (matrix.dtype == NG_FLOAT16) {
-    over_run<uint16_t>(matrix, run, [to](int i, uint16_t code) { to[i] = f16_to_float(code); });
-  } else {
-    over_run<uint8_t>(matrix, run, [to](int i, uint8_t code) { to[i] = e4m3_to_float(code); });
-  }
-}
-
-void store_run(const Matrix& matrix, const QuantTile& run, const float* from) {
-  if (matrix.dtype == NG_FLOAT32) {
-    over_run<float>(matrix, run, [from](int i, float& value) { value = from[i]; });
-  } else if (matrix.dtype == NG_BFLOAT16) {
-    over_run<uint16_t>(matrix, run, [from](int i, uint16_t& to) { to = float_to_bf16(from[i]); });
-  } else if (matrix.dtype == NG_FLOAT16) {
-    over_run<uint16_t>(matrix, run, [from](int i, uint16_t& to) { to = float_to_f16(from[i]); });
-  } else {
-    over_run<uint8_t>(matrix, run, [from](int i, uint8_t& to) { to = float_to_e4m3(from[i]); });
-  }
-}
-
 // Calls `body(run, values)` with each run of a tile, widened to FP32.
 template <class Body>
-void for_each_run(const Matrix& matrix, const QuantTile& tile, const Body& body) {
+NG_INLINE void for_each_run(const Matrix& matrix, const QuantTile& tile, const Body& body) {
   std::array<float, kRun> values;  // NOLINT(*-member-init): clearing it costs as much as a run.
   for (int row = 0; row < tile.rows; ++row) {
     for (int col = 0; col < tile.cols; col += kRun) {
-      const QuantTile run{tile.group, tile.row + row, tile.col + col, 1,
-                          std::min(kRun, tile.cols - col)};
+      const Run run{tile.group, tile.row + row, tile.col + col, std::min(kRun, tile.cols - col)};
       load_run(matrix, run, values.data());
       body(run, values.data());
     }
   }
 }
 
-uint32_t amax_of(const QuantProblem& problem, const QuantTile& tile) {
+NG_INLINE uint32_t amax_of(const QuantProblem& problem, const QuantTile& tile) {
   uint32_t amax = 0;
-  for_each_run(problem.values, tile, [&](const QuantTile& run, const float* values) {
+  for_each_run(problem.values, tile, [&](const Run& run, const float* values) NG_INLINE_LAMBDA {
     for (int i = 0; i < run.cols; ++i) amax = std::max(amax, magnitude_bits(values[i]));
   });
   return amax;
 }
 
 template <class Function>
-void convert(const Matrix& from, const Matrix& to, const QuantTile& tile,
-             const Function& function) {
-  for_each_run(from, tile, [&](const QuantTile& run, float* values) {
+NG_INLINE void convert(const Matrix& from, const Matrix& to, const QuantTile& tile,
+                       const Function& function) {
+  for_each_run(from, tile, [&](const Run& run, float* values) NG_INLINE_LAMBDA {
     std::transform(values, values + run.cols, values, function);
     store_run(to, run, values);
   });
 }
 
-void encode(const QuantProblem& problem, const QuantTile& tile) {
+NG_INLINE void encode(const QuantProblem& problem, const QuantTile& tile) {
   const float scale = *problem.scale_of(tile.group, tile.row, tile.col);
   convert(problem.values, problem.codes, tile,
           [scale, rule = problem.rule](float value) { return scaled_value(value, scale, rule); });
@@ -91,11 +54,12 @@ void encode(const QuantProblem& problem, const QuantTile& tile) {
 // Tiles whose elements share a scale, in tasks of about equal work.
 class Tasks {
  public:
-  Tasks(const QuantProblem& problem, const Launch& launch)
+  Tasks(const QuantProblem& problem, const Config& config, const Launch& launch)
       : problem_(&problem),
         tiles_(problem.granularity == NG_PER_TENSOR ? row_pieces(problem, kTaskElements)
                                                     : scale_tiles(problem)),
-        threads_(launch.cpu_threads) {
+        threads_(launch.cpu_threads),
+        level_(level_of(config)) {
     const int64_t elements = tiles_.rows * std::min<int64_t>(tiles_.cols, problem.cols);
     tiles_per_task_ = kTaskElements / std::clamp<int64_t>(elements, 1, kTaskElements);
   }
@@ -107,9 +71,11 @@ class Tasks {
   void run(const Body& body) const {
     parallel_for(count(), threads_, [&](int64_t task) {
       const int64_t end = std::min(tiles_.count, (task + 1) * tiles_per_task_);
-      for (int64_t index = task * tiles_per_task_; index < end; ++index) {
-        body(task, tiles_.at(*problem_, index));
-      }
+      with_level(level_, [&](auto /*lanes*/) {
+        for (int64_t index = task * tiles_per_task_; index < end; ++index) {
+          body(task, tiles_.at(*problem_, index));
+        }
+      });
     });
   }
 
@@ -118,11 +84,12 @@ class Tasks {
   QuantTiles tiles_;
   int64_t tiles_per_task_ = 1;
   int threads_;
+  Level level_;
 };
 
 uint32_t amax_of_tensor(const QuantProblem& problem, const Tasks& tasks) {
   std::vector<uint32_t> partial(static_cast<size_t>(tasks.count()) + 1);  // Never empty.
-  tasks.run([&](int64_t task, const QuantTile& tile) {
+  tasks.run([&](int64_t task, const QuantTile& tile) NG_INLINE_LAMBDA {
     uint32_t& amax = partial[static_cast<size_t>(task)];
     amax = std::max(amax, amax_of(problem, tile));
   });
@@ -131,15 +98,14 @@ uint32_t amax_of_tensor(const QuantProblem& problem, const Tasks& tasks) {
 
 }  // namespace
 
-Status quantize_threaded(const QuantProblem& problem, const Config& /*config*/,
-                         const Launch& launch) {
-  const Tasks tasks(problem, launch);
+Status quantize_threaded(const QuantProblem& problem, const Config& config, const Launch& launch) {
+  const Tasks tasks(problem, config, launch);
   const bool per_tensor = problem.granularity == NG_PER_TENSOR;
   if (per_tensor && problem.rule != NG_SCALE_GIVEN) {
     *problem.scale_of(0, 0, 0) =
         scale_from_amax(amax_of_tensor(problem, tasks), problem.rule, problem.pow2_scales);
   }
-  tasks.run([&](int64_t /*task*/, const QuantTile& tile) {
+  tasks.run([&](int64_t /*task*/, const QuantTile& tile) NG_INLINE_LAMBDA {
     if (!per_tensor) {
       *problem.scale_of(tile.group, tile.row, tile.col) =
           scale_from_amax(amax_of(problem, tile), problem.rule, problem.pow2_scales);
@@ -149,9 +115,9 @@ Status quantize_threaded(const QuantProblem& problem, const Config& /*config*/,
   return {};
 }
 
-Status dequantize_threaded(const QuantProblem& problem, const Config& /*config*/,
+Status dequantize_threaded(const QuantProblem& problem, const Config& config,
                            const Launch& launch) {
-  Tasks(problem, launch).run([&](int64_t /*task*/, const QuantTile& tile) {
+  Tasks(problem, config, launch).run([&](int64_t /*task*/, const QuantTile& tile) NG_INLINE_LAMBDA {
     const float scale = *problem.scale_of(tile.group, tile.row, tile.col);
     convert(problem.codes, problem.values, tile, [scale](float code) { return code * scale; });
   });

@@ -1,6 +1,7 @@
 // The C API's conventions: sized structs, errors, descriptions, settings, the log and threads.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <set>
 #include <thread>
 
@@ -156,13 +157,15 @@ TEST_F(Api, OptionsKeepTheirValueAfterABadOne) {
   EXPECT_EQ(value, 131);
 }
 
+std::string kernel_of(const ng_plan& plan) { return {plan.label, std::strcspn(plan.label, ":")}; }
+
 TEST_F(Api, TheArgumentForcesBeforeTheSetting) {
-  EXPECT_STREQ(narrowgemm::plan(gemm.args).label, "cpu_threaded");
+  EXPECT_EQ(kernel_of(narrowgemm::plan(gemm.args)), "cpu_threaded");
   EXPECT_EQ(ng_set_forced_kernels("portable_mma cpu_reference"), NG_OK);
   EXPECT_STREQ(narrowgemm::plan(gemm.args).label, "cpu_reference");
-  EXPECT_STREQ(narrowgemm::plan(gemm.args, forcing("cpu_threaded")).label, "cpu_threaded");
+  EXPECT_EQ(kernel_of(narrowgemm::plan(gemm.args, forcing("cpu_threaded"))), "cpu_threaded");
   EXPECT_EQ(ng_set_forced_kernels("portable_mma"), NG_OK);
-  EXPECT_STREQ(narrowgemm::plan(gemm.args).label, "cpu_threaded");
+  EXPECT_EQ(kernel_of(narrowgemm::plan(gemm.args)), "cpu_threaded");
 }
 
 TEST_F(Api, BadForcingIsAnError) {
@@ -209,7 +212,9 @@ TEST_F(Api, OnlyANewProblemIsLogged) {
   narrowgemm::run(gemm.args);
   narrowgemm::run(gemm.args);
   ASSERT_EQ(messages.size(), 1U);
-  EXPECT_EQ(messages[0], "fp8_block_gemm with M = 3, N = 5, K = 256 runs cpu_threaded");
+  EXPECT_TRUE(
+      messages[0].starts_with("fp8_block_gemm with M = 3, N = 5, K = 256 runs cpu_threaded:"))
+      << messages[0];
 }
 
 TEST_F(Api, AllThatPlanningReadsMakesAProblemNew) {

@@ -1,11 +1,13 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <random>
 #include <vector>
 
 #include "core/formats.hpp"
+#include "core/nvfp4.hpp"
 #include "cpu/gemm.hpp"
 
 namespace ng::cpu {
@@ -127,7 +129,8 @@ void expect_product(Product& product, double shift = 0) {
 
 struct Variant {
   const char* name;
-  std::optional<InstructionSet> instructions;  // None for the reference.
+  std::optional<Level> level;  // None for the reference.
+  Loop loop = Loop::kStream;
 };
 
 void PrintTo(const Variant& variant, std::ostream* stream) { *stream << variant.name; }
@@ -135,12 +138,13 @@ void PrintTo(const Variant& variant, std::ostream* stream) { *stream << variant.
 class CpuGemm : public testing::TestWithParam<Variant> {
  protected:
   void SetUp() override {
-    if (GetParam().instructions > best_instruction_set()) GTEST_SKIP() << "not on this processor";
+    if (!processor_has(GetParam().level.value_or(Level::kPlain)))
+      GTEST_SKIP() << "not on this processor";
   }
 
   static void run(const GemmProblem& problem, int threads = 2) {
-    if (const auto instructions = GetParam().instructions) {
-      threaded_gemm(problem, threads, *instructions);
+    if (const auto level = GetParam().level) {
+      threaded_gemm(problem, threads, *level, GetParam().loop);
     } else {
       reference_gemm(problem, threads);
     }
@@ -163,7 +167,7 @@ TEST_P(CpuGemm, RaggedShapesInEveryLayout) {
     check({4, 32, 128, layout});
     check({5, 161, 259, layout});
     check({131, 33, 130, layout});
-    check({129, 130, 17, layout});
+    check({259, 301, 17, layout});
   }
 }
 
@@ -215,11 +219,145 @@ TEST_P(CpuGemm, BitsDependNeitherOnTheBatchNorOnThreads) {
   }
 }
 
+// Row i of the weights is code i at every k, and token j is 1 at k = j alone.
+TEST_P(CpuGemm, EveryE4m3CodeIsExactInEveryPlace) {
+  Product product({64, 256, 64});
+  product.problem.scaling = Scaling::kNone;
+  for (int k = 0; k < 64; ++k) {
+    for (int row = 0; row < 64; ++row)
+      *product.problem.x.at<uint8_t>(0, row, k) = row == k ? 0x38 : 0;
+    for (int col = 0; col < 256; ++col)
+      *product.problem.w.at<uint8_t>(0, col, k) = static_cast<uint8_t>(col);
+  }
+  run(product.problem);
+  for (int row = 0; row < 64; ++row) {
+    for (int col = 0; col < 256; ++col) {
+      const float value = e4m3_to_float(static_cast<uint8_t>(col));
+      ASSERT_TRUE(std::isnan(value) ? std::isnan(product.at(row, col))
+                                    : product.at(row, col) == value)
+          << "code " << col << " at " << row;
+    }
+  }
+}
+
+// A batch of matrices in any format, of values so small and so few that every sum is exact.
+class ExactOperand {
+ public:
+  static constexpr int kGroups = 2;
+
+  ExactOperand(ng_dtype dtype, int rows, int k, Layout layout, ScaleLayout scale_layout)
+      : codes(dtype, kGroups * rows, dtype == NG_UINT8 ? k / 2 : k, layout),
+        scales(NG_UINT8, kGroups * padded_scale_rows(scale_layout, rows),
+               padded_scale_cols(scale_layout, k / kNvfp4Block), Layout::kPacked),
+        values(static_cast<size_t>(kGroups * rows)) {
+    codes.view.group_stride = rows * codes.view.row_stride;
+    scales.view.group_stride = padded_scale_rows(scale_layout, rows) * scales.view.row_stride;
+    std::mt19937 random(static_cast<unsigned>(rows));
+    for (int index = 0; index < kGroups * rows; ++index) {
+      for (int col = 0; col < k; ++col) {
+        const auto code = static_cast<uint32_t>(random() % 16);
+        float value = e2m1_to_float(code);
+        if (dtype == NG_UINT8) {
+          uint8_t& pair = *codes.view.at<uint8_t>(0, index, col / 2);
+          pair = static_cast<uint8_t>(col % 2 == 0 ? code : pair | code << 4);
+          const int block = col / kNvfp4Block;
+          const float scale = 0.5F * static_cast<float>((index + block) % 5);
+          *scale_address(scales.view, scale_layout, index / rows, index % rows, block) =
+              float_to_e4m3(block % 3 == 0 ? -scale : scale);  // The sign must be ignored.
+          value *= scale;
+        } else {
+          store_float(codes.view, 0, index, col, value);
+        }
+        values[static_cast<size_t>(index)].push_back(value);
+      }
+    }
+  }
+
+  Buffer codes;
+  Buffer scales;
+  std::vector<std::vector<float>> values;
+};
+
+struct Formats {
+  ng_dtype x;
+  ng_dtype w;
+  Scaling scaling;
+};
+
+template <class Run>
+void expect_exact_batch(const Formats& formats, const Case& shape, ScaleLayout scale_layout,
+                        const Run& run) {
+  const ExactOperand x(formats.x, shape.m, shape.k, shape.layout, scale_layout);
+  const ExactOperand w(formats.w, shape.n, shape.k, shape.layout, scale_layout);
+  Buffer out(NG_FLOAT32, ExactOperand::kGroups * shape.m, shape.n, shape.layout);
+  out.view.group_stride = shape.m * out.view.row_stride;
+  std::vector<float> factors(static_cast<size_t>(shape.m + shape.n));
+  for (size_t i = 0; i < factors.size(); ++i)
+    factors[i] = std::ldexp(1.0F, static_cast<int>(i % 3));
+  const Matrix by_row{factors.data(), NG_FLOAT32, 0, 1, 0};
+  const bool scaled = formats.scaling == Scaling::kRowColumn;
+  run({.m = shape.m,
+       .n = shape.n,
+       .k = shape.k,
+       .x = x.codes.view,
+       .w = w.codes.view,
+       .scaling = formats.scaling,
+       .x_scale = scaled                  ? by_row
+                  : formats.x == NG_UINT8 ? x.scales.view
+                                          : Matrix{},
+       .w_scale = scaled                  ? by_row
+                  : formats.w == NG_UINT8 ? w.scales.view
+                                          : Matrix{},
+       .x_scale_layout = scale_layout,
+       .w_scale_layout = scale_layout,
+       .epilogue = {out.view, {}, {}},
+       .grouping = {.layout = GroupLayout::kBatch, .groups = ExactOperand::kGroups}});
+  for (int index = 0; index < ExactOperand::kGroups * shape.m; ++index) {
+    const std::vector<float>& token = x.values[index];
+    for (int col = 0; col < shape.n; ++col) {
+      const std::vector<float>& weights = w.values[index / shape.m * shape.n + col];
+      const float sum = std::inner_product(token.begin(), token.end(), weights.begin(), 0.0F);
+      ASSERT_EQ(load_float(out.view, 0, index, col),
+                scaled ? sum * factors[index % shape.m] * factors[col] : sum)
+          << "at " << index << ", " << col;
+    }
+  }
+}
+
+TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
+  for (const Formats& formats : {Formats{NG_FLOAT8_E4M3, NG_FLOAT8_E4M3, Scaling::kRowColumn},
+                                 {NG_BFLOAT16, NG_BFLOAT16, Scaling::kNone},
+                                 {NG_FLOAT16, NG_FLOAT16, Scaling::kNone},
+                                 {NG_UINT8, NG_UINT8, Scaling::kNvfp4},
+                                 {NG_BFLOAT16, NG_UINT8, Scaling::kNvfp4},
+                                 {NG_FLOAT16, NG_UINT8, Scaling::kNvfp4}}) {
+    if (GetParam().level == Level::kAvx512Bf16 && element_bytes(formats.x) == 2) continue;
+    for (const ScaleLayout scales :
+         {ScaleLayout::k128x4, ScaleLayout::k8x4, ScaleLayout::kLinear}) {
+      for (const Case& shape : {Case{1, 1, 16},
+                                {2, 3, 0},
+                                {7, 133, 256},
+                                {11, 50, 336, Layout::kPadded},
+                                {3, 9, 192, Layout::kTransposed},
+                                {5, 6, 144, Layout::kSpread}}) {
+        SCOPED_TRACE(testing::Message() << formats.x << " x " << formats.w << ", scale layout "
+                                        << static_cast<int>(scales) << ", K = " << shape.k);
+        expect_exact_batch(formats, shape, scales, [](const GemmProblem& batch) { run(batch); });
+      }
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuGemm,
                          testing::Values(Variant{"Reference", std::nullopt},
-                                         Variant{"Baseline", InstructionSet::kBaseline},
-                                         Variant{"Avx2", InstructionSet::kAvx2},
-                                         Variant{"Avx512", InstructionSet::kAvx512}),
+                                         Variant{"PlainStream", Level::kPlain, Loop::kStream},
+                                         Variant{"PlainBlocked", Level::kPlain, Loop::kBlocked},
+                                         Variant{"Avx2Stream", Level::kAvx2, Loop::kStream},
+                                         Variant{"Avx2Blocked", Level::kAvx2, Loop::kBlocked},
+                                         Variant{"Avx512Stream", Level::kAvx512, Loop::kStream},
+                                         Variant{"Avx512Blocked", Level::kAvx512, Loop::kBlocked},
+                                         Variant{"Avx512Bf16Blocked", Level::kAvx512Bf16,
+                                                 Loop::kBlocked}),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -17,6 +17,7 @@ CHANGES = {
     "dependent_launch": True,
     "constant_weights": True,
     "batch_invariant": True,
+    "allow_fast_accumulation": False,
     "kernel": "cpu_reference",
 }
 
@@ -49,14 +50,20 @@ def test_the_environment_gives_the_first_settings():
     assert printed == "True cpu_reference"
 
 
+def test_the_environment_can_forbid_fast_accumulation():
+    assert ng.settings().allow_fast_accumulation
+    code = "import narrowgemm as ng; print(ng.settings().allow_fast_accumulation)"
+    assert run_python(code, NARROWGEMM_ALLOW_FAST_ACCUMULATION="0") == "False"
+
+
 def test_kernels():
     gemms = {kernel.name: kernel for kernel in ng.kernels("fp8_block_gemm")}
     assert set(gemms.values()) < set(ng.kernels())
     assert gemms["cpu_threaded"].built
     assert gemms["cpu_threaded"].priority > gemms["cpu_reference"].priority
     assert gemms["portable_mma"].built == bool(ng.cuda_architectures())
-    with pytest.raises(RuntimeError, match=r"'gemm'.*fp8_block_gemm"):
-        ng.kernels("gemm")
+    with pytest.raises(RuntimeError, match=r"'fp8'.*fp8_block_gemm"):
+        ng.kernels("fp8")
 
 
 def test_device_info(device):

@@ -69,6 +69,8 @@ typedef struct ng_device_info {
   int32_t memory_gb_per_s; /* Peak. */
   /* Entry i counts the clusters of i + 1 blocks that run at once, with one block to an SM. */
   int32_t clusters[NG_MAX_CLUSTER];
+  /* Whether the NVFP4 kernel of SM120 has passed its known-answer check on this device. */
+  int32_t nvfp4_checked;
 } ng_device_info;
 
 /* Describes NG_CPU or a CUDA device of this machine. */
@@ -80,7 +82,7 @@ NG_API ng_status ng_describe_model(const char* model, ng_device_info* info);
 typedef struct ng_kernel_info {
   size_t size;
   const char* name;
-  const char* operation;
+  const char* operations; /* Separated by spaces. */
   const char* formats;
   const char* requirements;
   const char* tags; /* Separated by spaces. */
@@ -104,13 +106,16 @@ typedef enum ng_option {
   /* A promise that no running kernel writes a GEMM's `w`, which may then load before that wait. */
   NG_OPTION_CONSTANT_WEIGHTS = 2,
   /* A row's bits do not depend on the rest of its batch. Starts as NARROWGEMM_BATCH_INVARIANT. */
-  NG_OPTION_BATCH_INVARIANT = 3
+  NG_OPTION_BATCH_INVARIANT = 3,
+  /* Calls that ask for fast accumulation get it. Starts as NARROWGEMM_ALLOW_FAST_ACCUMULATION, or
+   * else as 1. */
+  NG_OPTION_ALLOW_FAST_ACCUMULATION = 4
 } ng_option;
 
 NG_API ng_status ng_set_option(int32_t option, int64_t value);
 NG_API ng_status ng_get_option(int32_t option, int64_t* value);
 
-/* Forces kernels, named with spaces between, on the calls of their own operation and kind of device
+/* Forces kernels, named with spaces between, on the calls of their operations and kind of device
  * (CPU or CUDA). "" forces none. Starts as NARROWGEMM_KERNEL. */
 NG_API ng_status ng_set_forced_kernels(const char* kernels);
 /* Valid until this thread's next call of it. */

@@ -8,13 +8,23 @@ from narrowgemm._operation import operation
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 run_fp8_block_gemm = operation("fp8_block_gemm")
+_run_fp8_scaled_gemm = operation("fp8_scaled_gemm")
+_run_gemm = operation("gemm")
 
 
-def _new_output(x: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
+def _output(
+    x: Tensor, w: Tensor, out: Tensor | None, out_dtype: torch.dtype | None, default: torch.dtype
+) -> Tensor:
+    """Return `out`, or a new tensor for `x @ w.T`."""
+    if out is not None:
+        if out_dtype is not None and out_dtype != out.dtype:
+            raise RuntimeError(f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}")
+        return out
+    dtype = out_dtype or default
     if dtype not in _OUTPUT_DTYPES:
         raise RuntimeError(f"out_dtype is {dtype}; it should be bfloat16, float16 or float32")
     # An operand of the wrong rank is left for the library to refuse.
-    return x.new_empty((x.shape[0], w.shape[0]) if x.ndim and w.ndim else (), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], w.shape[-2]) if w.ndim > 1 else (), dtype=dtype)
 
 
 def _offsets_in_block(w_offset: tuple[int, int]) -> tuple[int, int]:
@@ -62,10 +72,81 @@ def fp8_block_gemm(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
-    if out is None:
-        out = _new_output(x, w, out_dtype or torch.bfloat16)
-    elif out_dtype is not None and out_dtype != out.dtype:
-        raise RuntimeError(f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}")
+    out = _output(x, w, out, out_dtype, torch.bfloat16)
     n_offset, k_offset = w_offset if w_offset == (0, 0) else _offsets_in_block(w_offset)
     run_fp8_block_gemm(x, x_scale, w, w_scale, bias, addend, out, alpha, n_offset, k_offset, kernel)
+    return out
+
+
+def fp8_scaled_gemm(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    *,
+    bias: Tensor | None = None,
+    fast_accumulation: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """Compute `x @ w.T + bias` from FP8 operands with a scale per tensor or per row.
+
+    Sums are FP32 and the result is rounded once. Any sizes and strides work.
+
+    Args:
+        x: `[M, K]` activations, `float8_e4m3fn`.
+        x_scale: float32; `[M]` or `[M, 1]` for a scale per token, or a single element.
+        w: `[N, K]` weights, `float8_e4m3fn`.
+        w_scale: float32; `[N]` or `[N, 1]` for a scale per channel, or a single element.
+        bias: `[N]`.
+        fast_accumulation: Let a kernel keep the whole sum in FP8 tensor cores, which hold about 14
+            bits of it. Batch-invariant mode and `allow_fast_accumulation=False` overrule this.
+        out: `[M, N]`, to write into.
+        out_dtype: bfloat16 (the default), float16 or float32.
+        kernel: Forces a kernel, by its name or by a label from `explain`.
+
+    Returns:
+        `out`, or a new `[M, N]` tensor.
+
+    Raises:
+        RuntimeError: An argument is wrong. Nothing has been written.
+    """
+    out = _output(x, w, out, out_dtype, torch.bfloat16)
+    _run_fp8_scaled_gemm(x, x_scale, w, w_scale, bias, out, bool(fast_accumulation), kernel)
+    return out
+
+
+def gemm(
+    x: Tensor,
+    w: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> Tensor:
+    """Compute `x @ w.T + bias` from 16-bit operands. It is tuned for few tokens.
+
+    Sums are FP32 and the result is rounded once, so a float32 result is the sum itself. Any sizes
+    and strides work.
+
+    Args:
+        x: `[M, K]` activations, bfloat16 or float16.
+        w: `[N, K]` weights, of the same dtype.
+        bias: `[N]`.
+        out: `[M, N]`, to write into.
+        out_dtype: bfloat16, float16 or float32; by default that of `x`.
+        kernel: Forces a kernel, by its name or by a label from `explain`.
+
+    Returns:
+        `out`, or a new `[M, N]` tensor.
+
+    Raises:
+        RuntimeError: An argument is wrong. Nothing has been written.
+    """
+    # An operand of another dtype is left for the library to refuse.
+    default = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+    out = _output(x, w, out, out_dtype, default)
+    _run_gemm(x, w, bias, out, kernel)
     return out

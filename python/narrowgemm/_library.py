@@ -33,6 +33,7 @@ class CDeviceInfo(_Sized):
         ("clock_mhz", c_int32),
         ("memory_gb_per_s", c_int32),
         ("clusters", c_int32 * 8),
+        ("nvfp4_checked", c_int32),
     )
 
 
@@ -42,7 +43,7 @@ class CKernelInfo(_Sized):
     _fields_ = (
         ("size", c_size_t),
         ("name", c_char_p),
-        ("operation", c_char_p),
+        ("operations", c_char_p),
         ("formats", c_char_p),
         ("requirements", c_char_p),
         ("tags", c_char_p),

@@ -18,7 +18,7 @@ class KernelInfo:
     """
 
     name: str
-    operation: str
+    operations: tuple[str, ...]
     formats: str
     requirements: str
     tags: tuple[str, ...]
@@ -33,7 +33,8 @@ class DeviceInfo:
     """All that the planner knows of a device.
 
     `capability` is 90 for 9.0, and 0 for the CPU. `clusters[i]` counts the clusters of `i + 1`
-    blocks that run at once.
+    blocks that run at once. `nvfp4_checked` says that the NVFP4 kernel of SM120 has passed its
+    known-answer check on this device.
     """
 
     name: str
@@ -44,6 +45,7 @@ class DeviceInfo:
     clock_mhz: int
     memory_gb_per_s: int
     clusters: tuple[int, ...]
+    nvfp4_checked: bool
 
 
 def _kernel(index: int) -> KernelInfo:
@@ -51,7 +53,7 @@ def _kernel(index: int) -> KernelInfo:
     check(core.ng_describe_kernel(index, info))
     return KernelInfo(
         name=info.name.decode(),
-        operation=info.operation.decode(),
+        operations=tuple(info.operations.decode().split()),
         formats=info.formats.decode(),
         requirements=info.requirements.decode(),
         tags=tuple(info.tags.decode().split()),
@@ -65,9 +67,9 @@ def _kernel(index: int) -> KernelInfo:
 def kernels(operation: str | None = None) -> list[KernelInfo]:
     """List the kernels of one operation, such as "fp8_block_gemm", or of all."""
     every = [_kernel(index) for index in range(core.ng_kernel_count())]
-    chosen = [kernel for kernel in every if operation in (None, kernel.operation)]
+    chosen = [kernel for kernel in every if operation in (None, *kernel.operations)]
     if not chosen:
-        known = ", ".join(sorted({kernel.operation for kernel in every}))
+        known = ", ".join(sorted({name for kernel in every for name in kernel.operations}))
         raise RuntimeError(f"operation is {operation!r}; it should be one of {known}")
     return chosen
 
@@ -110,4 +112,5 @@ def device_info(device: Device) -> DeviceInfo:
         clock_mhz=info.clock_mhz,
         memory_gb_per_s=info.memory_gb_per_s,
         clusters=tuple(info.clusters),
+        nvfp4_checked=bool(info.nvfp4_checked),
     )

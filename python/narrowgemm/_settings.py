@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from narrowgemm._library import check, core
 
 # The values of `ng_option`.
-NUM_SMS, DEPENDENT_LAUNCH, CONSTANT_WEIGHTS, BATCH_INVARIANT = range(4)
+NUM_SMS, DEPENDENT_LAUNCH, CONSTANT_WEIGHTS, BATCH_INVARIANT, ALLOW_FAST_ACCUMULATION = range(5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Settings:
     dependent_launch: bool
     constant_weights: bool
     batch_invariant: bool
+    allow_fast_accumulation: bool
     kernel: str
 
 
@@ -40,6 +41,7 @@ def settings() -> Settings:
         dependent_launch=bool(get_option(DEPENDENT_LAUNCH)),
         constant_weights=bool(get_option(CONSTANT_WEIGHTS)),
         batch_invariant=bool(get_option(BATCH_INVARIANT)),
+        allow_fast_accumulation=bool(get_option(ALLOW_FAST_ACCUMULATION)),
         kernel=core.ng_get_forced_kernels().decode(),
     )
 
@@ -74,6 +76,7 @@ def configure(
     dependent_launch: bool | None = None,
     constant_weights: bool | None = None,
     batch_invariant: bool | None = None,
+    allow_fast_accumulation: bool | None = None,
     kernel: str | None = None,
 ) -> AbstractContextManager[None]:
     """Change the given settings at once, for every thread.
@@ -89,8 +92,10 @@ def configure(
             load before that wait.
         batch_invariant: Make a row's bits independent of the rest of its batch. This is also on
             under `torch.use_deterministic_algorithms`.
-        kernel: Names or labels of kernels, with spaces between, to force on the calls of their own
-            operation and kind of device; "" forces none.
+        allow_fast_accumulation: Give fast accumulation to the FP8 products that ask for it, as
+            SGLang's does above 128 tokens. False makes them all sum accurately.
+        kernel: Names or labels of kernels, with spaces between, to force on the calls of their
+            operations and kind of device; "" forces none.
     """
     if num_sms is not None and not (isinstance(num_sms, int) and 0 <= num_sms < 2**31):
         raise RuntimeError(f"num_sms is {num_sms!r}; it should be a count of SMs, or 0 for all")
@@ -104,6 +109,7 @@ def configure(
         (DEPENDENT_LAUNCH, dependent_launch),
         (CONSTANT_WEIGHTS, constant_weights),
         (BATCH_INVARIANT, batch_invariant),
+        (ALLOW_FAST_ACCUMULATION, allow_fast_accumulation),
     ):
         if flag is not None:
             change.set_option(option, bool(flag))

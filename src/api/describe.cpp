@@ -53,7 +53,7 @@ ng_status ng_describe_kernel(int32_t index, ng_kernel_info* info) {
     const auto& [kernel, built] = ng::registry::all_kernels()[index];
     whole = {.size = sizeof(whole),
              .name = kernel->name.c_str(),
-             .operation = kernel->operation,
+             .operations = kernel->operation,
              .formats = kernel->formats,
              .requirements = kernel->requirements,
              .tags = kernel->tags,

@@ -13,15 +13,19 @@ namespace {
 struct OptionRule {
   const char* name;
   int32_t max;
+  const char* variable = nullptr;  // A switch in the environment that gives the first value.
+  int32_t unset = 0;
 };
 
 // Indexed by ng_option.
-constexpr std::array<OptionRule, 4> kRules{{{"num_sms", INT32_MAX},
-                                            {"dependent_launch", 1},
-                                            {"constant_weights", 1},
-                                            {"batch_invariant", 1}}};
+constexpr std::array kRules{
+    OptionRule{"num_sms", INT32_MAX},
+    OptionRule{"dependent_launch", 1},
+    OptionRule{"constant_weights", 1},
+    OptionRule{"batch_invariant", 1, "NARROWGEMM_BATCH_INVARIANT"},
+    OptionRule{"allow_fast_accumulation", 1, "NARROWGEMM_ALLOW_FAST_ACCUMULATION", 1},
+};
 
-constexpr const char* kInvariantVariable = "NARROWGEMM_BATCH_INVARIANT";
 constexpr const char* kKernelVariable = "NARROWGEMM_KERNEL";
 constexpr int32_t kBadValue = -1;
 
@@ -30,14 +34,22 @@ std::string environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-int32_t parse_switch(const std::string& text) {
-  if (text.empty() || text == "0") return 0;
+int32_t parse_switch(const std::string& text, int32_t unset) {
+  if (text.empty()) return unset;
+  if (text == "0") return 0;
   return text == "1" ? 1 : kBadValue;
 }
 
 struct Settings {
-  const std::string invariant_text = environment(kInvariantVariable);
-  std::array<std::atomic<int32_t>, kRules.size()> options{0, 0, 0, parse_switch(invariant_text)};
+  Settings() {
+    for (size_t i = 0; i < kRules.size(); ++i) {
+      if (kRules[i].variable != nullptr) texts[i] = environment(kRules[i].variable);
+      options[i] = parse_switch(texts[i], kRules[i].unset);
+    }
+  }
+
+  std::array<std::string, kRules.size()> texts;  // As the environment gave them.
+  std::array<std::atomic<int32_t>, kRules.size()> options{};
   std::atomic<uint64_t> epoch{0};
   std::mutex mutex;  // Guards `forced`.
   ForcedKernels forced{environment(kKernelVariable), kKernelVariable};
@@ -55,18 +67,19 @@ Status check_known(int32_t option) {
                           kRules.size() - 1);
 }
 
-Status bad_environment() {
-  return invalid_argument("%s is \"%s\"; it should be 0 or 1", kInvariantVariable,
-                          settings().invariant_text.c_str());
+Status bad_environment(int32_t option) {
+  return invalid_argument("%s is \"%s\"; it should be 0 or 1", kRules[option].variable,
+                          settings().texts[option].c_str());
 }
 
 }  // namespace
 
 Status set_option(int32_t option, int64_t value) {
   NG_TRY(check_known(option));
-  const auto& [name, max] = kRules[option];
-  if (value < 0 || value > max) {
-    return invalid_argument("%s is %" PRId64 "; it should be from 0 to %d", name, value, max);
+  const OptionRule& rule = kRules[option];
+  if (value < 0 || value > rule.max) {
+    return invalid_argument("%s is %" PRId64 "; it should be from 0 to %d", rule.name, value,
+                            rule.max);
   }
   settings().options[option] = static_cast<int32_t>(value);
   return {};
@@ -75,7 +88,7 @@ Status set_option(int32_t option, int64_t value) {
 Status get_option(int32_t option, int64_t& value) {
   NG_TRY(check_known(option));
   const int32_t stored = settings().options[option];
-  if (stored == kBadValue) return bad_environment();
+  if (stored == kBadValue) return bad_environment(option);
   value = stored;
   return {};
 }
@@ -83,7 +96,7 @@ Status get_option(int32_t option, int64_t& value) {
 Status current_options(Options& options) {
   const auto& values = settings().options;
   const int32_t batch_invariant = values[NG_OPTION_BATCH_INVARIANT];
-  if (batch_invariant == kBadValue) return bad_environment();
+  if (batch_invariant == kBadValue) return bad_environment(NG_OPTION_BATCH_INVARIANT);
   options = {.num_sms = values[NG_OPTION_NUM_SMS],
              .dependent_launch = values[NG_OPTION_DEPENDENT_LAUNCH] != 0,
              .constant_weights = values[NG_OPTION_CONSTANT_WEIGHTS] != 0,

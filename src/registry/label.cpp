@@ -82,10 +82,12 @@ Status parse_labels(std::span<const Entry> kernels, std::string_view labels, con
     NG_TRY(parse_label(kernels, label, source, forced));
     const KernelInfo& kernel = *forced.kernel;
     for (const Forced& earlier : list) {
-      if (competes_for(*earlier.kernel, kernel.operation, kernel.max_capability)) {
+      for (const std::string_view operation : split(kernel.operation, " ")) {
+        if (!competes_for(*earlier.kernel, operation, kernel.max_capability)) continue;
         return invalid_argument(
             "%s names both %s and %s; it should name one kernel for %s on each kind of device",
-            source, earlier.kernel->name.c_str(), kernel.name.c_str(), kernel.operation);
+            source, earlier.kernel->name.c_str(), kernel.name.c_str(),
+            std::string(operation).c_str());
       }
     }
     list.push_back(std::move(forced));
@@ -93,8 +95,12 @@ Status parse_labels(std::span<const Entry> kernels, std::string_view labels, con
   return {};
 }
 
+bool serves(const KernelInfo& kernel, std::string_view operation) {
+  return std::ranges::count(split(kernel.operation, " "), operation) > 0;
+}
+
 bool competes_for(const KernelInfo& kernel, std::string_view operation, int capability) {
-  return operation == kernel.operation && (kernel.max_capability == 0) == (capability == 0);
+  return serves(kernel, operation) && (kernel.max_capability == 0) == (capability == 0);
 }
 
 }  // namespace ng::registry

@@ -30,7 +30,9 @@ Status parse_label(std::span<const Entry> kernels, std::string_view label, const
 Status parse_labels(std::span<const Entry> kernels, std::string_view labels, const char* source,
                     std::vector<Forced>& list);
 
-// Whether the kernel is one of this operation, for this capability's kind of device: CPU or CUDA.
+bool serves(const KernelInfo& kernel, std::string_view operation);
+
+// Whether the kernel serves this operation, on this capability's kind of device: CPU or CUDA.
 bool competes_for(const KernelInfo& kernel, std::string_view operation, int capability);
 
 }  // namespace ng::registry

@@ -37,7 +37,8 @@ const char* rule_out(const Entry& entry, const Request& request) {
   if (request.forced.kernel != nullptr && request.forced.kernel != &kernel) {
     return "another kernel is forced";
   }
-  return nullptr;
+  if (request.forced.kernel != nullptr || kernel.withheld == nullptr) return nullptr;
+  return kernel.withheld(*request.target.device);
 }
 
 struct Survey {
@@ -50,7 +51,7 @@ Survey survey(std::span<const Entry> kernels, const Configure& configure, const 
   std::vector<Config> configs;
   for (size_t index = 0; index < kernels.size(); ++index) {
     const KernelInfo& kernel = *kernels[index].info;
-    if (std::string_view(kernel.operation) != request.operation) continue;
+    if (!serves(kernel, request.operation)) continue;
     configs.clear();
     const char* reason = rule_out(kernels[index], request);
     if (reason == nullptr) reason = configure(index, configs);

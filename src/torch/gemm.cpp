@@ -20,5 +20,27 @@ const Binding<BlockArgs, ng_fp8_block_gemm, ng_fp8_block_gemm_plan> kFp8BlockGem
                           integer("k_offset", &BlockArgs::k_offset),
                       });
 
+using ScaledArgs = ng_fp8_scaled_gemm_args;
+
+const Binding<ScaledArgs, ng_fp8_scaled_gemm, ng_fp8_scaled_gemm_plan> kFp8ScaledGemm(
+    "fp8_scaled_gemm", {
+                           input("x", &ScaledArgs::x),
+                           input("x_scale", &ScaledArgs::x_scale),
+                           input("w", &ScaledArgs::w),
+                           input("w_scale", &ScaledArgs::w_scale),
+                           optional_input("bias", &ScaledArgs::bias),
+                           output("out", &ScaledArgs::out),
+                           flag("fast_accumulation", &ScaledArgs::fast_accumulation),
+                       });
+
+const Binding<ng_gemm_args, ng_gemm, ng_gemm_plan> kGemm("gemm",
+                                                         {
+                                                             input("x", &ng_gemm_args::x),
+                                                             input("w", &ng_gemm_args::w),
+                                                             optional_input("bias",
+                                                                            &ng_gemm_args::bias),
+                                                             output("out", &ng_gemm_args::out),
+                                                         });
+
 }  // namespace
 }  // namespace ng::binding

@@ -32,8 +32,8 @@ def info() -> None:
             if kernel.min_capability <= device.capability <= kernel.max_capability
         ]
         runs_on = (" ".join(served) or "no device here") if kernel.built else "not built"
-        rows.append([kernel.operation, kernel.name, str(kernel.priority), runs_on])
-    show(Table("Kernels", ["operation", "kernel", "priority", "runs on"], rows))
+        rows.append([kernel.name, " ".join(kernel.operations), str(kernel.priority), runs_on])
+    show(Table("Kernels", ["kernel", "operations", "priority", "runs on"], rows))
 
 
 def _resources(device: ng.DeviceInfo) -> str:

@@ -25,8 +25,8 @@ SHAPES = (
     (7168, 2048),
 )
 
-_FEW_TOKENS = 128  # Up to here, the gaps between launches are a large part of the time.
-_CONSTANT = "constant weights"
+FEW_TOKENS = 128  # Up to here, the gaps between launches are a large part of the time.
+CONSTANT = "constant weights"
 _SERIAL = "no dependent launch"
 _INVARIANT = "batch-invariant"
 _BETWEEN = " + kernel"
@@ -45,10 +45,10 @@ def _with_kernel_between(contender: Contender, counters: Tensor) -> Contender:
 def _contenders(harness: Harness, operands: Operands) -> list[Contender]:
     rivals = [operands.ours(), *_block_peers.contenders(operands)]
     modes = [operands.ours(_INVARIANT, batch_invariant=True)]
-    if len(operands.x) <= _FEW_TOKENS:
+    if len(operands.x) <= FEW_TOKENS:
         counters = torch.zeros(1024, device=harness.device)
         modes += [
-            operands.ours(_CONSTANT, constant_weights=True),
+            operands.ours(CONSTANT, constant_weights=True),
             operands.ours(_SERIAL, dependent_launch=False),
             *(_with_kernel_between(rival, counters) for rival in rivals),
         ]
@@ -70,11 +70,11 @@ def _tables(all_cases: Sequence[Case]) -> list[Table]:
     cases, peers = of_suite(all_cases, NAME), _block_peers.NAMES
     few = [case for case in cases if _SERIAL in case.times]
     between = [name + _BETWEEN for name in (OURS, *peers)]
-    modes = [(peer, mode) for peer in peers for mode in (_CONSTANT, _SERIAL, _INVARIANT)]
+    modes = [(peer, mode) for peer in peers for mode in (CONSTANT, _SERIAL, _INVARIANT)]
     modes += [(peer, between[0]) for peer in between[1:]] + [(OURS, _INVARIANT)]
     return [
         times_table("Dense block FP8, M x N x K, in µs", cases, [OURS, _INVARIANT, *peers], peers),
-        times_table("Other ways to launch, in µs", few, [OURS, _CONSTANT, _SERIAL, *between], []),
+        times_table("Other ways to launch, in µs", few, [OURS, CONSTANT, _SERIAL, *between], []),
         _floor.table(all_cases),
         summary_table("Dense block FP8 in our other modes", cases, modes),
         summary_table("Dense block FP8: peer / ours", cases, [(peer, OURS) for peer in peers]),

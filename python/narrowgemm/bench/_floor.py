@@ -19,15 +19,27 @@ _WORDS_AND_WARPS = ((2048, 4), (8192, 8), (16384, 16))
 
 def cases(harness: Harness, shapes: Sequence[Shape]) -> Iterator[Case]:
     """Time the reading of N x K bytes for each shape, and of one very large one."""
-    if not harness.on_gpu or not _peers.load(_peers.TRITON):
+    if not _can_run(harness):
         return
     random = torch.Generator(harness.device).manual_seed(0)
     for n, k in (*shapes, _LARGE_READ):
         words = torch.empty(-(-n * k // 4), dtype=torch.int32, device=harness.device)
         words.random_(generator=random)
         copies = [words.clone() for _ in range(harness.copies(n * k))]
-        readers = [_reader(copies, block, warps) for block, warps in _WORDS_AND_WARPS]
-        yield Case(_SUITE, {"n": n, "k": k}, harness.race(readers, harness.rotation(len(copies))))
+        times = harness.race(readers(harness, copies), harness.rotation(len(copies)))
+        yield Case(_SUITE, {"n": n, "k": k}, times)
+
+
+def readers(harness: Harness, copies: Sequence[Tensor]) -> list[Contender]:
+    """Return each setting of the kernel that reads `copies[i]`, if it can run here."""
+    if not _can_run(harness):
+        return []
+    words = [copy.view(-1).view(torch.int32) for copy in copies]
+    return [_reader(words, block, warps) for block, warps in _WORDS_AND_WARPS]
+
+
+def _can_run(harness: Harness) -> bool:
+    return harness.on_gpu and _peers.load(_peers.TRITON) is not None
 
 
 def _reader(copies: Sequence[Tensor], block: int, warps: int) -> Contender:
@@ -51,6 +63,12 @@ def times(all_cases: Sequence[Case]) -> dict[Shape, float | None]:
     """Return the floor of each (N, K) that has one."""
     found = of_suite(all_cases, _SUITE)
     return {(case.problem["n"], case.problem["k"]): case.us(FLOOR) for case in found}
+
+
+def bandwidth(all_cases: Sequence[Case]) -> float | None:
+    """Return the card's rate for large reads in TB/s, if it was measured."""
+    us = times(all_cases).get(_LARGE_READ)
+    return _LARGE_READ[0] * _LARGE_READ[1] / us / 1e6 if us else None
 
 
 def table(all_cases: Sequence[Case]) -> Table:

@@ -17,6 +17,8 @@ class Timing:
     """What the planner expected."""
     error: str | None = None
     """Why there is no time, or why the result was wrong. A wrong result's time is never ranked."""
+    relative_error: float | None = None
+    """The norm of the error over that of the exact result, where that is what was measured."""
 
     @property
     def valid_us(self) -> float | None:

@@ -7,6 +7,7 @@ from typing import Any
 import narrowgemm as ng
 from narrowgemm.bench._block_operands import each_problem
 from narrowgemm.bench._harness import Contender, Harness, Rotation
+from narrowgemm.bench._product import Product
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Problem
 from narrowgemm.bench._tables import (
@@ -83,11 +84,18 @@ def gemm_cases(
 ) -> Iterator[Case]:
     """Measure the block-scaled GEMM's configurations: `labels(m, n, k)`, else the shortlist."""
     for operands in each_problem(harness, problems):
-        with ng.configure(dependent_launch=True):
-            explanation = operands.explain()
-        problem = operands.problem
-        wanted = labels(*problem.values()) if labels else shortlist(explanation, limit)
-        yield measure(harness, problem, operands.rotation, explanation, wanted, operands.ours)
+        yield product_case(harness, operands, limit, labels)
+
+
+def product_case(
+    harness: Harness, product: Product, limit: int | None, labels: Labels | None = None
+) -> Case:
+    """Likewise measure one dense product of any kind."""
+    with ng.configure(dependent_launch=True):
+        explanation = product.explain()
+    problem = product.problem
+    wanted = labels(*(problem[size] for size in "mnk")) if labels else shortlist(explanation, limit)
+    return measure(harness, problem, product.rotation, explanation, wanted, product.ours)
 
 
 def _fastest(case: Case) -> str:

@@ -42,6 +42,10 @@ class Case:
         aligned = {"padded", "packed"} if self.k % 16 == 0 else {"padded"}
         return self.k % 16 == 0 and {self.x_layout, self.w_layout} <= aligned
 
+    @property
+    def obeys_norm_rule(self):
+        return self.out_dtype == BF16 and not self.extreme_bytes
+
     def build(self, device, place=lay_out):
         generator = torch.Generator().manual_seed(self.seed)
         x = random_codes(self.values, self.m, self.k, generator)

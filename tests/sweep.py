@@ -1,4 +1,4 @@
-"""Runs a block GEMM under every configuration of a family of kernels, and reports all faults."""
+"""Runs a GEMM under every configuration of a family of kernels, and reports all faults."""
 
 import functools
 from collections import defaultdict
@@ -63,6 +63,8 @@ def best_and_worst(labels):
 class Problem:
     """The arguments of a call, but for its output and its kernel."""
 
+    function = staticmethod(ng.fp8_block_gemm)
+
     x: torch.Tensor
     x_scale: torch.Tensor
     w: torch.Tensor
@@ -92,6 +94,9 @@ class Problem:
         w = decode_blocks(self.w, self.w_scale, block, offset)
         return Reference(x, w, alpha=self.alpha, bias=self.bias, addend=self.addend)
 
+    def sum_error(self, label):
+        return sum_error_of(label)
+
     def outputs(self, count):
         outputs = Guarded(count, self.shape, self.out_dtype, self.out_layout, self.x.device)
         if self.in_place:
@@ -109,17 +114,17 @@ class Problem:
 
     def explain(self, device=None):
         keywords = self.keywords(self.outputs(1).matrices[0])
-        return ng.explain(ng.fp8_block_gemm, *self.operands, device=device, **keywords)
+        return ng.explain(self.function, *self.operands, device=device, **keywords)
 
     def run(self, out=None, kernel=None):
         if out is None:
             out = self.outputs(1).matrices[0]
-        ng.fp8_block_gemm(*self.operands, kernel=kernel, **self.keywords(out))
+        self.function(*self.operands, kernel=kernel, **self.keywords(out))
         return out
 
     def assert_right(self, out):
         """For the planner's own choice of kernel."""
-        verdict = self.reference.check(out, sum_error_of(self.explain().label))
+        verdict = self.reference.check(out, self.sum_error(self.explain().label))
         assert verdict.passed, verdict
 
 
@@ -200,7 +205,7 @@ class Family:
     def sweep(self, problem, judge=None, labels=None, note=""):
         """Run each configuration into a guarded output, and record its faults."""
         labels = self.labels(problem) if labels is None else labels
-        judge = judge or WithinBound(problem.reference, self.sum_error)
+        judge = judge or WithinBound(problem.reference, problem.sum_error(self.name))
         rows, columns = problem.shape
         step = max(1, BATCH_ELEMENTS // (rows * columns))
         for start in range(0, len(labels), step):

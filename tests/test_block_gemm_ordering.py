@@ -3,8 +3,6 @@
 On the CPU, where a "replay" is another call, the same tests check their own expectations.
 """
 
-import ctypes
-import itertools
 import os
 import subprocess
 import sys
@@ -15,41 +13,10 @@ import torch
 
 import narrowgemm as ng
 from block_gemm_cases import BF16, FP32, Case
-from operands import bits
+from graphs import REPLAYS, VERSIONS, capture, copy_inputs, grid_sizes, step_labels, weight_shape
 from sweep import Exactly, Problem, WithinBound, best_and_worst, families, sum_error_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
-
-VERSIONS = 3  # Of the data, so that neither the step before nor the one after has the same.
-STEPS = 60
-REPLAYS = 4
-
-
-def capture(work, device):
-    """A function that does `work` again."""
-    if device == "cpu":
-        return work
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
-def copy_inputs(source, target, names=("x", "x_scale", "w", "w_scale")):
-    for name in names:
-        bits(getattr(target, name)).copy_(bits(getattr(source, name)))
-
-
-def step_labels(family, problem):
-    """A configuration for each step of a chain, which passes through every kernel offered."""
-    labels = best_and_worst(family.labels(problem))
-    steps = max(STEPS, len(labels)) if family.device == "cuda" else 2 * VERSIONS
-    return list(itertools.islice(itertools.cycle(labels), steps))
-
-
-def weight_shape(family):
-    """On a GPU, large enough that a kernel is still running when its successor starts."""
-    return (1536, 2048) if family.device == "cuda" else (24, 256)
 
 
 @pytest.mark.parametrize("ue8m0", ["", "xw"], ids=["fp32_scales", "packed_scales"])
@@ -233,25 +200,6 @@ def test_first_calls_neither_synchronise_nor_compile(tmp_path):
     for problem, out in zip(problems, torch.load(path), strict=True):
         verdict = problem.reference.check(out, sum_error_of(problem.explain("h100").label))
         assert verdict.passed, verdict
-
-
-def grid_sizes(work):
-    """The blocks of each kernel that `work` launches, as the driver records them in a graph."""
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph):
-        work()
-    driver = ctypes.CDLL("libcuda.so.1")
-    handle, count = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t()
-    assert driver.cuGraphGetNodes(handle, None, ctypes.byref(count)) == 0
-    nodes = (ctypes.c_void_p * count.value)()
-    assert driver.cuGraphGetNodes(handle, nodes, ctypes.byref(count)) == 0
-    sizes = []
-    for node in nodes:
-        # CUDA_KERNEL_NODE_PARAMS starts with the function's address and the grid's three extents.
-        words = (ctypes.c_uint32 * 32)()
-        assert driver.cuGraphKernelNodeGetParams_v2(ctypes.c_void_p(node), words) == 0
-        sizes.append(words[2] * words[3] * words[4])
-    return sizes
 
 
 @pytest.mark.parametrize("family", [*families("portable"), *families("sm90")], indirect=True)

@@ -1,13 +1,12 @@
 """Inputs that inference servers produce and that block GEMMs are known to get wrong."""
 
-import dataclasses
-
 import pytest
 import torch
 
 import narrowgemm as ng
 from block_gemm_cases import BF16, FP32, Case
-from operands import bits, lay_out, ones
+from dense_checks import check_row_pitch
+from operands import bits, ones
 from sweep import Exactly, Problem, best_and_worst
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
@@ -26,15 +25,7 @@ def product_of_ones(device, n, k, x_scale, w_scale, **options):
 @pytest.mark.parametrize("m", [3, 4, 128])
 def test_a_longer_row_pitch_changes_nothing(family, m):
     packed = Case(m, 384, 256, x_layout="packed", w_layout="packed").build(family.device)
-    labels = family.labels(packed)[:1]
-    family.assert_right(packed, labels=labels)
-    same = Exactly(packed.run(kernel=labels[0]))
-    for change in (
-        {"x": lay_out(packed.x, "padded", family.device)},
-        {"w": lay_out(packed.w, "padded", family.device)},
-        {"out_layout": "padded"},
-    ):
-        family.assert_right(dataclasses.replace(packed, **change), same, labels)
+    check_row_pitch(family, packed)
 
 
 def test_scales_are_not_rounded_to_powers_of_two(family):

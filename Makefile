@@ -10,7 +10,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DNG_TORCH=ON \
-	-DNG_IN_PLACE=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
+	-DNG_IN_PLACE=ON -DNG_SM120_MODEL=ON \
+	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
 COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
 # The Python half of the package, in place. `build` puts the libraries beside it.
 INSTALL = $(PIP) install --no-build-isolation -C wheel.cmake=false -C wheel.py-api=py3 \
@@ -19,7 +20,7 @@ INSTALL = $(PIP) install --no-build-isolation -C wheel.cmake=false -C wheel.py-a
 NATIVE_SOURCES = $(shell find $(wildcard include src tests examples) \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cpp test-python build lint tidy format wheel clean
+.PHONY: demo test test-cpp test-sanitized test-python build lint tidy format wheel clean
 .NOTPARALLEL:
 
 demo: build
@@ -31,6 +32,14 @@ test-cpp: .venv/.installed
 	$(CONFIGURE) -DNG_TESTS=ON
 	$(COMPILE) narrowgemm_tests
 	$(BUILD)/narrowgemm_tests --gtest_brief=1
+
+# The C++ tests of a CPU-only build, under AddressSanitizer and UndefinedBehaviorSanitizer.
+SANITIZE := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+test-sanitized: .venv/.installed
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=NOTICE -DNG_CUDA=OFF -DNG_TESTS=ON \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$(SANITIZE)" -DCMAKE_CXX_FLAGS="$(SANITIZE)"
+	$(BIN)/cmake --build build/sanitized -j $(JOBS) --target narrowgemm_tests
+	build/sanitized/narrowgemm_tests --gtest_brief=1
 
 test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

@@ -141,6 +141,8 @@ def test_the_quantiser_check_finds_wrong_scales_and_codes(granularity, block):
             ["narrowgemm", "batch-invariant", "constant weights", "narrowgemm + kernel"],
         ),
         ("quantize", "quantize", ["narrowgemm", "copy"]),
+        ("nvfp4", "nvfp4", ["W4A4", "W4A16", "torch BF16"]),
+        ("nvfp4", "nvfp4 quantize", ["narrowgemm", "copy"]),
         ("host", "host", ["narrowgemm", "compat.deep_gemm"]),
         ("host", "first call", ["narrowgemm"]),
         ("planner", "variants", ["chosen"]),

@@ -11,7 +11,10 @@
 #define NARROWGEMM_NARROWGEMM_H_
 
 #include "narrowgemm/base.h"
+#include "narrowgemm/experts.h"
 #include "narrowgemm/gemm.h"
+#include "narrowgemm/lora.h"
+#include "narrowgemm/nvfp4.h"
 #include "narrowgemm/quantize.h"
 
 #endif /* NARROWGEMM_NARROWGEMM_H_ */

@@ -72,9 +72,35 @@ struct Operation;
 template <>
 struct Operation<ng_fp8_block_gemm_args> : Functions<ng_fp8_block_gemm, ng_fp8_block_gemm_plan> {};
 template <>
+struct Operation<ng_fp8_scaled_gemm_args> : Functions<ng_fp8_scaled_gemm, ng_fp8_scaled_gemm_plan> {
+};
+template <>
+struct Operation<ng_gemm_args> : Functions<ng_gemm, ng_gemm_plan> {};
+template <>
+struct Operation<ng_fp8_grouped_gemm_args>
+    : Functions<ng_fp8_grouped_gemm, ng_fp8_grouped_gemm_plan> {};
+template <>
+struct Operation<ng_fp8_experts_args> : Functions<ng_fp8_experts, ng_fp8_experts_plan> {};
+template <>
 struct Operation<ng_quantize_fp8_args> : Functions<ng_quantize_fp8, ng_quantize_fp8_plan> {};
 template <>
 struct Operation<ng_dequantize_fp8_args> : Functions<ng_dequantize_fp8, ng_dequantize_fp8_plan> {};
+template <>
+struct Operation<ng_nvfp4_gemm_args> : Functions<ng_nvfp4_gemm, ng_nvfp4_gemm_plan> {};
+template <>
+struct Operation<ng_quantize_nvfp4_args> : Functions<ng_quantize_nvfp4, ng_quantize_nvfp4_plan> {};
+template <>
+struct Operation<ng_dequantize_nvfp4_args>
+    : Functions<ng_dequantize_nvfp4, ng_dequantize_nvfp4_plan> {};
+template <>
+struct Operation<ng_convert_nvfp4_scales_args>
+    : Functions<ng_convert_nvfp4_scales, ng_convert_nvfp4_scales_plan> {};
+template <>
+struct Operation<ng_lora_shrink_args> : Functions<ng_lora_shrink, ng_lora_shrink_plan> {};
+template <>
+struct Operation<ng_lora_expand_args> : Functions<ng_lora_expand, ng_lora_expand_plan> {};
+template <>
+struct Operation<ng_lora_lookup_args> : Functions<ng_lora_lookup, ng_lora_lookup_plan> {};
 
 }  // namespace detail
 

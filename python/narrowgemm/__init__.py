@@ -1,9 +1,11 @@
 """Low-precision matrix products for LLM inference, on CUDA and the CPU."""
 
 from narrowgemm import _library
+from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
 from narrowgemm._explain import Candidate, Explanation, explain
-from narrowgemm._gemm import fp8_block_gemm
+from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._log import PerformanceWarning
+from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm, quantize_nvfp4
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
 from narrowgemm._settings import Settings, configure, settings
@@ -18,12 +20,20 @@ __all__ = [
     "PerformanceWarning",
     "Settings",
     "configure",
+    "convert_nvfp4_scales",
     "cuda_architectures",
     "dequantize_fp8",
+    "dequantize_nvfp4",
     "device_info",
     "explain",
     "fp8_block_gemm",
+    "fp8_experts",
+    "fp8_grouped_gemm",
+    "fp8_scaled_gemm",
+    "gemm",
     "kernels",
+    "nvfp4_gemm",
     "quantize_fp8",
+    "quantize_nvfp4",
     "settings",
 ]

@@ -21,6 +21,14 @@ MAX_NORM_RATIO = 1.05
 _EPILOGUE_ERROR = 2.0**-23
 
 
+def fast_sum_error(k: int) -> float:
+    """Return the bound under fast accumulation, for `k` terms of random signs.
+
+    Each step truncates the running sum, so the error grows as k^1.5, and the magnitudes as k.
+    """
+    return FP8_TENSOR_CORES * math.sqrt(max(k / 128, 1))
+
+
 def decode_blocks(
     codes: Tensor,
     scale: Tensor,
@@ -41,6 +49,15 @@ def decode_blocks(
         for size, start, step in zip(codes.shape[-2:], offset, block, strict=True)
     )
     return codes.double() * scale.double().index_select(-2, rows).index_select(-1, columns)
+
+
+def decode_nvfp4(codes: Tensor, scale: Tensor) -> Tensor:
+    """Return the FP64 values of packed `codes` [..., rows, K / 2] under their linear scales."""
+    magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    table = torch.tensor(magnitudes, dtype=torch.float64, device=codes.device)
+    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    scales = (scale.view(torch.uint8) & 127).view(torch.float8_e4m3fn).double()
+    return torch.cat([table, -table])[nibbles.int()] * scales.repeat_interleave(16, -1)
 
 
 @dataclass(frozen=True)

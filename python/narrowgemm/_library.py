@@ -94,6 +94,7 @@ _declare(core.ng_set_option, c_int32, c_int32, c_int64)
 _declare(core.ng_get_option, c_int32, c_int32, POINTER(c_int64))
 _declare(core.ng_set_forced_kernels, c_int32, c_char_p)
 _declare(core.ng_get_forced_kernels, c_char_p)
+_declare(core.ng_set_nvfp4_checked, c_int32, c_int32, c_int32)
 _declare(core.ng_set_log_handler, None, LogHandler, c_int32)
 
 _binding_path = _locate("libnarrowgemm_torch.so")

@@ -20,7 +20,7 @@ inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
           device_alpha, addend.data == out.data);
   if (!grouping.present()) return;
   const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
-  key.add(layout, groups, index, alignment, zero_gaps, expected_rows, list.size != nullptr);
+  key.add(layout, groups, index, alignment, zero_gaps, expected_rows);  // A list follows the plan.
 }
 
 inline std::string describe(const GemmProblem& problem) {

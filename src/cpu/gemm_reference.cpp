@@ -3,6 +3,7 @@
 #include "core/block_scales.hpp"
 #include "core/epilogue.hpp"
 #include "core/formats.hpp"
+#include "core/nvfp4.hpp"
 #include "core/output_tile.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/parallel.hpp"
@@ -11,13 +12,22 @@
 namespace ng::cpu {
 namespace {
 
+// An NVFP4 element comes with its scale, since that product is exact.
+float load_element(const Matrix& elements, const Matrix& scales, ScaleLayout layout, int64_t group,
+                   int64_t row, int64_t k) {
+  if (elements.dtype != NG_UINT8) return load_float(elements, group, row, k);
+  return load_e2m1(elements, group, row, k) *
+         load_nvfp4_scale(scales, layout, group, row, k / kNvfp4Block);
+}
+
 float scaled_sum(const GemmProblem& problem, int64_t group, int64_t row, int64_t col) {
   const int span = scale_span(problem);
   float sum = 0;
   for (int64_t start = 0; start < problem.k; start += span) {
     float partial = 0;
     for (int64_t k = start; k < std::min(start + span, problem.k); ++k) {
-      partial += load_float(problem.x, group, row, k) * load_float(problem.w, group, col, k);
+      partial += load_element(problem.x, problem.x_scale, problem.x_scale_layout, group, row, k) *
+                 load_element(problem.w, problem.w_scale, problem.w_scale_layout, group, col, k);
     }
     sum += x_block_scale(problem, group, row, start) * w_block_scale(problem, group, col, start) *
            partial;

@@ -16,6 +16,9 @@ namespace {
 
 constexpr int kMaxDevices = 256;
 
+// A description is never changed or freed, since other threads may be reading it.
+std::array<std::atomic<const Device*>, kMaxDevices> known{};
+
 // Null if the driver is missing.
 template <class Function>
 Function* driver_function(const char* name) {
@@ -109,7 +112,6 @@ Status query(int ordinal, Device& device) {
 }  // namespace
 
 Status find_device(int ordinal, const Device*& device) {
-  static std::array<std::atomic<const Device*>, kMaxDevices> known{};
   static std::mutex mutex;
   if (ordinal < 0 || ordinal >= kMaxDevices) {
     return invalid_argument("the device is %d; it should be NG_CPU or a CUDA ordinal", ordinal);
@@ -133,6 +135,16 @@ Status describe_device(int ordinal, DeviceInfo& info) {
   NG_TRY(check(cudaGetDeviceProperties(&properties, ordinal), "to name a device"));
   info = device->info;
   copy_text(info.name, properties.name);
+  return {};
+}
+
+Status set_nvfp4_checked(int ordinal, bool passed) {
+  const Device* device = nullptr;
+  NG_TRY(find_device(ordinal, device));
+  if ((device->info.nvfp4_checked != 0) == passed) return {};
+  auto* const changed = new Device(*device);
+  changed->info.nvfp4_checked = passed ? 1 : 0;
+  known[ordinal] = changed;
   return {};
 }
 

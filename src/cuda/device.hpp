@@ -16,6 +16,9 @@ Status find_device(int ordinal, const Device*& device);
 // With the name.
 Status describe_device(int ordinal, DeviceInfo& info);
 
+// Changes what later calls of `find_device` say. Plans made before it are stale.
+Status set_nvfp4_checked(int ordinal, bool passed);
+
 // Makes a device current on this thread, and restores what was current when it is destroyed.
 class DeviceGuard {
  public:

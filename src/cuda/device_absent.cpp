@@ -19,6 +19,8 @@ Status find_device(int ordinal, const Device*& /*device*/) { return no_cuda(ordi
 
 Status describe_device(int ordinal, DeviceInfo& /*info*/) { return no_cuda(ordinal); }
 
+Status set_nvfp4_checked(int ordinal, bool /*passed*/) { return no_cuda(ordinal); }
+
 Status DeviceGuard::enter(int ordinal) { return no_cuda(ordinal); }
 
 }  // namespace ng::cuda

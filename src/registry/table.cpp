@@ -3,11 +3,18 @@
 #include <tuple>
 
 #include "core/gemm_problem.hpp"
+#include "core/lora_problem.hpp"
+#include "core/nvfp4_problem.hpp"
 #include "core/quant_problem.hpp"
 #include "cpu/gemm_kernels.hpp"
+#include "cpu/lora_kernels.hpp"
+#include "cpu/nvfp4_kernels.hpp"
 #include "cpu/quant_kernels.hpp"
 #include "cuda/portable/gemm_kernels.hpp"
+#include "cuda/portable/lora_kernels.hpp"
+#include "cuda/portable/nvfp4_kernels.hpp"
 #include "cuda/portable/quant_kernels.hpp"
+#include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm90/gemm_kernels.hpp"
 
 namespace ng::registry {
@@ -21,9 +28,12 @@ std::vector<T> concatenate(std::vector<T> first, const Rest&... rest) {
 
 // One list for each problem type. Never destroyed, since calls may outlast the start of exit.
 const auto& tables() {
-  static const auto* const lists = new auto(std::make_tuple(
-      concatenate(sm90::gemm_kernels(), portable::gemm_kernels(), cpu::gemm_kernels()),
-      concatenate(portable::quant_kernels(), cpu::quant_kernels())));
+  static const auto* const lists =
+      new auto(std::make_tuple(concatenate(sm90::gemm_kernels(), sm120::gemm_kernels(),
+                                           portable::gemm_kernels(), cpu::gemm_kernels()),
+                               concatenate(portable::nvfp4_kernels(), cpu::nvfp4_kernels()),
+                               concatenate(portable::quant_kernels(), cpu::quant_kernels()),
+                               concatenate(portable::lora_kernels(), cpu::lora_kernels())));
   return *lists;
 }
 
@@ -35,7 +45,9 @@ const std::vector<Kernel<Problem>>& kernels_for() {
 }
 
 template const std::vector<Kernel<GemmProblem>>& kernels_for();
+template const std::vector<Kernel<Nvfp4Problem>>& kernels_for();
 template const std::vector<Kernel<QuantProblem>>& kernels_for();
+template const std::vector<Kernel<LoraProblem>>& kernels_for();
 
 const std::vector<Entry>& all_kernels() {
   static const auto* const entries = new auto(

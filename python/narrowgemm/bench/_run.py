@@ -5,7 +5,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from narrowgemm.bench import _dense, _environment, _host, _planner, _quantize, _variants
+from narrowgemm.bench import (
+    _cpu,
+    _dense,
+    _environment,
+    _experts,
+    _grouped,
+    _host,
+    _nvfp4,
+    _planner,
+    _quantize,
+    _scaled,
+    _skinny,
+    _variants,
+)
 from narrowgemm.bench._harness import Harness, summarise
 from narrowgemm.bench._results import Case, Results
 from narrowgemm.bench._suite import Options, Problem
@@ -14,8 +27,14 @@ from narrowgemm.bench._suite import Options, Problem
 SUITES = {
     "host": _host.SUITE,
     "dense": _dense.SUITE,
+    "scaled": _scaled.SUITE,
+    "skinny": _skinny.SUITE,
+    "grouped": _grouped.SUITE,
+    "experts": _experts.SUITE,
+    "nvfp4": _nvfp4.SUITE,
     "quantize": _quantize.SUITE,
     "planner": _planner.SUITE,
+    "cpu": _cpu.SUITE,
 }
 
 _SAVE_EVERY_S = 3.0

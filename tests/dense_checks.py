@@ -1,6 +1,7 @@
 """Checks that every dense GEMM must pass, whatever its formats. `family` is a `sweep.Family`."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -24,13 +25,13 @@ def _limit_sms(case, device):
         ng.configure(num_sms=min(case.num_sms, ng.device_info(device).sm_count))
 
 
-def pairings(cases, families=FAMILY_MARKS):
+def pairings(cases, families=FAMILY_MARKS, cpu_work=math.inf):
     """Parameters for each family with each case that suits it."""
     return [
         pytest.param(family, case, id=f"{family}-{name}", marks=FAMILY_MARKS[family])
         for name, case in cases.items()
         for family in families
-        if _suits(family, case)
+        if _suits(family, case) and (family not in CPU_WORK or case.m * case.n * case.k <= cpu_work)
     ]
 
 

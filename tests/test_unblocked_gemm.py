@@ -24,13 +24,16 @@ from unblocked_gemm_cases import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
+# The CPU kernels share their loops with the block GEMM, whose tests give them the large shapes.
+CPU_WORK = 7 * 10**6
+
 each_kind = each_family_and(*KINDS)
 each_operation = each_family_and("fp8", "bf16")
 
 
 @pytest.mark.parametrize(
     ("family", "case"),
-    [pair for kind in KINDS for pair in checks.pairings(CASES[kind], FAMILIES[kind])],
+    [pair for kind in KINDS for pair in checks.pairings(CASES[kind], FAMILIES[kind], CPU_WORK)],
     indirect=["family"],
 )
 def test_every_configuration(family, case):

@@ -38,7 +38,7 @@ Status Dispatch::prepare() {
   return {};
 }
 
-void Dispatch::add_to_key(PlanKey& key) const {
+void Dispatch::add_call_to_key(PlanKey& key) const {
   const auto& [num_sms, dependent_launch, constant_weights, batch_invariant] = target_.options;
   const std::string_view label = forced_label();
   key.add(reinterpret_cast<uintptr_t>(operation_), device_, plan_epoch(), num_sms, dependent_launch,
@@ -50,9 +50,9 @@ void Dispatch::add_to_key(PlanKey& key) const {
 Status Dispatch::find_forced(registry::Forced& forced) const {
   if (!forced_label().empty()) {
     NG_TRY(parse_label(registry::all_kernels(), forced_label(), "kernel", forced));
-    if (std::string_view(forced.kernel->operation) == operation_) return {};
+    if (registry::serves(*forced.kernel, operation_)) return {};
     return invalid_argument("%s, a kernel of %s; it should be one of %s", forced.origin.c_str(),
-                            forced.kernel->operation, operation_);
+                            join(split(forced.kernel->operation, " "), ", ").c_str(), operation_);
   }
   const ForcedKernels setting = forced_kernels();
   std::vector<registry::Forced> list;

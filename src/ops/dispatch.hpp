@@ -12,7 +12,7 @@
 
 namespace ng::ops {
 
-// The steps of `dispatch` that do not depend on the type of the problem.
+// The steps of `dispatch`, for an operation that plans more than one kernel to take on its own.
 class Dispatch {
  public:
   Dispatch(const char* operation, int device, const ng_call& call, ng_plan* report)
@@ -26,7 +26,12 @@ class Dispatch {
     return report_ == nullptr || (report_->device == nullptr && report_->visit == nullptr);
   }
   std::string_view forced_label() const { return call_.kernel == nullptr ? "" : call_.kernel; }
-  void add_to_key(PlanKey& key) const;
+  void add_call_to_key(PlanKey& key) const;
+
+  // Points `plan` at `fresh`, or at an entry of the cache that lasts until this thread plans again.
+  template <class Problem>
+  Status find_plan(const Problem& problem, registry::Plan& fresh,
+                   const registry::Plan*& plan) const;
 
   Status make_request(registry::Request& request) const;
   void log_new_plan(const registry::Plan& plan, const std::string& problem) const;
@@ -46,40 +51,45 @@ class Dispatch {
   cuda::DeviceGuard guard_;
 };
 
+template <class Problem>
+Status Dispatch::find_plan(const Problem& problem, registry::Plan& fresh,
+                           const registry::Plan*& plan) const {
+  thread_local registry::PlanCache cache;
+  PlanKey key;
+  add_call_to_key(key);
+  add_to_key(key, problem);
+  plan = is_cached() ? cache.find(key, forced_label()) : nullptr;
+  if (plan != nullptr) return {};
+
+  registry::Request request;
+  NG_TRY(make_request(request));
+  NG_TRY(registry::make_plan(registry::kernels_for<Problem>(), problem, request, fresh));
+  plan = &fresh;
+  if (is_cached()) {
+    cache.insert(key, forced_label(), fresh);
+    log_new_plan(fresh, is_logged(NG_LOG_DEBUG) ? describe(problem) : "");
+  }
+  return {};
+}
+
 // Runs the problem on `device`, or only fills `report` if there is one. `operation` is a string
 // literal. Beside `Problem` stand `add_to_key(PlanKey&, const Problem&)` and, for the log,
 // `std::string describe(const Problem&)`.
 template <class Problem>
 Status dispatch(const char* operation, const Problem& problem, int device, const ng_call& call,
                 ng_plan* report) {
-  thread_local registry::PlanCache cache;
-  const auto& kernels = registry::kernels_for<Problem>();
   Dispatch steps(operation, device, call, report);
   NG_TRY(steps.prepare());
-
-  PlanKey key;
-  steps.add_to_key(key);
-  add_to_key(key, problem);
-  const registry::Plan* plan = steps.is_cached() ? cache.find(key, steps.forced_label()) : nullptr;
   registry::Plan fresh;
-  if (plan == nullptr) {
-    registry::Request request;
-    NG_TRY(steps.make_request(request));
-    NG_TRY(registry::make_plan(kernels, problem, request, fresh));
-    plan = &fresh;
-    if (steps.is_cached()) {
-      cache.insert(key, steps.forced_label(), fresh);
-      steps.log_new_plan(fresh, is_logged(NG_LOG_DEBUG) ? describe(problem) : "");
-    }
-  }
-
+  const registry::Plan* plan = nullptr;
+  NG_TRY(steps.find_plan(problem, fresh, plan));
   if (report != nullptr) {
     steps.report(*plan);
     return {};
   }
   Launch launch;
   NG_TRY(steps.begin_launch(*plan, launch));
-  return kernels[plan->kernel].launch(problem, plan->config, launch);
+  return registry::kernels_for<Problem>()[plan->kernel].launch(problem, plan->config, launch);
 }
 
 // For a call with nothing to compute. A bad call or setting is still an error.

@@ -10,20 +10,16 @@
 namespace ng::ops {
 namespace {
 
-constexpr const char* kOperation = "fp8_block_gemm";
-constexpr Dtypes kCodes{NG_FLOAT8_E4M3};
-constexpr Dtypes kScales{NG_FLOAT32, NG_INT32};
-
 Status check_offset(const char* name, int32_t offset) {
   if (offset == 0 || offset == kScaleBlock / 2) return {};
   return invalid_argument("%s is %d; it should be 0 or 64", name, offset);
 }
 
 Status check_each(const ng_fp8_block_gemm_args& args) {
-  NG_TRY(check_tensor({"x", args.x}, kCodes, 2));
-  NG_TRY(check_tensor({"x_scale", args.x_scale}, kScales, 2));
-  NG_TRY(check_tensor({"w", args.w}, kCodes, 2));
-  NG_TRY(check_tensor({"w_scale", args.w_scale}, kScales, 2));
+  NG_TRY(check_tensor({"x", args.x}, kBlockCodes, 2));
+  NG_TRY(check_tensor({"x_scale", args.x_scale}, kBlockScales, 2));
+  NG_TRY(check_tensor({"w", args.w}, kBlockCodes, 2));
+  NG_TRY(check_tensor({"w_scale", args.w_scale}, kBlockScales, 2));
   NG_TRY(check_tensor({"bias", args.bias}, kOptionalFloats, 1));
   NG_TRY(check_tensor({"addend", args.addend}, kOptionalFloats, 2));
   NG_TRY(check_tensor({"out", args.out}, kFloats, 2));
@@ -56,10 +52,6 @@ GemmProblem as_problem(const ng_fp8_block_gemm_args& args) {
 
 bool is_packed(const ng_tensor& scales) { return scales.dtype == NG_INT32; }
 
-int64_t stored_cols(const ng_tensor& scales, int64_t blocks) {
-  return is_packed(scales) ? ceil_div(blocks, 4) : blocks;
-}
-
 Status check_w_scale(const ng_fp8_block_gemm_args& args, const GemmProblem& problem) {
   const int64_t* shape = args.w_scale.shape;
   const int64_t cols = stored_cols(args.w_scale, problem.w_scale_cols());
@@ -91,6 +83,10 @@ Status check_shapes(const ng_fp8_block_gemm_args& args, const GemmProblem& probl
 
 }  // namespace
 
+int64_t stored_cols(const ng_tensor& scales, int64_t blocks) {
+  return is_packed(scales) ? ceil_div(blocks, 4) : blocks;
+}
+
 Status fp8_block_gemm(const ng_fp8_block_gemm_args& args, const ng_call& call, ng_plan* report) {
   NG_TRY(check_each(args));
   const GemmProblem problem = as_problem(args);
@@ -109,9 +105,9 @@ Status fp8_block_gemm(const ng_fp8_block_gemm_args& args, const ng_call& call, n
                       report != nullptr));
 
   if (problem.m == 0 || problem.n == 0) {
-    return dispatch_nothing(kOperation, args.x.device, call, report);
+    return dispatch_nothing(kBlockGemm, args.x.device, call, report);
   }
-  return dispatch(kOperation, problem, args.x.device, call, report);
+  return dispatch(kBlockGemm, problem, args.x.device, call, report);
 }
 
 }  // namespace ng::ops

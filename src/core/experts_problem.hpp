@@ -1,0 +1,78 @@
+// The steps of an expert layer around its two grouped products.
+//
+// A slot is one of a token's top-k choices. The slots that name a local expert are sorted by
+// expert, and then by their own order, and each becomes one row of both products.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/gemm_problem.hpp"
+#include "core/grouping.hpp"
+#include "core/kernel.hpp"
+#include "core/quant_arithmetic.hpp"
+
+namespace ng {
+
+// The routing kernel keeps two counters for each in shared memory.
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kNoRow = -1;
+
+// The part of one product that lies in scratch, with a row for each slot.
+struct ExpertProduct {
+  int k = 0;
+  Matrix codes;  // Its rows are padded to whole scale blocks.
+  Matrix scales;
+  Matrix out;          // BF16.
+  TokenTileList list;  // For the routing to fill, if `tile_tokens` is not 0.
+  int tile_tokens = 0;
+};
+
+// Arguments are already checked, and no extent is 0.
+struct ExpertsProblem {
+  int tokens = 0;
+  int top_k = 0;
+  int experts = 0;
+  int first_expert = 0;
+  Matrix x;
+  Matrix ids;
+  Matrix weights;
+  Matrix out;
+
+  int32_t* rows = nullptr;  // Scratch: each slot's row, or kNoRow.
+  int32_t* ends = nullptr;  // Scratch: the row before which each expert ends.
+  ExpertProduct gate_up;
+  ExpertProduct down;
+
+  NG_HOST_DEVICE constexpr int slots() const { return tokens * top_k; }
+  NG_HOST_DEVICE constexpr int hidden() const { return gate_up.k; }
+  NG_HOST_DEVICE constexpr int intermediate() const { return down.k; }
+
+  // A local expert, or kNoGroup.
+  NG_HOST_DEVICE int expert_of(int token, int choice) const {
+    const int64_t id = load_index(ids, token, choice);
+    return id < first_expert ? kNoGroup : group_or_none(id - first_expert, experts);
+  }
+};
+
+// One back end's steps, in their order.
+struct ExpertSteps {
+  using Step = Status (*)(const ExpertsProblem&, const Launch&);
+  Step route;     // Sorts the slots, and quantises each token into its rows of `gate_up`.
+  Step activate;  // Quantises the SwiGLU of `gate_up.out` into `down`.
+  Step combine;   // Adds up each token's rows of `down.out`.
+};
+
+NG_HOST_DEVICE float activation_scale(uint32_t amax_bits) {
+  return scale_from_amax(amax_bits, NG_SCALE_AMAX, false);
+}
+
+NG_HOST_DEVICE float swiglu(float gate, float up) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(gate, 1 + __expf(-gate)) * up;
+#else
+  return gate / (1 + std::exp(-gate)) * up;
+#endif
+}
+
+}  // namespace ng

@@ -1,0 +1,10 @@
+// The expert layer's routing, activation and weighted sum.
+#pragma once
+
+#include "core/experts_problem.hpp"
+
+namespace ng::cpu {
+
+ExpertSteps expert_steps();
+
+}  // namespace ng::cpu

@@ -1,0 +1,230 @@
+#include "ops/fp8_experts.hpp"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cmath>
+
+#include "core/experts_problem.hpp"
+#include "core/gemm_key.hpp"
+#include "cpu/expert_steps.hpp"
+#include "cuda/portable/expert_steps.hpp"
+#include "ops/dispatch.hpp"
+#include "ops/fp8_block_gemm.hpp"
+#include "ops/fp8_grouped_gemm.hpp"
+
+namespace ng::ops {
+namespace {
+
+using Args = ng_fp8_experts_args;
+
+// Keeps every size in scratch far from overflowing.
+constexpr int64_t kMaxActivations = int64_t{1} << 48;
+
+struct Product {
+  GemmProblem problem;
+  registry::Plan plan;
+};
+
+struct Layer {
+  ExpertsProblem problem;
+  Product gate_up;
+  Product down;
+  void* product_scratch = nullptr;
+};
+
+Status check_extents(const Args& args) {
+  const int64_t slots = args.expert_ids.shape[0] * args.expert_ids.shape[1];
+  const int64_t widest = std::max(args.w_gate_up.shape[1], args.w_gate_up.shape[2]);
+  if (args.w_down.shape[0] > kMaxExperts) {
+    return invalid_argument("w_down has %" PRId64 " experts; it should have at most %d",
+                            args.w_down.shape[0], kMaxExperts);
+  }
+  if (args.w_down.shape[2] == 0) {
+    return invalid_argument("w_down has 0 columns; it should have 1 or more");
+  }
+  if (args.expert_ids.shape[1] == 0) {
+    return invalid_argument("expert_ids has 0 columns; it should have 1 or more");
+  }
+  if (slots > kMaxExtent || slots * widest > kMaxActivations) {
+    return invalid_argument("expert_ids has %" PRId64 " elements; it should have at most %" PRId64,
+                            slots, std::min(kMaxExtent, kMaxActivations / widest));
+  }
+  if (args.first_expert < 0) {
+    return invalid_argument("first_expert is %d; it should be 0 or more", args.first_expert);
+  }
+  return {};
+}
+
+Status check_arguments(const Args& args, bool planning, Layer& layer) {
+  const Argument x{"x", args.x};
+  const Argument ids{"expert_ids", args.expert_ids};
+  const Argument weights{"expert_weights", args.expert_weights};
+  const Argument gate_up{"w_gate_up", args.w_gate_up};
+  const Argument gate_up_scale{"w_gate_up_scale", args.w_gate_up_scale};
+  const Argument down{"w_down", args.w_down};
+  const Argument down_scale{"w_down_scale", args.w_down_scale};
+  const Argument out{"out", args.out};
+  NG_TRY(check_tensor(x, kFloats, 2));
+  NG_TRY(check_tensor(ids, kIndices, 2));
+  NG_TRY(check_tensor(weights, kFloats, 2));
+  NG_TRY(take_grouped_weights(gate_up, gate_up_scale, args.expected_rows, layer.gate_up.problem));
+  NG_TRY(take_grouped_weights(down, down_scale, args.expected_rows, layer.down.problem));
+  NG_TRY(check_tensor(out, kFloats, 2));
+
+  const int64_t tokens = args.x.shape[0];
+  const int64_t hidden = args.x.shape[1];
+  const int64_t top_k = args.expert_ids.shape[1];
+  const int64_t experts = args.w_down.shape[0];
+  const int64_t intermediate = args.w_down.shape[2];
+  NG_TRY(check_shape(ids, {tokens, top_k}, "[T, top_k] with the T of x"));
+  NG_TRY(check_shape(weights, {tokens, top_k}, "the shape of expert_ids"));
+  NG_TRY(check_shape(down, {experts, hidden, intermediate}, "[E, H, I] with the H of x"));
+  NG_TRY(check_shape(gate_up, {experts, 2 * intermediate, hidden},
+                     "[E, 2I, H] for w_down of shape [E, H, I]"));
+  NG_TRY(check_shape(out, {tokens, hidden}, "the shape of x"));
+  NG_TRY(check_extents(args));
+  return check_memory({out}, {x, ids, weights, gate_up, gate_up_scale, down, down_scale}, planning);
+}
+
+ExpertsProblem as_problem(const Args& args) {
+  ExpertsProblem problem;
+  problem.tokens = static_cast<int>(args.x.shape[0]);
+  problem.top_k = static_cast<int>(args.expert_ids.shape[1]);
+  problem.experts = static_cast<int>(args.w_down.shape[0]);
+  problem.first_expert = args.first_expert;
+  problem.x = as_matrix(args.x);
+  problem.ids = as_matrix(args.expert_ids);
+  problem.weights = as_matrix(args.expert_weights);
+  problem.out = as_matrix(args.out);
+  return problem;
+}
+
+// The mean rows of an expert that has any, if tokens choose evenly.
+int64_t even_share(const ExpertsProblem& problem) {
+  const double missed = std::max(0.0, 1 - static_cast<double>(problem.top_k) / problem.experts);
+  return std::llround(problem.slots() / (problem.experts * (1 - std::pow(missed, problem.tokens))));
+}
+
+// Hands out parts of the scratch. Without memory it only adds up their sizes.
+class Arena {
+ public:
+  // Whole cache lines, which is more alignment than any plan can depend on.
+  static constexpr size_t kAlignment = 128;
+
+  explicit Arena(void* memory)
+      : memory_(static_cast<char*>(memory)),
+        used_(memory == nullptr ? kAlignment : -reinterpret_cast<uintptr_t>(memory) % kAlignment) {}
+
+  void* take(size_t bytes) {
+    const size_t start = used_;
+    used_ += round_up(bytes, kAlignment);
+    return memory_ == nullptr ? nullptr : memory_ + start;
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  char* memory_;
+  size_t used_;
+};
+
+// A product's strides, which are all that its plan needs of the scratch.
+void shape_product(const ExpertsProblem& layer, GemmProblem& gemm) {
+  gemm.m = layer.slots();
+  gemm.x = {nullptr, NG_FLOAT8_E4M3, 0, round_up(gemm.k, kScaleBlock), 1};
+  gemm.x_scale = {nullptr, NG_FLOAT32, 0, 1, round_up(gemm.m, 4)};
+  gemm.epilogue.out = {nullptr, NG_BFLOAT16, 0, round_up(gemm.n, 64), 1};
+  gemm.grouping.layout = GroupLayout::kEnds;
+  gemm.grouping.index = {nullptr, NG_INT32, 0, 0, 1};
+  if (gemm.grouping.expected_rows == 0) gemm.grouping.expected_rows = even_share(layer);
+}
+
+// Places a planned product in the scratch, and returns what the other steps know of it.
+ExpertProduct place_product(Product& product, int32_t* ends, void* codes, void* out, Arena& arena) {
+  GemmProblem& gemm = product.problem;
+  gemm.x.data = codes;
+  gemm.x_scale.data = arena.take(sizeof(float) * gemm.x_scale.col_stride * gemm.x_scale_cols());
+  gemm.epilogue.out.data = out;
+  gemm.grouping.index.data = ends;
+  const int height = product.plan.config.tile_tokens;
+  void* list = height == 0 ? nullptr : arena.take(tile_list_bytes(gemm, height));
+  if (list != nullptr) gemm.grouping.list = tile_list_at(list);
+  return {static_cast<int>(gemm.k), gemm.x, gemm.x_scale, gemm.epilogue.out,
+          gemm.grouping.list,       height};
+}
+
+// Returns the size of the scratch. The second product reuses the large buffers of the first.
+size_t place_in_scratch(Layer& layer, void* scratch) {
+  ExpertsProblem& problem = layer.problem;
+  const GemmProblem& first = layer.gate_up.problem;
+  const GemmProblem& second = layer.down.problem;
+  Arena arena(scratch);
+  problem.rows = static_cast<int32_t*>(arena.take(sizeof(int32_t) * problem.slots()));
+  problem.ends = static_cast<int32_t*>(arena.take(sizeof(int32_t) * problem.experts));
+  void* codes = arena.take(first.m * std::max(first.x.row_stride, second.x.row_stride));
+  void* out = arena.take(first.m * element_bytes(NG_BFLOAT16) *
+                         std::max(first.epilogue.out.row_stride, second.epilogue.out.row_stride));
+  problem.gate_up = place_product(layer.gate_up, problem.ends, codes, out, arena);
+  problem.down = place_product(layer.down, problem.ends, codes, out, arena);
+  layer.product_scratch = arena.take(
+      std::max(layer.gate_up.plan.config.scratch_bytes, layer.down.plan.config.scratch_bytes));
+  return arena.used();
+}
+
+Status plan_product(Dispatch& steps, const ExpertsProblem& layer, Product& product) {
+  NG_TRY(steps.prepare());
+  shape_product(layer, product.problem);
+  const registry::Plan* plan = nullptr;
+  NG_TRY(steps.find_plan(product.problem, product.plan, plan));
+  if (plan != &product.plan) product.plan = *plan;
+  return {};
+}
+
+Status run_layer(const Layer& layer, const ExpertSteps& steps, Launch launch) {
+  launch.scratch = layer.product_scratch;
+  const auto multiply = [&](const Product& product) {
+    const auto& kernel = registry::kernels_for<GemmProblem>()[product.plan.kernel];
+    return kernel.launch(product.problem, product.plan.config, launch);
+  };
+  NG_TRY(steps.route(layer.problem, launch));
+  NG_TRY(multiply(layer.gate_up));
+  NG_TRY(steps.activate(layer.problem, launch));
+  NG_TRY(multiply(layer.down));
+  return steps.combine(layer.problem, launch);
+}
+
+}  // namespace
+
+Status fp8_experts(const Args& args, const ng_call& call, ng_plan* report) {
+  Layer layer;
+  NG_TRY(check_arguments(args, report != nullptr, layer));
+  const int device = args.x.device;
+  if (args.x.shape[0] == 0 || args.x.shape[1] == 0) {
+    return dispatch_nothing(kBlockGemm, device, call, report);
+  }
+  layer.problem = as_problem(args);
+
+  // The caller hears of the first product's candidates only.
+  ng_plan unheard = report == nullptr ? ng_plan{} : *report;
+  unheard.visit = nullptr;
+  Dispatch first(kBlockGemm, device, call, report);
+  Dispatch second(kBlockGemm, device, call, report == nullptr ? nullptr : &unheard);
+  NG_TRY(plan_product(first, layer.problem, layer.gate_up));
+  NG_TRY(plan_product(second, layer.problem, layer.down));
+
+  registry::Plan whole = layer.gate_up.plan;
+  whole.config.scratch_bytes = place_in_scratch(layer, nullptr);
+  if (report != nullptr) {
+    first.report(whole);
+    return {};
+  }
+  Launch launch;
+  NG_TRY(first.begin_launch(whole, launch));
+  place_in_scratch(layer, launch.scratch);
+#ifdef NG_WITH_CUDA
+  if (device != NG_CPU) return run_layer(layer, portable::expert_steps(), launch);
+#endif
+  return run_layer(layer, cpu::expert_steps(), launch);
+}
+
+}  // namespace ng::ops

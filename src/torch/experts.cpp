@@ -1,0 +1,41 @@
+// The grouped product and the expert layer of torch.ops.narrowgemm.
+#include "torch/operation.hpp"
+
+namespace ng::binding {
+namespace {
+
+using GroupedArgs = ng_fp8_grouped_gemm_args;
+
+const Binding<GroupedArgs, ng_fp8_grouped_gemm, ng_fp8_grouped_gemm_plan> kFp8GroupedGemm(
+    "fp8_grouped_gemm", {
+                            input("x", &GroupedArgs::x),
+                            input("x_scale", &GroupedArgs::x_scale),
+                            input("w", &GroupedArgs::w),
+                            input("w_scale", &GroupedArgs::w_scale),
+                            optional_input("offsets", &GroupedArgs::offsets),
+                            optional_input("counts", &GroupedArgs::counts),
+                            optional_input("indices", &GroupedArgs::indices),
+                            output("out", &GroupedArgs::out),
+                            integer("alignment", &GroupedArgs::alignment),
+                            flag("zero_gaps", &GroupedArgs::zero_gaps),
+                            integer("expected_rows", &GroupedArgs::expected_rows),
+                        });
+
+using LayerArgs = ng_fp8_experts_args;
+
+const Binding<LayerArgs, ng_fp8_experts, ng_fp8_experts_plan> kFp8Experts(
+    "fp8_experts", {
+                       input("x", &LayerArgs::x),
+                       input("expert_ids", &LayerArgs::expert_ids),
+                       input("expert_weights", &LayerArgs::expert_weights),
+                       input("w_gate_up", &LayerArgs::w_gate_up),
+                       input("w_gate_up_scale", &LayerArgs::w_gate_up_scale),
+                       input("w_down", &LayerArgs::w_down),
+                       input("w_down_scale", &LayerArgs::w_down_scale),
+                       output("out", &LayerArgs::out),
+                       integer("first_expert", &LayerArgs::first_expert),
+                       integer("expected_rows", &LayerArgs::expected_rows),
+                   });
+
+}  // namespace
+}  // namespace ng::binding

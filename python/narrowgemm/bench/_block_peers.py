@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
@@ -22,13 +22,29 @@ def contenders(operands: Operands) -> list[Contender]:
     """Return every peer that this machine has, once for each of its settings."""
     if not operands.x.is_cuda:
         return [_torch_linear(operands)]
-    found = [_cublaslt(operands)]
-    if module := _peers.load(_peers.DEEP_GEMM):
-        call = functools.partial(call_as_deep_gemm, module, operands)
-        for flag, label in ((True, "dependent launch on"), (False, "dependent launch off")):
-            setting = functools.partial(_deep_gemm_pdl, module, flag)
-            found.append(Contender(DEEP_GEMM, call, operands.check, setting, label))
-    return found
+    deep_gemm = deep_gemm_contenders(
+        lambda module, i: call_as_deep_gemm(module, operands, i), operands.check
+    )
+    return [_cublaslt(operands), *deep_gemm]
+
+
+def deep_gemm_contenders(
+    call: Callable[[ModuleType, int], Outputs], check: Callable[[Outputs], str | None]
+) -> list[Contender]:
+    """Return `call(module, i)` under each of DeepGEMM's settings, if it is installed."""
+    module = _peers.load(_peers.DEEP_GEMM)
+    if module is None:
+        return []
+    return [
+        Contender(
+            DEEP_GEMM,
+            functools.partial(call, module),
+            check,
+            functools.partial(_deep_gemm_pdl, module, flag),
+            label,
+        )
+        for flag, label in ((True, "dependent launch on"), (False, "dependent launch off"))
+    ]
 
 
 def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs:

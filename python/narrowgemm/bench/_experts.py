@@ -1,0 +1,83 @@
+"""The experts suite: a whole mixture-of-experts layer, with every expert on one device."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+import narrowgemm as ng
+from narrowgemm.bench import _variants
+from narrowgemm.bench._expert_layers import Layer, LayerWeights, Model
+from narrowgemm.bench._grouped_operands import GroupedOperands
+from narrowgemm.bench._harness import Contender, Harness
+from narrowgemm.bench._results import Case
+from narrowgemm.bench._suite import Options, Suite
+from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
+
+_NAME = "experts"
+_SEPARATE = "our separate calls"
+_TORCH = "torch._grouped_mm BF16"
+_SCRATCH = "scratch"
+_MODELS = (Model("DeepSeek-V3", 256, 8, 7168, 2048), Model("Qwen3-30B-A3B", 128, 8, 2048, 768))
+_TOKENS = (1, 4, 16, 64, 512, 4096)
+_CPU_MODELS = (Model("small", 8, 2, 256, 128),)
+_CPU_TOKENS = (1, 16)
+# The grouped suite has the larger products.
+_VARIANT_TOKENS = (1, 4)
+_VARIANTS = 40
+
+
+def _race(harness: Harness, tokens: int, weights: LayerWeights) -> Case:
+    layer = Layer(harness, tokens, weights)
+    setting = functools.partial(ng.configure, dependent_launch=True)
+    with setting():
+        plan = ng.explain(layer.fused, 0)
+    contenders = [
+        Contender(OURS, layer.fused, layer.check, setting, plan.label),
+        Contender(_SEPARATE, layer.separate, layer.check, setting),
+        Contender(_TORCH, layer.in_bf16, layer.check),
+    ]
+    problem = {"model": weights.model.name, "m": tokens, _SCRATCH: plan.scratch_bytes}
+    return Case(_NAME, problem, harness.race(contenders, layer.rotation))
+
+
+def _variant_cases(
+    harness: Harness, tokens: int, weights: LayerWeights, limit: int | None
+) -> Iterator[Case]:
+    """Time each product alone. Its routing is fixed, so few small experts stay in L2."""
+    sizes = weights.model.route(tokens).flatten().bincount(minlength=weights.model.experts)
+    mean = round(int(sizes.sum()) / int(sizes.count_nonzero()))
+    for stack in weights.stacks:
+        operands = GroupedOperands(harness, "packed", sizes, mean, stack)
+        operands.problem["tokens"] = tokens
+        yield _variants.product_case(harness, operands, _VARIANTS if limit is None else limit)
+
+
+def _cases(harness: Harness, options: Options) -> Iterator[Case]:
+    own_tokens = _VARIANT_TOKENS if options.variants else _TOKENS
+    for model in _MODELS if harness.on_gpu else _CPU_MODELS:
+        weights = LayerWeights(harness, model)
+        for tokens in options.tokens or (own_tokens if harness.on_gpu else _CPU_TOKENS):
+            if options.variants:
+                yield from _variant_cases(harness, tokens, weights, options.limit)
+            else:
+                yield _race(harness, tokens, weights)
+            # What a graph allocated is otherwise held until memory runs out.
+            torch.cuda.empty_cache()
+
+
+def _tables(all_cases: Sequence[Case]) -> list[Table]:
+    found, peers = of_suite(all_cases, _NAME), (_SEPARATE, _TORCH)
+    cases = [Case(_NAME, {key: c.problem[key] for key in ("model", "m")}, c.times) for c in found]
+    times = times_table("Expert layers: model and tokens, in µs", cases, [OURS, *peers], peers)
+    rows = [
+        [*row, f"{case.problem[_SCRATCH] / 2**20:.2f}"]
+        for row, case in zip(times.rows, found, strict=True)
+    ]
+    return [
+        Table(times.title, [*times.header, "scratch, MiB"], rows),
+        summary_table("Expert layers: peer / ours", cases, [(peer, OURS) for peer in peers]),
+    ]
+
+
+SUITE = Suite(_cases, _tables)

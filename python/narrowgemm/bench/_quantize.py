@@ -17,9 +17,9 @@ from narrowgemm.bench._suite import Options, Suite
 from narrowgemm.bench._tables import OURS, Table, of_suite, times_table
 
 _NAME = "quantize"
-_SHAPES = ((7168, 16384), (4096, 7168), (7168, 2048))
+SHAPES = ((7168, 16384), (4096, 7168), (7168, 2048))
 _BLOCKS: dict[Literal["block", "group"], tuple[int, int]] = {"block": (128, 128), "group": (1, 128)}
-_COPY = "copy"
+COPY = "copy"
 _ANGELSLIM = "AngelSlim"
 _CHECKED_ROWS = 256
 
@@ -41,13 +41,18 @@ def _check(x: Tensor, block: tuple[int, int], outputs: Outputs) -> str | None:
     return "NaN or unwritten codes" if (codes.view(torch.uint8) & 127 == 127).any() else None
 
 
-def _quantizer(
+def _checker_of(block: tuple[int, int]) -> Callable[[Tensor, Outputs], str | None]:
+    return lambda x, outputs: _check(x, block, outputs)
+
+
+def quantizer(
     name: str,
     quantize: Callable[[Tensor], Outputs],
     inputs: Sequence[Tensor],
-    block: tuple[int, int],
+    check: Callable[[Tensor, Outputs], str | None],
     label: str | None = None,
 ) -> Contender:
+    """Return a contender that quantises equal `inputs`, judged by `check(input, outputs)`."""
     # Outputs are kept for a turn, or the allocator would hand back memory that is still in L2.
     kept: dict[int, Outputs] = {}
 
@@ -56,7 +61,7 @@ def _quantizer(
         return kept[i]
 
     setting = functools.partial(ng.configure, dependent_launch=True)
-    return Contender(name, call, functools.partial(_check, inputs[0], block), setting, label)
+    return Contender(name, call, functools.partial(check, inputs[0]), setting, label)
 
 
 def _ours(
@@ -64,25 +69,25 @@ def _ours(
 ) -> Contender:
     quantize = functools.partial(ng.quantize_fp8, granularity=granularity, kernel=kernel)
     label = kernel or ng.explain(ng.quantize_fp8, inputs[0], granularity).label
-    return _quantizer(OURS, quantize, inputs, _BLOCKS[granularity], label)
+    return quantizer(OURS, quantize, inputs, _checker_of(_BLOCKS[granularity]), label)
 
 
-def _copy(inputs: Sequence[Tensor]) -> Contender:
-    """Read and write, in all, as many bytes as a quantiser does."""
+def copy(inputs: Sequence[Tensor], written_bytes: float = 1) -> Contender:
+    """Read and write, in all, as many bytes as a quantiser that writes these for an element."""
     size = inputs[0].element_size()
-    count = inputs[0].numel() * (size + 1) // (2 * size)
+    count = int(inputs[0].numel() * (size + written_bytes)) // (2 * size)
     sources = [x.flatten()[:count] for x in inputs]
     targets = [torch.empty_like(source) for source in sources]
 
     def check(outputs: Outputs) -> str | None:
         return None if torch.equal(outputs[0], sources[0]) else "the copy differs"
 
-    return Contender(_COPY, lambda i: (targets[i].copy_(sources[i]),), check)
+    return Contender(COPY, lambda i: (targets[i].copy_(sources[i]),), check)
 
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
     angelslim = _peers.load(_peers.ANGELSLIM) if harness.on_gpu else None
-    shapes = options.shapes_or(harness, _SHAPES)
+    shapes = options.shapes_or(harness, SHAPES)
     for dtype, (n, k) in itertools.product((torch.bfloat16, torch.float32), shapes):
         random = torch.Generator(harness.device).manual_seed(n * k)
         x = torch.randn(n, k, dtype=dtype, device=harness.device, generator=random)
@@ -97,17 +102,17 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
                 forced = functools.partial(_ours, inputs, granularity)
                 yield _variants.measure(harness, problem, rotation, explanation, labels, forced)
             else:
-                contenders = [_ours(inputs, granularity), _copy(inputs)]
+                contenders = [_ours(inputs, granularity), copy(inputs)]
                 if angelslim and granularity == "block":
                     peer = angelslim.fp8_per_block_quant_triton
-                    contenders.append(_quantizer(_ANGELSLIM, peer, inputs, block))
+                    contenders.append(quantizer(_ANGELSLIM, peer, inputs, _checker_of(block)))
                 yield Case(_NAME, problem, harness.race(contenders, rotation))
             # What a graph allocated is otherwise held until memory runs out.
             torch.cuda.empty_cache()
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    peers = (_ANGELSLIM, _COPY)
+    peers = (_ANGELSLIM, COPY)
     return [times_table("Quantisers, in µs", of_suite(all_cases, _NAME), [OURS, *peers], peers)]
 
 

@@ -68,14 +68,22 @@ struct Vectors<4> {
   }
 
   static void widen_e4m3(const uint8_t* codes, Vector (&to)[4]) {
-    widen<uint8_t, e4m3_to_float>(codes, to);
+    using Words [[gnu::vector_size(16)]] = uint32_t;
+    Words words;
+    load(words, codes);
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      const Words top = words << 8 * j;
+      const Words magnitude = top >> 4 & 0x07F00000;
+      // A subnormal code has been given a leading 1, and half the weight of the least exponent.
+      const auto as_normal = Vector(magnitude + (120 << 23));
+      const Vector as_subnormal = as_normal + as_normal - 0x1p-6F;
+      const auto finite = Words(as_subnormal < as_normal ? as_subnormal : as_normal);
+      to[j] = Vector(finite | (top & 0x80000000) | Words(magnitude == 0x07F00000));
+    }
   }
-  static void widen_bf16(const uint8_t* codes, Vector (&to)[2]) {
-    widen<uint16_t, bf16_to_float>(codes, to);
-  }
-  static void widen_f16(const uint8_t* codes, Vector (&to)[2]) {
-    widen<uint16_t, f16_to_float>(codes, to);
-  }
+  static void widen_bf16(const uint8_t* codes, Vector (&to)[2]) { widen<bf16_to_float>(codes, to); }
+  static void widen_f16(const uint8_t* codes, Vector (&to)[2]) { widen<f16_to_float>(codes, to); }
 
   static void widen_e2m1(const uint8_t* codes, ScaleWords scales, Vector (&to)[8]) {
     static constexpr float kValues[16] = {0,     0.5, 1,  1.5,  2,  3,  4,  6,
@@ -92,9 +100,9 @@ struct Vectors<4> {
   }
 
  private:
-  template <class Code, float (*kToFloat)(Code), int kCount>
+  template <float (*kToFloat)(uint16_t), int kCount>
   static void widen(const uint8_t* bytes, Vector (&to)[kCount]) {
-    Code codes[kCount * kLanes];
+    uint16_t codes[kCount * kLanes];
     float values[kCount * kLanes];
     load(codes, bytes);
 #pragma GCC unroll 1  // Or else it is unrolled before it can be vectorised.

@@ -3,7 +3,9 @@
 import dataclasses
 import datetime
 import platform
+import re
 import subprocess
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,12 @@ def _driver_version() -> str:
         return "unknown"
 
 
+def _processor_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = listing.exists() and re.search(r"(?m)^model name\s*: (.+)", listing.read_text())
+    return named[1] if named else platform.machine()
+
+
 def describe(harness: _harness.Harness) -> dict[str, Any]:
     """Return what a reader needs to repeat the run."""
     versions = {
@@ -54,6 +62,7 @@ def describe(harness: _harness.Harness) -> dict[str, Any]:
     return {
         "date": datetime.date.today().isoformat(),
         "device": dataclasses.asdict(ng.device_info(harness.device)),
+        "host": {"processor": _processor_name(), "threads": torch.get_num_threads()},
         "versions": versions,
         "settings": dataclasses.asdict(ng.settings()),
         "method": method,

@@ -50,6 +50,8 @@ class Contender:
     setting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
     """Is in force during the calls."""
     label: str | None = None
+    rotation: "Rotation | None" = None
+    """In place of the race's, for weights of another size."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,7 @@ class Harness:
         """Capture the calls, time a first replay, and check what it wrote."""
         timing = Timing(label=contender.label)
         try:
-            loop = (_Graph if self.on_gpu else _Loop)(contender, rotation)
+            loop = (_Graph if self.on_gpu else _Loop)(contender, contender.rotation or rotation)
             spoil(loop.outputs)
             first_us = loop.replay_us()
             timing.error = contender.check(loop.outputs)

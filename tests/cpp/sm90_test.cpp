@@ -110,8 +110,8 @@ TEST(Sm90Schedule, LaunchesFitTheCardAndTheSmLimit) {
                      const Schedule& schedule) {
     const SharedLayout layout = shared_layout(variant, schedule.tuning);
     ASSERT_LE(layout.total, target.device->shared_bytes_per_block);
-    ASSERT_EQ(layout.ring % 1024 + layout.stage_bytes % 1024, 0);
-    ASSERT_GE(layout.ring, kFirstHeader + layout.stages * header_bytes(variant));
+    ASSERT_EQ(ring_offset(variant) % 1024 + layout.stage_bytes % 1024, 0);
+    ASSERT_LE(layout.stages, max_stages(variant));
     ASSERT_GE(layout.stages, 2);
     ASSERT_LE(grid_size(schedule), target.limits_sms() ? target.sms() : 2 * target.sms());
   });
@@ -170,16 +170,20 @@ TEST(Sm90Schedule, PartialSumsHaveSlotsOfTheirOwnAndAreAllExpected) {
         const int split = schedule.tuning.split;
         if (split == 1) return;
         const SharedLayout layout = shared_layout(variant, schedule.tuning);
-        for (const int tokens : {1, variant.tokens}) {
-          const UnitDeal deal(schedule, tokens);
+        const int sums = (variant.streams() ? variant.tokens : variant.rows) / 2;
+        for (const int pieces : {1, sums / variant.unit_sums()}) {
+          const UnitDeal deal(schedule, pieces);
+          if (variant.sends_in_bulk()) {
+            ASSERT_LE(layout.output + deal.units * unit_bytes(variant), layout.total);
+          }
           std::vector<std::set<int>> slots(split);
           for (int i = 0; i < deal.units * split; ++i) {
-            const int offset = deal.offset(i / split, i % split);
-            ASSERT_TRUE(slots[deal.owner(i / split)].insert(offset).second);
-            ASSERT_LE(layout.ring + offset + kUnitBytes, layout.total);
+            const int slot = deal.slot(i / split, i % split);
+            ASSERT_TRUE(slots[deal.owner(i / split)].insert(slot).second);
+            ASSERT_LE(ring_offset(variant) + (slot + 1) * unit_bytes(variant), layout.output);
           }
           for (int rank = 0; rank < split; ++rank) {
-            ASSERT_EQ(deal.bytes_for(rank), static_cast<int>(slots[rank].size()) * kUnitBytes);
+            ASSERT_EQ(deal.owned_by(rank) * split, static_cast<int>(slots[rank].size()));
           }
         }
       });

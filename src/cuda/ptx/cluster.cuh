@@ -12,9 +12,25 @@ __device__ __forceinline__ uint32_t mapa(uint32_t address, uint32_t rank) {
   return mapped;
 }
 
-// Every thread of the cluster meets here. It publishes initialised mbarriers, and no other writes.
+// The cluster's barrier, for all its threads. It publishes initialised mbarriers and no other writes.
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 __device__ __forceinline__ void cluster_sync_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  cluster_arrive_relaxed();
+  cluster_wait();
+}
+
+// Copies from this block to another, and counts the bytes on a barrier of that one.
+__device__ __forceinline__ void cp_async_bulk_to_peer(uint32_t destination, uint32_t source,
+                                                      uint32_t bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination), "r"(source), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 // Stores into a block of the cluster and counts 16 bytes on a barrier of that same block.

@@ -26,13 +26,6 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Brings a box into L2. L2 is coherent, so this is harmless even while the box is being written.
-__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, BoxCorner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(at.col), "r"(at.row), "r"(at.group)
-               : "memory");
-}
-
 __device__ __forceinline__ void tma_load(uint32_t destination, const CUtensorMap& map, BoxCorner at,
                                          uint32_t barrier, uint64_t policy) {
   asm volatile(
@@ -56,15 +49,14 @@ __device__ __forceinline__ void tma_load_multicast(uint32_t destination, const C
 
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, BoxCorner at, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(at.col), "r"(at.row), "r"(at.group), "r"(source)
       : "memory");
 }
 
 // Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void tma_store_wait_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Orders this thread's ordinary shared-memory writes before later reads by TMA or wgmma.

@@ -47,15 +47,19 @@ __device__ __forceinline__ float read_if(bool wanted, const Matrix& matrix, int6
   return matrix.dtype == NG_FLOAT32 ? wide : narrow;
 }
 
-// The steps of `Epilogue`, short of the rounding.
-template <Variant kVariant, class Fragment, int kCount>
+template <int kCount>
+__device__ __forceinline__ void apply_alpha(const Epilogue& epilogue, float (&sums)[kCount]) {
+  if (epilogue.alpha == 1) return;
+#pragma unroll
+  for (float& sum : sums) sum = __fmul_rn(sum, epilogue.alpha);
+}
+
+// The steps of `Epilogue` after the scales, short of the rounding.
+template <class Fragment, int kCount>
 __device__ __forceinline__ void apply_epilogue(const GemmProblem& problem, const Corner& corner,
                                                float (&sums)[kCount]) {
   const Epilogue& epilogue = problem.epilogue;
-  if (epilogue.alpha != 1) {
-#pragma unroll
-    for (float& sum : sums) sum = __fmul_rn(sum, epilogue.alpha);
-  }
+  apply_alpha(epilogue, sums);
   if (const Matrix& bias = epilogue.bias; bias.present()) {
     const int64_t first = bias.offset(corner.group, 0, corner.col);
 #pragma unroll
@@ -121,10 +125,11 @@ __device__ __forceinline__ void store_pairs(const Params& params, const Corner& 
   }
 }
 
-// Stores straight from registers, to an output of any type and strides.
+// Applies the epilogue and stores straight from registers, to an output of any type and strides.
 template <class Fragment, int kCount>
-__device__ __forceinline__ void store_direct(const Params& params, const Corner& corner,
-                                             const float (&sums)[kCount]) {
+__device__ __forceinline__ void finish(const Params& params, const Corner& corner,
+                                       float (&sums)[kCount]) {
+  apply_epilogue<Fragment>(params.problem, corner, sums);
   const ng_dtype type = params.problem.epilogue.out.dtype;
   if (type == NG_FLOAT32) {
     store_pairs<Fragment, kCount, float, float2>(
@@ -135,6 +140,23 @@ __device__ __forceinline__ void store_direct(const Params& params, const Corner&
     store_pairs<Fragment, kCount, uint16_t, ushort2>(params, corner, [&](int i) {
       return make_ushort2(pairs[i / 2] & 0xFFFF, pairs[i / 2] >> 16);
     });
+  }
+}
+
+template <int kSums>
+inline constexpr int kBatchSums = std::min(kSums, 16);
+
+// Calls `visit(first, batch)` on the first `count` sums, a few at a time, which keeps the code small.
+// Registers cannot be indexed, so the loop shifts them down; a last batch may end in stale ones.
+template <int kSums, class Visit>
+__device__ __forceinline__ void in_batches(float (&sums)[kSums], int count, Visit&& visit) {
+  constexpr int kBatch = kBatchSums<kSums>;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
+    float batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) (i < kBatch ? batch[i] : sums[i - kBatch]) = sums[i];
+    visit(first, batch);
   }
 }
 

@@ -22,7 +22,9 @@ bool suits_tma(const Matrix& matrix, int64_t k) {
 }
 
 const char* refusal(const GemmProblem& problem, const Recipe& recipe) {
-  if (problem.w_scale_per_row != recipe.w_scale_per_row) {
+  if (problem.w.dtype != recipe.operand) return "it is for operands of another type";
+  if (recipe.fast_accumulation && !problem.fast_accumulation) return "it accumulates the fast way";
+  if (recipe.scaling == Scaling::kBlock && problem.w_scale_per_row != recipe.w_scale_per_row) {
     return recipe.w_scale_per_row ? "it is for weight scales per row"
                                   : "it is for weight scales per 128 rows";
   }
@@ -45,7 +47,7 @@ auto parameter_fields(const Variant& variant) {
   using Fields = std::array<int Tuning::*, 4>;
   return variant.streams()
              ? Fields{&Tuning::rows, &Tuning::split, &Tuning::stages}
-             : Fields{&Tuning::cluster_m, &Tuning::cluster_n, &Tuning::stages, &Tuning::chunks};
+             : Fields{&Tuning::cluster_m, &Tuning::cluster_n, &Tuning::split, &Tuning::stages};
 }
 
 const char* configure(const GemmProblem& problem, const Variant& variant, const Target& target,
@@ -75,12 +77,17 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
   return tuning;
 }
 
+const char* operation_of(const Recipe& recipe) {
+  if (recipe.scaling == Scaling::kNone) return "gemm";
+  return recipe.scaling == Scaling::kRowColumn ? "fp8_scaled_gemm" : "fp8_block_gemm";
+}
+
 KernelInfo describe(const Variant& variant) {
   const Recipe recipe = variant.recipe();
   return {
       .name = format("sm90_%s_%s_%dx%d", variant.streams() ? "stream" : "tile", recipe.name,
                      variant.tokens, variant.rows),
-      .operation = "fp8_block_gemm",
+      .operation = operation_of(recipe),
       .formats = recipe.formats,
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
       .tags = variant.streams() ? "wgmma tma latency" : "wgmma tma throughput",
@@ -89,7 +96,7 @@ KernelInfo describe(const Variant& variant) {
       .priority = kTunedPriority,
       .parameters = variant.streams()
                         ? std::vector<const char*>{"rows", "split", "stages"}
-                        : std::vector<const char*>{"cluster_m", "cluster_n", "stages", "chunks"},
+                        : std::vector<const char*>{"cluster_m", "cluster_n", "split", "stages"},
   };
 }
 

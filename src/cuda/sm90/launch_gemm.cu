@@ -59,8 +59,8 @@ Status encode_maps(const Variant& variant, Params& params) {
   NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, params.x_box_rows, stage_cols,
                            params.x_map));
   if (!params.staged_output) return {};
-  return encode_tensor_map(problem.epilogue.out, {groups, problem.m, problem.n}, kWarpRows,
-                           variant.chunk_cols(), params.out_map);
+  return encode_tensor_map(problem.epilogue.out, {groups, problem.m, problem.n}, kSlab,
+                           variant.box_cols(), params.out_map);
 }
 
 }  // namespace
@@ -73,17 +73,16 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   Params params{};
   params.problem = problem;
   params.schedule =
-      make_schedule(problem, variant, tuning, std::min(knob("NG_CAP", 9999), cluster_capacity(variant, tuning, launch.target)));
+      make_schedule(problem, variant, tuning, cluster_capacity(variant, tuning, launch.target));
   params.layout = shared_layout(variant, tuning);
   params.x_box_rows = variant.streams()
                           ? static_cast<int>(std::min<int64_t>(variant.tokens, problem.m))
-                          : kSlab / tuning.cluster_n;
+                          : (knob("NG_SLABS", 0) || problem.grouping.present() ? kSlab : std::min(round_up(params.schedule.m, kSlab), variant.tokens / (params.schedule.halve_last_wave ? 2 : 1))) / tuning.cluster_n;
   if (options.dependent_launch) {
     params.early_stages = options.constant_weights ? tuning.stages : 0;
-    params.prefetch_stages = knob("NG_PREFETCH", 0) * 1024 / (tuning.rows * 128);
   }
   params.evict_weights = knob("NG_EVICT", 1) && expected_rows(problem) <= variant.tokens * tuning.cluster_m;
-  params.staged_output = !variant.streams() && problem.epilogue.out.dtype != NG_FLOAT32 &&
+  params.staged_output = !variant.streams() && tuning.split == 1 && problem.epilogue.out.dtype != NG_FLOAT32 && !problem.epilogue.addend.present() &&
                          stores_vectors(problem, 8);
   params.paired_output = stores_vectors(problem, 2);
   params.debug = knob("NG_DEBUG", 0);

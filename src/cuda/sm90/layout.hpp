@@ -21,9 +21,10 @@ constexpr uint32_t descriptor_address(uint32_t shared_address) {
 }
 constexpr uint64_t matrix_descriptor(uint32_t address) { return 0x4000004000000000 | address; }
 
-// Offset of an element in one chunk of the tile loop's 16-bit output.
-constexpr uint32_t chunk_offset(int chunk_cols, uint32_t row, uint32_t col) {
-  return chunk_cols == 64 ? swizzled_offset(row, 2 * col) : 2 * (row * chunk_cols + col);
+// Offset of an element in a buffer of the tile loop's 16-bit output. Boxes of 64 columns are swizzled.
+constexpr uint32_t buffer_offset(int box_cols, uint32_t row, uint32_t col) {
+  return box_cols == 64 ? swizzled_offset(col / 64 * kSlab + row, col % 64 * 2)
+                        : 2 * (row * box_cols + col);
 }
 
 // A thread's sums, as offsets in tokens and output columns from its first. In both fragments the
@@ -44,59 +45,65 @@ struct StreamFragment {
   static constexpr int col(int i) { return i % 2; }
 };
 
-// When K is split, partial sums travel in units of 16 weight rows by 8 tokens, four to a lane.
-inline constexpr int kUnitTokens = 8;
-inline constexpr int kUnitBytes = kWarpRows * kUnitTokens * 4;
-
-inline constexpr int kMaxStages = 32;
+constexpr int unit_bytes(const Variant& variant) { return variant.unit_sums() * 32 * 4; }
 
 // The run-time parameters of a launch.
 struct Tuning {
   int rows = 0;       // Weight rows of a tile.
   int stages = 0;     // Of the ring.
-  int split = 1;      // Stream: blocks of a cluster that share a tile's K.
+  int split = 1;      // Blocks of a cluster that share a tile's K, and then nothing else.
   int cluster_m = 1;  // Tile: blocks of a cluster that share weights.
   int cluster_n = 1;  // Tile: blocks of a cluster that share tokens.
-  int chunks = 0;     // Tile: output chunks that a warp may have in flight.
 
   constexpr int cluster() const { return split * cluster_m * cluster_n; }
 };
 
-// Shared memory starts with the barrier for partial sums and then each stage's header: its `full`
-// and `empty` barriers, its tokens' scales, and each part's weight scales.
-inline constexpr int kFirstHeader = 16;
-inline constexpr int kBarrierPairBytes = 16;
+// Shared memory starts with the barrier for partial sums. Pairs of a `full` and an `empty` barrier
+// follow, for the output buffers, the slots of scales and the stages, and then the scales.
+inline constexpr int kPairBytes = 16;
+inline constexpr int kOutputBarriers = kPairBytes;
+inline constexpr int kScaleBarriers = kOutputBarriers + 4 * kPairBytes;
+inline constexpr int kStageBarriers = kScaleBarriers + 3 * kPairBytes;
 
-constexpr int header_bytes(const Variant& variant) {
-  const int scales = variant.tokens + variant.recipe().parts * variant.w_scales_per_part();
-  return kBarrierPairBytes + (variant.stages_scales() ? 4 * scales : 0);
+constexpr int max_stages(const Variant& variant) { return variant.streams() ? 24 : 12; }
+constexpr int first_scale_slot(const Variant& variant) {
+  return kStageBarriers + max_stages(variant) * kPairBytes;
 }
 
-// The rest, as byte offsets. A stage of the ring is a tile of tokens followed by one of weights.
+// One stage's scales are those of the tokens, and then each part's for the weights.
+constexpr int stage_scale_bytes(const Variant& variant) {
+  return 4 * (variant.tokens + variant.recipe().parts * variant.w_scales_per_part());
+}
+
+// A stage of the ring is a tile of tokens followed by one of weights.
+constexpr int ring_offset(const Variant& variant) {
+  const int scales = variant.scale_slots() * variant.stages_per_slot() * stage_scale_bytes(variant);
+  return round_up(first_scale_slot(variant) + scales, 1024);
+}
+
+// The rest, in bytes.
 struct SharedLayout {
   int stages;
   int stage_bytes;
-  int ring;
-  int output;
+  int output;  // The offset of the output buffers, or of the partial sums that wait to be sent.
   int total;
 };
 
 constexpr SharedLayout shared_layout(const Variant& variant, const Tuning& tuning) {
-  SharedLayout layout{};
-  layout.stages = tuning.stages;
-  layout.stage_bytes = (variant.tokens + tuning.rows) * kStageRowBytes;
-  layout.ring = round_up(kFirstHeader + tuning.stages * header_bytes(variant), 1024);
-
+  const int ring = ring_offset(variant);
+  const int stage_bytes = (variant.tokens + tuning.rows) * kStageRowBytes;
   // wgmma always reads whole slabs. Under a tile of fewer rows it reads on into whatever follows,
   // which reaches only sums that are never stored, but must lie inside the allocation.
-  int ring_bytes = tuning.stages * layout.stage_bytes + (variant.rows - tuning.rows) * kStageRowBytes;
-  if (tuning.split > 1) {  // Partial sums land in the ring, once it is idle.
-    const int units = tuning.rows / kWarpRows * (variant.tokens / kUnitTokens);
-    ring_bytes = std::max(ring_bytes, round_up(units, tuning.split) * kUnitBytes);
+  const int end = ring + tuning.stages * stage_bytes + (variant.rows - tuning.rows) * kStageRowBytes;
+  if (tuning.split == 1) {
+    const int buffers = variant.streams() ? 0 : variant.slabs() * variant.buffer_bytes();
+    return {tuning.stages, stage_bytes, end, end + buffers};
   }
-  layout.output = layout.ring + ring_bytes;
-  layout.total = layout.output + variant.consumer_warps() * tuning.chunks * variant.chunk_bytes();
-  return layout;
+  // Partial sums take the ring's place once it is idle: those received, then those to send.
+  const int sum_bytes = tuning.rows * variant.tokens * 4;
+  const int received = ring + round_up(sum_bytes, tuning.split * unit_bytes(variant));
+  return {tuning.stages, stage_bytes, received,
+          std::max(end, received + (variant.sends_in_bulk() ? sum_bytes : 0))};
 }
 
 }  // namespace ng::sm90

@@ -17,9 +17,8 @@ struct Params {
   SharedLayout layout;
   int x_box_rows;
   int early_stages;     // Of weights, loaded before the earlier grid ends.
-  int prefetch_stages;  // Of weights, brought into L2 before it ends.
   bool evict_weights;   // They are read only once.
-  bool staged_output;   // Tile: 16-bit rows of whole 16-byte vectors, which TMA can store.
+  bool staged_output;   // Tile: 16-bit rows of whole 16-byte vectors, and no addend.
   bool paired_output;   // Neighbouring columns can be stored together.
   int debug;
   GemmProblem problem;

@@ -1,5 +1,6 @@
 #include "cuda/sm90/schedule.hpp"
 
+#include <cstdlib>
 #include "core/grouping.hpp"
 
 namespace ng::sm90 {
@@ -22,7 +23,7 @@ Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tunin
 Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                        int capacity) {
   const Tiling tiling = tiling_of(problem, variant, tuning);
-  const int64_t band_tokens =
+  const int64_t band_tokens = getenv("NG_BAND") ? atoi(getenv("NG_BAND")) :
       std::max(kMinBandTokens, kBandBytes / (tiling.k_blocks * kStageRowBytes));
   const int64_t bands = ceil_div(tiling.item_rows * tuning.cluster_m * variant.tokens, band_tokens);
   const auto band = static_cast<int>(ceil_div(tiling.item_rows, bands));
@@ -41,7 +42,8 @@ Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const
       tuning.split > 1 ? tiling.items() : std::min<int64_t>(tiling.items(), capacity)));
   schedule.cluster_size = Divisor(tuning.cluster());
   schedule.cluster_m = Divisor(tuning.cluster_m);
-  schedule.tile_warps = Divisor(tuning.rows / kWarpRows);
+  schedule.tile_warps = Divisor(
+      ceil_div(variant.streams() ? tuning.rows : std::min(schedule.m, variant.tokens), kWarpRows));
   schedule.tuning = tuning;
   return schedule;
 }

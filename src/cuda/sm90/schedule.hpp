@@ -24,7 +24,7 @@ struct Schedule {
   Divisor clusters;
   Divisor cluster_size;
   Divisor cluster_m;
-  Divisor tile_warps;  // Stream: the warps that have weight rows.
+  Divisor tile_warps;  // The consumer warps that have work in a full tile.
   Tuning tuning;
   TokenTileList list;  // Absent from a dense product.
 };
@@ -114,26 +114,21 @@ class TileWalk {
   int index_;
 };
 
-// How the units of a split tile are dealt to the blocks that add them up.
+// How the units of a split tile are dealt to the blocks that add them up. A unit is one of the
+// `pieces` into which a warp's sums are cut.
 struct UnitDeal {
   const Divisor& warps;
   const Divisor& split;
   int units;
 
-  constexpr UnitDeal(const Schedule& schedule, int tokens)
-      : warps(schedule.tile_warps),
-        split(schedule.cluster_size),
-        units(warps.value() * ceil_div(tokens, kUnitTokens)) {}
+  constexpr UnitDeal(const Schedule& schedule, int pieces)
+      : warps(schedule.tile_warps), split(schedule.cluster_size), units(warps.value() * pieces) {}
 
-  constexpr int unit(int warp, int token_group) const { return token_group * warps.value() + warp; }
+  constexpr int unit(int warp, int piece) const { return piece * warps.value() + warp; }
   constexpr int owner(int unit) const { return unit % split; }
-  constexpr int bytes_for(int rank) const {
-    return (units + split.value() - 1 - rank) / split * split.value() * kUnitBytes;
-  }
+  constexpr int owned_by(int rank) const { return (units + split.value() - 1 - rank) / split; }
   // Where `source` puts its partial sums in the owner's ring.
-  constexpr int offset(int unit, int source) const {
-    return (unit - owner(unit) + source) * kUnitBytes;
-  }
+  constexpr int slot(int unit, int source) const { return unit - owner(unit) + source; }
 };
 
 // What a tuning makes of a problem.

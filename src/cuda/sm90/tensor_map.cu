@@ -36,7 +36,7 @@ Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_r
   const CUresult result = encoder(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
                    3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                    box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                   getenv("NG_PROMO") ? CUtensorMapL2promotion(atoi(getenv("NG_PROMO"))) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                   getenv("NG_PROMO") ? CUtensorMapL2promotion(atoi(getenv("NG_PROMO"))) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return runtime_error("CUDA failed to encode a tensor map: driver error %d", result);
 }

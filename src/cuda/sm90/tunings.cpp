@@ -19,7 +19,7 @@ int shared_budget(const DeviceInfo& device, int blocks) {
 // Gives the tuning the deepest ring that fits, but none deeper than a block's whole work.
 bool fit_ring(const Variant& variant, int budget, int64_t work, Tuning& tuning) {
   const int stage_bytes = (variant.tokens + tuning.rows) * kStageRowBytes;
-  const int useful = static_cast<int>(std::clamp<int64_t>(work, kMinStages, kMaxStages));
+  const int useful = static_cast<int>(std::clamp<int64_t>(work, kMinStages, max_stages(variant)));
   for (tuning.stages = std::min(useful, budget / stage_bytes); tuning.stages >= kMinStages;
        --tuning.stages) {
     if (shared_layout(variant, tuning).total <= budget) return true;
@@ -51,12 +51,9 @@ void add_tile_tunings(const GemmProblem& problem, const Variant& variant, const 
   }
   // Neighbouring tiles of a list need not share their weights.
   if (tuning.cluster_m > 1 && problem.grouping.present()) return;
-  // Room for a whole tile of output frees the consumers soonest. One chunk may buy another stage.
-  int last_stages = 0;
-  for (const int chunks : {variant.chunks_per_warp(), 1}) {
-    tuning.chunks = chunks;
-    if (!fit_ring(variant, shared_budget(*target.device, 1), kMaxStages, tuning)) continue;
-    if (std::exchange(last_stages, tuning.stages) != tuning.stages) tunings.push_back(tuning);
+  if (!fit_ring(variant, shared_budget(*target.device, 1), max_stages(variant), tuning)) return;
+  if (tuning.split == 1 || tiling.items() <= cluster_capacity(variant, tuning, target)) {
+    tunings.push_back(tuning);
   }
 }
 
@@ -77,11 +74,12 @@ int cluster_capacity(const Variant& variant, const Tuning& tuning, const Target&
 std::vector<Tuning> tunings_for(const GemmProblem& problem, const Variant& variant,
                                 const Target& target) {
   std::vector<Tuning> tunings;
+  // Unsplit, both loops add the same terms in the same order, whatever the tile.
+  const int64_t k_blocks = tiling_of(problem, variant, {.rows = variant.rows}).k_blocks;
+  const int64_t max_split = target.options.batch_invariant || !variant.can_split()
+                                ? 1
+                                : std::min<int64_t>(NG_MAX_CLUSTER, k_blocks);
   if (variant.streams()) {
-    // Unsplit, both loops add the same terms in the same order, whatever the tile.
-    const int64_t k_blocks = tiling_of(problem, variant, {.rows = variant.rows}).k_blocks;
-    const int64_t max_split =
-        target.options.batch_invariant ? 1 : std::min<int64_t>(NG_MAX_CLUSTER, k_blocks);
     for (int rows = variant.rows; rows > variant.rows - kSlab; rows -= kWarpRows) {
       for (int split = 1; split <= max_split; ++split) {
         add_stream_tunings(problem, variant, target, {.rows = rows, .split = split}, tunings);
@@ -92,6 +90,9 @@ std::vector<Tuning> tunings_for(const GemmProblem& problem, const Variant& varia
     for (const auto& [m, n] : kClusters) {
       add_tile_tunings(problem, variant, target,
                        {.rows = variant.rows, .cluster_m = m, .cluster_n = n}, tunings);
+    }
+    for (int split = 2; split <= max_split; ++split) {
+      add_tile_tunings(problem, variant, target, {.rows = variant.rows, .split = split}, tunings);
     }
   }
   return tunings;

@@ -25,13 +25,17 @@ struct Recipe {
   bool fast_accumulation = false;
 };
 
-enum RecipeId : uint8_t { kBlock, kRows, kBlockShard, kRowsShard };
+enum RecipeId : uint8_t { kBlock, kRows, kBlockShard, kRowsShard, kChannel, kChannelFast, kBf16, kFp16 };
 
 inline constexpr std::array kRecipes{
     Recipe{"block", "E4M3, weight scales per 128x128", NG_FLOAT8_E4M3, Scaling::kBlock},
     Recipe{"rows", "E4M3, weight scales per 1x128", NG_FLOAT8_E4M3, Scaling::kBlock, true},
     Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, false, 2},
     Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, true, 2},
+    Recipe{"channel", "E4M3, scales per row of x and of w", NG_FLOAT8_E4M3, Scaling::kRowColumn, true},
+    Recipe{"channelfast", "E4M3, scales per row of x and of w, fast accumulation", NG_FLOAT8_E4M3, Scaling::kRowColumn, true, 1, true},
+    Recipe{"bf16", "BF16", NG_BFLOAT16, Scaling::kNone},
+    Recipe{"fp16", "FP16", NG_FLOAT16, Scaling::kNone},
 };
 
 enum class Loop : uint8_t { kStream, kTile };
@@ -45,16 +49,17 @@ struct Variant {
 
   constexpr Recipe recipe() const { return kRecipes[recipe_id]; }
   constexpr bool streams() const { return loop == Loop::kStream; }
-  constexpr bool stages_scales() const { return recipe().scaling == Scaling::kBlock; }
+  constexpr bool scales_stages() const { return recipe().scaling == Scaling::kBlock; }
+  constexpr bool scales_tiles() const { return recipe().scaling == Scaling::kRowColumn; }
   constexpr int consumer_warps() const { return 4 * consumers; }
-  // setmaxnreg needs the tile loop's loaders to fill a warpgroup.
+  // The tile loop has one more warp, which stores its output.
   constexpr int threads() const { return 32 * (consumer_warps() + (streams() ? kLoaderWarps : 4)); }
   // As far as registers go.
   constexpr int blocks_per_sm() const { return streams() && tokens * consumers <= 64 ? 2 : 1; }
   // Whether a consumer has the registers to promote one sum while it computes the next.
   constexpr bool overlaps_promotion() const { return streams() && tokens * consumers <= 128; }
 
-  // A stage holds one weight scale for each run of this many rows. Tiles and shards start at
+  // A stage has one weight scale for each run of this many rows. Tiles and shards start at
   // multiples of it, so a run never straddles two scale blocks.
   constexpr int w_scale_step() const {
     if (recipe().w_scale_per_row) return 1;
@@ -62,12 +67,24 @@ struct Variant {
   }
   constexpr int w_scales_per_part() const { return round_up(rows / w_scale_step(), 4); }
 
-  // The tile loop stores its output in chunks of 16 tokens by this many columns.
-  constexpr int chunk_cols() const { return rows % 64 == 0 ? 64 : rows; }
-  constexpr int chunk_bytes() const { return kWarpRows * chunk_cols() * 2; }
+  // Scales have a ring of their own, whose slots each serve several stages.
+  constexpr int scale_slots() const { return !scales_stages() ? int{scales_tiles()} : streams() ? 3 : 2; }
+  constexpr int stages_per_slot() const {
+    return scales_tiles() ? 1 : recipe().w_scale_per_row ? 4 : 8;
+  }
+
+  // The tile loop has a buffer for each slab's output, this many columns wide. It is cut into boxes.
+  constexpr int buffer_cols() const { return rows > 192 ? rows / 2 : rows; }
+  constexpr int buffer_bytes() const { return kSlab * buffer_cols() * 2; }
+  constexpr int box_cols() const { return buffer_cols() % 64 == 0 ? 64 : buffer_cols(); }
+  constexpr int slabs() const { return tokens / kSlab; }
   constexpr int slabs_per_consumer() const { return tokens / kSlab / consumers; }
   constexpr bool halves_last_wave() const { return !streams() && slabs_per_consumer() == 2; }
-  constexpr int chunks_per_warp() const { return slabs_per_consumer() * rows / chunk_cols(); }
+  constexpr bool can_split() const { return streams() || tokens * rows <= 128 * 128; }
+  // When K is split, partial sums travel in units of this many registers of each lane of a warp.
+  constexpr int unit_sums() const { return streams() && tokens <= 16 ? 4 : 8; }
+  // Small units go straight from registers. For many, that costs a cycle for each 16 bytes.
+  constexpr bool sends_in_bulk() const { return unit_sums() > 4; }
 };
 
 constexpr Variant stream(RecipeId recipe, int tokens, int rows) {
@@ -75,23 +92,30 @@ constexpr Variant stream(RecipeId recipe, int tokens, int rows) {
 }
 
 constexpr Variant tile(RecipeId recipe, int tokens, int rows) {
-  return {Loop::kTile, recipe, tokens, rows, tokens == 192 ? 3 : 2};
+  return {Loop::kTile, recipe, tokens, rows, tokens == 256 ? 2 : tokens / kSlab};
 }
 
 // clang-format off
 inline constexpr std::array kVariants{
     stream(kBlock, 8, 64), stream(kBlock, 16, 64), stream(kBlock, 32, 64), stream(kBlock, 64, 64),
-    stream(kBlock, 128, 64),
-    stream(kBlock, 8, 128), stream(kBlock, 16, 128), stream(kBlock, 32, 128),
-    stream(kBlock, 64, 128), stream(kBlock, 96, 128), stream(kBlock, 128, 128),
-    tile(kBlock, 128, 32), tile(kBlock, 128, 64), tile(kBlock, 128, 96), tile(kBlock, 128, 112),
+    stream(kBlock, 8, 128), stream(kBlock, 16, 128), stream(kBlock, 32, 128), stream(kBlock, 64, 128),
+    tile(kBlock, 64, 64), tile(kBlock, 128, 64), tile(kBlock, 128, 96), tile(kBlock, 128, 112),
     tile(kBlock, 128, 128), tile(kBlock, 128, 144), tile(kBlock, 128, 160), tile(kBlock, 128, 176),
-    tile(kBlock, 128, 192), tile(kBlock, 192, 128),
-    tile(kBlock, 256, 96), tile(kBlock, 256, 112), tile(kBlock, 256, 128),
+    tile(kBlock, 128, 192), tile(kBlock, 192, 128), tile(kBlock, 256, 112), tile(kBlock, 256, 128),
 
     stream(kRows, 16, 64), stream(kRows, 64, 64), tile(kRows, 128, 128),
     stream(kBlockShard, 16, 64), stream(kBlockShard, 64, 64), tile(kBlockShard, 128, 128),
     stream(kRowsShard, 16, 64), tile(kRowsShard, 128, 128),
+
+    stream(kChannel, 16, 64), stream(kChannel, 32, 64), stream(kChannel, 64, 64),
+    stream(kChannel, 16, 128), stream(kChannel, 64, 128),
+    tile(kChannel, 128, 64), tile(kChannel, 128, 128), tile(kChannel, 128, 144),
+    tile(kChannel, 128, 192), tile(kChannel, 256, 112), tile(kChannel, 256, 128),
+    tile(kChannelFast, 128, 144), tile(kChannelFast, 128, 192), tile(kChannelFast, 128, 224),
+    tile(kChannelFast, 128, 256),
+
+    stream(kBf16, 16, 64), stream(kBf16, 64, 64), stream(kBf16, 16, 128), tile(kBf16, 128, 128),
+    stream(kFp16, 16, 64), stream(kFp16, 64, 64), tile(kFp16, 128, 128),
 };
 // clang-format on
 

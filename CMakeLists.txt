@@ -46,6 +46,10 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
      src/core/*.cpp src/cpu/*.cpp src/cuda/*.cpp src/registry/*.cpp src/ops/*.cpp src/api/*.cpp)
 add_library(narrowgemm_objects OBJECT ${host_sources})
 target_link_libraries(narrowgemm_objects PUBLIC narrowgemm_flags Threads::Threads)
+# Without masks, GCC vectorises the narrowing conversions only if it may compute both sides of a
+# choice. No value changes.
+file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 include(cmake/cuda.cmake)
 set_source_files_properties(src/core/build.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -8,11 +8,12 @@ import typer
 from narrowgemm.cli._bench import bench
 from narrowgemm.cli._demo import demo
 from narrowgemm.cli._inspect import explain, info
+from narrowgemm.cli._selftest import selftest
 
 __all__ = ["main"]
 
 _app = typer.Typer(help="Low-precision matrix products for LLM inference.", add_completion=False)
-for _command in (demo, info, explain, bench):
+for _command in (demo, info, selftest, explain, bench):
     _app.command()(_command)
 
 

@@ -13,15 +13,21 @@ from narrowgemm.cli._output import show
 _MAX_SIZE = 2**31 - 1
 
 
-def info() -> None:
-    """Show this build, the devices present and the kernels."""
+def describe_build() -> str:
+    """Return the version and what it was built for."""
     architectures = " ".join(ng.cuda_architectures())
     build = f"CUDA architectures {architectures}" if architectures else "the CPU only"
-    typer.echo(f"narrowgemm {ng.__version__}, built for {build}; torch {torch.__version__}")
+    return f"narrowgemm {ng.__version__}, built for {build}; torch {torch.__version__}"
 
+
+def info() -> None:
+    """Show this build, the devices present and the kernels."""
+    typer.echo(describe_build())
+
+    architectures = ng.cuda_architectures()
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     devices = {name: ng.device_info(name) for name in names if architectures or name == "cpu"}
-    rows = [[name, device.name, _resources(device)] for name, device in devices.items()]
+    rows = [[name, device.name, describe_resources(device)] for name, device in devices.items()]
     show(Table("Devices", ["device", "name", "resources"], rows))
 
     rows = []
@@ -36,7 +42,8 @@ def info() -> None:
     show(Table("Kernels", ["kernel", "operations", "priority", "runs on"], rows))
 
 
-def _resources(device: ng.DeviceInfo) -> str:
+def describe_resources(device: ng.DeviceInfo) -> str:
+    """Return what a device computes with."""
     if not device.capability:
         return f"{torch.get_num_threads()} threads"
     return (

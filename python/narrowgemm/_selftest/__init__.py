@@ -1,0 +1,97 @@
+"""Runs every kernel that a device supports against a reference written in torch."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+import narrowgemm as ng
+from narrowgemm._selftest import _lora, _products, _quantizers
+from narrowgemm._selftest._case import Case
+from narrowgemm.bench._harness import spoil, summarise
+
+
+@dataclass
+class Outcome:
+    """What became of one kernel in one of its operations."""
+
+    operation: str
+    kernel: str
+    labels: list[str] = field(default_factory=list)
+    """One for each run."""
+    faults: list[str] = field(default_factory=list)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    """Return every case, with its operands on `device`."""
+    for module in (_products, _quantizers, _lora):
+        yield from module.cases(device)
+
+
+def supported(device: torch.device | str) -> list[ng.KernelInfo]:
+    """Return the kernels that are meant for a device or a model of card."""
+    capability = ng.device_info(device).capability
+    return [k for k in ng.kernels() if k.min_capability <= capability <= k.max_capability]
+
+
+def labels_of(case: Case, kernel: str, device: torch.device | str) -> list[str]:
+    """Return the configurations to try, which are none if the kernel refuses the case."""
+    try:
+        labels = [each.label for each in ng.explain(case.run, kernel, device=device).candidates]
+    except RuntimeError as error:
+        if "which cannot run this call" in str(error):
+            return []
+        raise
+    if str(device) == "cpu":
+        return labels
+    # A GPU kernel has dozens, which share their code.
+    return list(dict.fromkeys(labels[at] for at in (0, len(labels) // 2, -1)))
+
+
+def _attempt(case: Case, label: str | None, outcome: Outcome) -> None:
+    try:
+        outputs = case.run(label)
+        fault = case.check([output.cpu() for output in outputs])
+        # The next run's outputs may be given the same memory.
+        spoil(outputs)
+    except RuntimeError as error:
+        fault = summarise(error)
+    outcome.labels.append(label or outcome.kernel)
+    if fault is not None:
+        outcome.faults.append(f"{outcome.labels[-1]}, {case.name}: {fault}")
+
+
+@contextlib.contextmanager
+def _unrestricted() -> Iterator[None]:
+    """Lift the settings that rule kernels out."""
+    lifted = ng.configure(num_sms=0, batch_invariant=False, allow_fast_accumulation=True, kernel="")
+    with lifted, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ng.PerformanceWarning)
+        yield
+
+
+def run(device: torch.device) -> list[Outcome]:
+    """Return an outcome for each operation of each kernel. To have met no case is a fault."""
+    outcomes = [
+        Outcome(operation, kernel.name)
+        for kernel in supported(device)
+        for operation in kernel.operations
+        if kernel.built
+    ]
+    with _unrestricted():
+        # All operands exist before the first run, since a GPU that has faulted can make no more.
+        for case in list(cases(device)):
+            if not case.forceable:
+                outcomes.append(Outcome(case.operation, "the planner's choice"))
+                _attempt(case, None, outcomes[-1])
+                continue
+            for outcome in outcomes:
+                if outcome.operation == case.operation:
+                    for label in labels_of(case, outcome.kernel, device):
+                        _attempt(case, label, outcome)
+    for outcome in outcomes:
+        if not outcome.labels:
+            outcome.faults.append(f"{outcome.kernel}: no case of the self-test reaches it")
+    return outcomes

@@ -5,6 +5,7 @@ from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
 from narrowgemm._explain import Candidate, Explanation, explain
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._log import PerformanceWarning
+from narrowgemm._lora import LoraPlan, LoraPool
 from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm, quantize_nvfp4
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
@@ -17,6 +18,8 @@ __all__ = [
     "DeviceInfo",
     "Explanation",
     "KernelInfo",
+    "LoraPlan",
+    "LoraPool",
     "PerformanceWarning",
     "Settings",
     "configure",

@@ -8,6 +8,7 @@ from narrowgemm.bench._harness import summarise
 
 DEEP_GEMM = "deep_gemm"
 ANGELSLIM = "angelslim.compressor.diffusion.kernels.python.quantizers.fp8_per_block"
+SGLANG = "sglang.kernels.ops.lora.dense"
 TRITON = "triton"
 TRTLLM = "trtllm_dsv3"
 
@@ -32,7 +33,7 @@ def load(name: str) -> ModuleType | None:
 def versions() -> dict[str, str]:
     """Return each peer's version, or why it is absent."""
     found = {}
-    for name in (DEEP_GEMM, ANGELSLIM, TRTLLM, TRITON):
+    for name in (DEEP_GEMM, ANGELSLIM, SGLANG, TRTLLM, TRITON):
         package = name.partition(".")[0]
         if load(name):
             found[package] = getattr(load(package), "__version__", "unknown")

@@ -26,7 +26,7 @@ class Batch:
 
     def rows(self) -> Sequence[Tensor]:
         """Return each adapter's tokens."""
-        return self._sorted.long().split(self._counts)
+        return torch.split(self._sorted.long(), self._counts)
 
     def by_adapter(self) -> LoRABatchInfo:
         """The `triton` back end's form."""

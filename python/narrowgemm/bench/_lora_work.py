@@ -73,7 +73,7 @@ class Work(ABC):
     def _pool(self, rows: int, columns: int, summed: int) -> Sequence[Tensor]:
         """Return the copies of weights whose sums over `summed` terms are near 1."""
         weights = self._gaussian(self.batch.adapters, rows, columns) / math.sqrt(summed)
-        return weights.repeat(self.rotation.copies, 1, 1).split(self.batch.adapters)
+        return torch.split(weights.repeat(self.rotation.copies, 1, 1), self.batch.adapters)
 
     def _product(self, equation: str, x: Tensor, weights: Tensor) -> Tensor:
         """Apply each adapter's weights to its own tokens, in FP32."""

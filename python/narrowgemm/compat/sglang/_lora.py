@@ -1,5 +1,6 @@
 """SGLang's twelve LoRA kernels. Hints that only size its grids are accepted and not needed."""
 
+import torch
 from torch import Tensor
 
 from narrowgemm._lora import run_expand, run_lookup, run_shrink
@@ -63,7 +64,7 @@ def _rows_by_head(weights: Tensor, heads: int, each: int, first: int, count: int
             f"B_buf has {weights.shape[1]} rows, {each} to a head; it should have {heads} heads, "
             f"each with rows {first} to {first + count - 1}"
         )
-    return weights[:, : heads * each].unflatten(1, (heads, each)).narrow(2, first, count)
+    return torch.unflatten(weights[:, : heads * each], 1, (heads, each)).narrow(2, first, count)
 
 
 def sgemm_lora_a_fwd(

@@ -17,7 +17,7 @@ CPU_WORK = {"cpu_reference": 10**7, "cpu_threaded": 4 * 10**8}
 def _suits(family, case):
     if family in CPU_WORK:
         return case.m * case.n * case.k <= CPU_WORK[family]
-    return family == "portable" or {case.x_layout, case.w_layout} <= {"packed", "padded"}
+    return family == "portable_mma" or {case.x_layout, case.w_layout} <= {"packed", "padded"}
 
 
 def _limit_sms(case, device):
@@ -42,7 +42,7 @@ def check_every_configuration(family, case):
     sum_error = problem.sum_error(family.name)
     if case.values == "integers":
         judge = Exactly(problem.reference.value.to(case.out_dtype))
-    elif case.values == "positive" and family.name.startswith("sm90"):
+    elif case.values == "positive" and family.name.startswith(("sm90", "portable_sm89")):
         judge = WithinBound(problem.reference, SAME_SIGN_ALLOWANCE * sum_error)
     else:
         # A norm over few elements is too noisy for the rule, and one over NaN has no meaning.

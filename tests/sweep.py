@@ -22,7 +22,9 @@ from operands import Guarded, bits
 FAMILY_MARKS = {
     "cpu_reference": [],
     "cpu_threaded": [],
-    "portable": [pytest.mark.gpu],
+    "portable_mma": [pytest.mark.gpu],
+    "portable_sm80": [pytest.mark.gpu],
+    "portable_sm89": [pytest.mark.gpu],
     "sm90_stream": [pytest.mark.hopper],
     "sm90_tile": [pytest.mark.hopper],
 }
@@ -48,7 +50,7 @@ def kernel_of(label):
 
 
 def sum_error_of(label):
-    return FP8_TENSOR_CORES if label.startswith("sm90") else FP32_SUMS
+    return FP8_TENSOR_CORES if label.startswith(("sm90", "portable_sm89")) else FP32_SUMS
 
 
 def best_and_worst(labels):
@@ -192,13 +194,13 @@ class Family:
         return [each.label for each in candidates if each.kernel.startswith(self.name)]
 
     def labels(self, problem):
-        """The same, but it skips the test where there are none. Only tuned kernels may refuse."""
+        """The same, but it skips the test where there are none. Fallbacks may not refuse."""
         labels = self.offered(problem)
         if not labels:
             refused = problem.explain().refused
             reasons = {why for name, why in refused.items() if name.startswith(self.name)}
             assert reasons, f"no {self.name} kernel is registered"
-            assert self.name.startswith("sm90"), f"{self.name} refuses: {reasons}"
+            assert self.name.startswith(("sm90", "portable_sm")), f"{self.name} refuses: {reasons}"
             pytest.skip(f"{self.name} refuses: {'; '.join(sorted(reasons))}")
         return labels
 

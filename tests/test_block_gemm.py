@@ -69,7 +69,7 @@ def test_more_than_2_to_the_31_elements(m_copies, n_copies, k):
     out = torch.empty(m_copies * period, n_copies * period, dtype=BF16, device="cuda")
     assert max(tensor.numel() for tensor in (*operands, out)) > 2**31
     expected = small.reference.value.to(out.dtype)[:, None]
-    for kernel in (None, "portable_mma"):
+    for kernel in (None, "portable_sm80", "portable_mma"):
         ng.fp8_block_gemm(*operands, out=out.fill_(torch.nan), kernel=kernel)
         right = bool((out.view(m_copies, period, n_copies, period) == expected).all())
         assert right, kernel or "the planner's choice"

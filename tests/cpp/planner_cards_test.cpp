@@ -121,7 +121,7 @@ TEST(Cards, EachModelGetsTheKernelsOfItsGeneration) {
     EXPECT_TRUE(contains(label_on(model, args), "sm90_")) << model;
   }
   for (const char* model : {"a100", "l40s", "rtx4090", "rtx5090", "b200"}) {
-    EXPECT_EQ(label_on(model, args), "portable_mma") << model;
+    EXPECT_TRUE(label_on(model, args).starts_with("portable_sm")) << model;
   }
 }
 

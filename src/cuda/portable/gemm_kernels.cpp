@@ -3,6 +3,7 @@
 #include "core/grouping.hpp"
 #include "cuda/portable/mma_gemm.hpp"
 #include "cuda/portable/mma_layout.hpp"
+#include "cuda/portable/pipelined_gemm.hpp"
 
 namespace ng::portable {
 namespace {
@@ -30,8 +31,49 @@ Kernel<GemmProblem> any_layout_kernel() {
   return kernel;
 }
 
+// The tensor cores of these GPUs take FP8 through other instructions only, so their compiler turns
+// the FP8 mma.sync into conversions and FP16 products. So does Hopper's, where the form is tested.
+const char* emulates_fp8(const DeviceInfo& device) {
+  return device.capability >= 100 && device.capability < 120
+             ? "this GPU only emulates the FP8 mma.sync, so the kernel runs only when forced"
+             : nullptr;
+}
+
+Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures) {
+  const bool fp8 = form == Form::kSm89;
+  Kernel<GemmProblem> kernel;
+  // Each kernel has its own bits and its own priority, so no change of M moves a call to another.
+  kernel.info = {.name = fp8 ? "portable_sm89" : "portable_sm80",
+                 .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryOperation,
+                 .formats = fp8 ? "e4m3, with any scales" : kEveryFormat,
+                 .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
+                 .tags = "portable cp.async mma.sync",
+                 .min_capability = fp8 ? 89 : 80,
+                 .max_capability = kAnyLaterCapability,
+                 .priority = kPortablePriority + (fp8 ? 2 : 1),
+                 .parameters = {"tokens", "rows", "split", "stages"},
+                 .withheld = fp8 ? emulates_fp8 : nullptr};
+  kernel.configure = [=, needed = kernel.info.min_capability](const GemmProblem& problem,
+                                                              const Target& target,
+                                                              std::vector<Config>& configs) {
+    // A GPU for which the build has nothing is one that is only described.
+    const int code = serving_architecture(architectures, target.device->capability);
+    if (code != 0 && code < needed) return "this build's code for this GPU lacks the FP8 mma.sync";
+    return configure_pipelined(problem, form, target, configs);
+  };
+#ifdef NG_WITH_CUDA
+  kernel.launch = [form](const GemmProblem& problem, const Config& config, const Launch& launch) {
+    return launch_pipelined_gemm(problem, tuning_of(problem, form, config), launch);
+  };
+#endif
+  return kernel;
+}
+
 }  // namespace
 
-std::vector<Kernel<GemmProblem>> gemm_kernels() { return {any_layout_kernel()}; }
+std::vector<Kernel<GemmProblem>> gemm_kernels(const std::string& architectures) {
+  return {pipelined_kernel(Form::kSm89, architectures),
+          pipelined_kernel(Form::kSm80, architectures), any_layout_kernel()};
+}
 
 }  // namespace ng::portable

@@ -1,13 +1,17 @@
 // The GEMM kernels that run on every GPU from SM80 on.
 #pragma once
 
+#include <string>
 #include <vector>
 
+#include "core/build.hpp"
 #include "core/gemm_problem.hpp"
 #include "core/kernel.hpp"
 
 namespace ng::portable {
 
-std::vector<Kernel<GemmProblem>> gemm_kernels();
+// `architectures` are those of the build, which decide what instructions a GPU's code has.
+std::vector<Kernel<GemmProblem>> gemm_kernels(
+    const std::string& architectures = built_architectures());
 
 }  // namespace ng::portable

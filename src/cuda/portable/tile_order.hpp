@@ -39,9 +39,10 @@ class TileOrder {
   NG_HOST_DEVICE int64_t count() const { return token_tiles_ * ceil_div(problem_.n, kRows); }
 
   NG_HOST_DEVICE OutputTile operator[](int64_t index) const {
-    const int64_t band_size = kBand * ceil_div(problem_.n, kRows);
-    const int band = index < band_size ? 0 : static_cast<int>(index / band_size);
-    const auto within = static_cast<uint32_t>(index - band * band_size);
+    // An output with 2^36 tiles fits in no memory, so the divisions need only 32 bits.
+    const auto columns = static_cast<uint32_t>(ceil_div(problem_.n, kRows));
+    const auto band = static_cast<int>(static_cast<uint32_t>(index / kBand) / columns);
+    const auto within = static_cast<uint32_t>(index - int64_t{band} * kBand * columns);
     const int height = piece_length(token_tiles_, int64_t{band} * kBand, kBand);
     const TokenTile tokens = token_tile(band * kBand + static_cast<int>(within % height));
     const int64_t col = int64_t{within / height} * kRows;

@@ -1,0 +1,60 @@
+// What the pipelined GEMM can run, in which configurations, and how long each should take.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/gemm_problem.hpp"
+#include "core/kernel.hpp"
+#include "cuda/portable/pipelined_layout.hpp"
+
+namespace ng::portable {
+
+// The instructions that a kernel may use. They differ for FP8 operands alone.
+enum class Form : uint8_t { kSm80, kSm89 };
+
+struct Tuning {
+  int variant = 0;  // For `variant_at`.
+  int split = 1;    // The blocks that share a tile's K. None of them is idle.
+  int stages = 2;
+};
+
+// A configuration's values are the tile's tokens and rows, the split and the stages.
+Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config);
+
+const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
+                                std::vector<Config>& configs);
+
+// The K of each part of a split but the last.
+int part_depth(const GemmProblem& problem, const Tuning& tuning);
+
+int resident_blocks(const Tuning& tuning, const DeviceInfo& device);
+
+constexpr int element_bits(const Matrix& operand) {
+  return operand.dtype == NG_UINT8 ? 4 : 8 * element_bytes(operand.dtype);
+}
+
+constexpr bool widens_x_first(const GemmProblem& problem, const Variant& variant) {
+  return element_bits(problem.x) < variant.x_bits();
+}
+
+// The matrices in x: one for each group, unless the groups share out its rows.
+constexpr int64_t x_matrices(const GemmProblem& problem) {
+  const GroupLayout layout = problem.grouping.layout;
+  return layout == GroupLayout::kBatch || layout == GroupLayout::kMasked ? problem.grouping.groups
+                                                                         : 1;
+}
+
+constexpr int64_t wide_x_pitch(const GemmProblem& problem) { return round_up(problem.k, 16); }
+constexpr int64_t part_pitch(const GemmProblem& problem) { return round_up(problem.n, 4); }
+
+// Byte offsets. The list of token tiles comes first.
+struct ScratchLayout {
+  size_t wide_x = 0;  // FP16 [matrix][m][wide_x_pitch].
+  size_t parts = 0;   // FP32 [split][m][part_pitch].
+  size_t total = 0;
+};
+
+ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning);
+
+}  // namespace ng::portable

@@ -19,7 +19,7 @@ from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times
 _NAME = "nvfp4"
 _QUANTIZE = "nvfp4 quantize"
 _TOKENS = (1, 16, 64, 256, 4096)
-_W4A4, _W4A16, _BF16 = "W4A4", "W4A16", "torch BF16"
+W4A4, W4A16, BF16 = "W4A4", "W4A16", "torch BF16"
 _GLOBAL_SCALE = 512.0  # Gaussian values reach 2688 / 512 at about five deviations.
 _VARIANTS = 12  # For each problem, unless --limit says otherwise.
 _CHECKED_ROWS = 256
@@ -37,7 +37,7 @@ def _encode(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return codes, scale, _checker.decode_nvfp4(codes, linear).div_(_GLOBAL_SCALE)
 
 
-class _Weights:
+class Weights:
     """Copies of one weight matrix, in NVFP4 and in BF16, which holds the same values exactly."""
 
     def __init__(self, harness: Harness, n: int, k: int) -> None:
@@ -47,44 +47,48 @@ class _Weights:
 
     @functools.cached_property
     def wide(self) -> list[Tensor]:
+        """The copies in BF16."""
         return [self.decoded.bfloat16() for _ in self.codes]
 
 
-class _Product(Product):
+class Operands(Product):
     """Both modes multiply the same values, so they have one reference and one peer."""
 
-    def __init__(self, harness: Harness, m: int, weights: _Weights) -> None:
+    def __init__(self, harness: Harness, m: int, weights: Weights) -> None:
         codes, scale, decoded = _encode(_gaussian(m, weights.decoded.shape[1], harness.device))
         super().__init__(harness, decoded, weights.decoded, len(weights.codes), _checker.FP32_SUMS)
         self.weights, self.wide = weights, decoded.bfloat16()
         alphas = torch.tensor([_GLOBAL_SCALE**-2, 1 / _GLOBAL_SCALE], device=harness.device)
         self.inputs: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {
-            _W4A4: (codes, scale, alphas[0]),
-            _W4A16: (self.wide, None, alphas[1]),
+            W4A4: (codes, scale, alphas[0]),
+            W4A16: (self.wide, None, alphas[1]),
         }
-        self.mode = _W4A4
+        self.mode = W4A4
 
     def run(self, i: int, kernel: str | None = None) -> Tensor:
+        """Make our call on copy `i` of the weights."""
         x, x_scale, alpha = self.inputs[self.mode]
         w, w_scale = self.weights.codes[i], self.weights.scales[i]
         return ng.nvfp4_gemm(x, x_scale, w, w_scale, alpha=alpha, out=self.out, kernel=kernel)
 
-    def in_mode(self, mode: str) -> "_Product":
+    def in_mode(self, mode: str) -> "Operands":
+        """Return the same product as W4A4 or as W4A16."""
         twin = copy.copy(self)
         twin.mode, twin.problem = mode, {"mode": mode, **self.problem}
         return twin
 
     def peer(self) -> Contender:
+        """Return torch's product of the same values in BF16."""
         x, w, out = self.wide, self.weights.wide, self.out
         # cuBLAS may round the parts of a split sum to BF16.
         check = functools.partial(self.check, sum_error=2.0**-9)
-        return Contender(_BF16, lambda i: (torch.mm(x, w[i].T, out=out),), check)
+        return Contender(BF16, lambda i: (torch.mm(x, w[i].T, out=out),), check)
 
 
 def _product_cases(harness: Harness, options: Options) -> Iterator[Case]:
     problems = options.problems(harness, _TOKENS, _dense.SHAPES)
-    for product in each_product(harness, problems, _Weights, _Product):
-        modes = {mode: product.in_mode(mode) for mode in (_W4A4, _W4A16)}
+    for product in each_product(harness, problems, Weights, Operands):
+        modes = {mode: product.in_mode(mode) for mode in (W4A4, W4A16)}
         if not options.variants:
             contenders = [*(each.ours(mode) for mode, each in modes.items()), product.peer()]
             yield Case(_NAME, product.problem, harness.race(contenders, product.rotation))
@@ -136,8 +140,8 @@ def _tables(all_cases: Sequence[Case]) -> list[Table]:
     cases, quantized = of_suite(all_cases, _NAME), of_suite(all_cases, _QUANTIZE)
     return [
         times_table("NVFP4 quantiser, in µs", quantized, [OURS, _quantize.COPY], [_quantize.COPY]),
-        times_table("NVFP4, M x N x K, in µs", cases, [_W4A4, _W4A16, _BF16], []),
-        summary_table("NVFP4: BF16 / ours", cases, [(_BF16, _W4A4), (_BF16, _W4A16)]),
+        times_table("NVFP4, M x N x K, in µs", cases, [W4A4, W4A16, BF16], []),
+        summary_table("NVFP4: BF16 / ours", cases, [(BF16, W4A4), (BF16, W4A16)]),
     ]
 
 

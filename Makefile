@@ -66,8 +66,11 @@ format: .venv/.linters
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+WHEEL_ARCHITECTURES ?= 80 89 90a 100 120 120a 121a
 wheel: .venv/.installed
-	$(PIP) wheel --no-build-isolation --no-deps -w dist .
+	$(PIP) wheel --no-build-isolation --no-deps -w dist . \
+		-C cmake.define.NG_CUDA_ARCHITECTURES="$(WHEEL_ARCHITECTURES)" \
+		-C cmake.define.CMAKE_CUDA_FLAGS=-Xfatbin=-compress-all
 
 clean:
 	rm -rf build dist python/narrowgemm/*.so

@@ -63,18 +63,22 @@ struct Stage : Position<kStageBarriers> {
   static constexpr int kTokenBytes = kVariant.tokens * kStageRowBytes;
 
   const SharedLayout& layout;
+  uint32_t descriptor = first_descriptor();  // Kept ready, since a wgmma's issue waits on it.
 
   __device__ explicit Stage(const SharedLayout& layout) : layout(layout) {}
-  __device__ void advance() { Position::advance(layout.stages); }
+  __device__ void advance() {
+    Position::advance(layout.stages);
+    descriptor = first_descriptor() + index * (bytes() / kDescriptorUnit);
+  }
 
+  __device__ static uint32_t first_descriptor() { return descriptor_address(shared_address(kRing)); }
   __device__ int bytes() const {
     return kVariant.streams() ? layout.stage_bytes : kTokenBytes + kVariant.rows * kStageRowBytes;
   }
   __device__ uint32_t x() const { return shared_address(kRing + index * bytes()); }
   __device__ uint32_t w() const { return x() + kTokenBytes; }
   __device__ uint32_t x_descriptor(int row) const {
-    return descriptor_address(shared_address(kRing)) + index * (bytes() / kDescriptorUnit) +
-           row * (kStageRowBytes / kDescriptorUnit);
+    return descriptor + row * (kStageRowBytes / kDescriptorUnit);
   }
   __device__ uint32_t w_descriptor(int row) const { return x_descriptor(kVariant.tokens + row); }
 };

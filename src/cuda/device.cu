@@ -9,6 +9,7 @@
 
 #include "core/build.hpp"
 #include "core/text.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/launch.cuh"
 
 namespace ng::cuda {
@@ -81,7 +82,13 @@ Status count_clusters(int ordinal, DeviceInfo& info) {
 
 Status query(int ordinal, Device& device) {
   int count = 0;
-  NG_TRY(check(cudaGetDeviceCount(&count), "to count the devices"));
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    const Status status = check(error, format("to find cuda:%d", ordinal).c_str());
+    NG_TRY(check_driver(ordinal, driver, CUDART_VERSION));
+    return status;
+  }
   if (ordinal >= count) {
     return invalid_argument("the device is cuda:%d; its ordinal should be below %d", ordinal,
                             count);

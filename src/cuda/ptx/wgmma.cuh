@@ -102,6 +102,41 @@ NG_DEFINE_WGMMA(224)
 NG_DEFINE_WGMMA(240)
 NG_DEFINE_WGMMA(256)
 
+// The same with a 16-bit `a` in registers, which are the last operands. It always accumulates.
+#define NG_WGMMA_REGISTERS(n, types, a_list) \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n" \
+               "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, {" a_list "}, %1, p, 1, 1, 0;\n}" \
+               : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+
+#define NG_DEFINE_WGMMA_REGISTERS(n, a_list) \
+  template <ng_dtype kOperand> \
+  __device__ __forceinline__ void wgmma(float (&d)[(n) / 2], const uint32_t (&a)[4], uint64_t b) { \
+    int unused = 0; \
+    int accumulate = 1; \
+    if constexpr (kOperand == NG_BFLOAT16) { \
+      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list); \
+    } else { \
+      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list); \
+    } \
+  }
+
+NG_DEFINE_WGMMA_REGISTERS(16, "%11,%12,%13,%14")
+NG_DEFINE_WGMMA_REGISTERS(32, "%19,%20,%21,%22")
+NG_DEFINE_WGMMA_REGISTERS(64, "%35,%36,%37,%38")
+NG_DEFINE_WGMMA_REGISTERS(128, "%67,%68,%69,%70")
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+// Barrier 0 is the block's own.
+__device__ __forceinline__ void warpgroup_sync(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -115,6 +150,13 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 // Stores 16 x 16 halves. Lane l gives the address of row l % 16, 16-byte chunk l / 16.
 __device__ __forceinline__ void stmatrix_x4(uint32_t address, uint4 halves) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(halves.x), "r"(halves.y), "r"(halves.z), "r"(halves.w)
+               : "memory");
+}
+
+// Stores four 8 x 8 matrices, each transposed. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void stmatrix_x4_trans(uint32_t address, uint4 halves) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(halves.x), "r"(halves.y), "r"(halves.z), "r"(halves.w)
                : "memory");
 }

@@ -143,6 +143,25 @@ __device__ __forceinline__ void finish(const Params& params, const Corner& corne
   }
 }
 
+// Finishes some sums of `warp`'s rows, from `token` on. A lane holds two tokens of rows g and
+// g + 8; a trade with the lane of row g ^ 1 leaves it with neighbouring columns of the output.
+template <int kCount>
+__device__ __forceinline__ void finish_transposed(const Params& params, const Tile& tile, int warp,
+                                                  int token, const float* sums) {
+  const bool odd = lane_index() & 4;
+  float traded[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const float upper = sums[i / 4 * 4 + i / 2 % 2];
+    const float lower = sums[i / 4 * 4 + i / 2 % 2 + 2];
+    const float received = __shfl_xor_sync(~0U, odd ? upper : lower, 4);
+    traded[i] = odd ? received : upper;
+    traded[i + 1] = odd ? lower : received;
+  }
+  const Corner corner = corner_of<StreamFragment>(params, tile, token, warp * kWarpRows);
+  finish<StreamFragment>(params, corner, traded);
+}
+
 template <int kSums>
 inline constexpr int kBatchSums = std::min(kSums, 16);
 

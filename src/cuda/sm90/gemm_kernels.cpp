@@ -2,24 +2,12 @@
 
 #include "cuda/sm90/cost_model.hpp"
 #include "cuda/sm90/launch_gemm.hpp"
+#include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/scratch.hpp"
 #include "cuda/sm90/tunings.hpp"
 
 namespace ng::sm90 {
 namespace {
-
-// Item numbers, doubled in a halved wave, must fit in 32 bits.
-constexpr int64_t kMaxItems = int64_t{1} << 29;
-constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
-
-bool suits_tma(const Matrix& matrix, int64_t k) {
-  const int bytes = element_bytes(matrix.dtype);
-  const auto suits = [&](int64_t stride) {
-    return stride * bytes % 16 == 0 && stride * bytes < kMaxTmaStride;
-  };
-  return matrix.col_stride == 1 && matrix.row_stride >= k && suits(matrix.row_stride) &&
-         suits(matrix.group_stride) && is_aligned(matrix.data, 16);
-}
 
 const char* refusal(const GemmProblem& problem, const Recipe& recipe) {
   if (problem.w.dtype != recipe.operand) return "it is for operands of another type";

@@ -6,6 +6,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/portable/token_tiles.hpp"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/params.cuh"
 #include "cuda/sm90/scratch.hpp"
 #include "cuda/sm90/tensor_map.cuh"
@@ -40,13 +41,6 @@ Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, cons
   NG_TRY(cuda::launch_kernel<unpack_scales_kernel>(grid, launch, scales, extents, copy));
   scales = {copy, NG_FLOAT32, extents.groups > 1 ? per_group : 0, 1, extents.rows};
   return {};
-}
-
-// Whether every row of the output is whole, aligned vectors of `width` elements.
-bool stores_vectors(const GemmProblem& problem, int width) {
-  const Matrix& out = problem.epilogue.out;
-  return out.col_stride == 1 && problem.n % width == 0 && out.row_stride % width == 0 &&
-         out.group_stride % width == 0 && is_aligned(out.data, width * element_bytes(out.dtype));
 }
 
 Status encode_maps(const Variant& variant, Params& params) {

@@ -33,14 +33,14 @@ class StreamConsumer {
 
     if (params_.schedule.tuning.split == 1) {
       return in_batches(total_, ceil_div(tile.tokens.count, 2), [&](int first, const float* sums) {
-        store<kBatchSums<kSums>>(tile, warp_, 2 * first, sums);
+        finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first, sums);
       });
     }
     constexpr int kUnitSums = kVariant.unit_sums();
     add_across_cluster<kVariant>(params_, place_.rank, warp_,
                                  ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
                                  [&](int warp, int piece, const float* sums) {
-                                   store<kUnitSums>(tile, warp, piece * 2 * kUnitSums, sums);
+                                   finish_transposed<kUnitSums>(params_, tile, warp, piece * 2 * kUnitSums, sums);
                                  });
   }
 
@@ -131,24 +131,6 @@ class StreamConsumer {
       total_[i] = __fmul_rn(__fmul_rn(total_[i], scales.w(i)), scales.x(i));
     }
     scales_.release(true);
-  }
-
-  // Finishes some sums of `warp`'s rows, from `token` on. A lane holds two tokens of rows g and
-  // g + 8; a trade with the lane of row g ^ 1 leaves it with neighbouring columns of the output.
-  template <int kCount>
-  __device__ __forceinline__ void store(const Tile& tile, int warp, int token, const float* sums) {
-    const bool odd = lane_index() & 4;
-    float traded[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const float upper = sums[i / 4 * 4 + i / 2 % 2];
-      const float lower = sums[i / 4 * 4 + i / 2 % 2 + 2];
-      const float received = __shfl_xor_sync(~0U, odd ? upper : lower, 4);
-      traded[i] = odd ? received : upper;
-      traded[i + 1] = odd ? lower : received;
-    }
-    const Corner corner = corner_of<StreamFragment>(params_, tile, token, warp * kWarpRows);
-    finish<StreamFragment>(params_, corner, traded);
   }
 
   const Params& params_;

@@ -1,0 +1,259 @@
+// The NVFP4 loop: out^T = w * x^T, with weights widened in registers into wgmma's first operand.
+//
+// Each consumer warpgroup owns 64 weight rows, and widens a batch of steps while the tensor cores
+// run the batch before. With few tokens the time is that of issuing those instructions.
+//
+// Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
+// (split.cuh).
+#include <utility>
+
+#include "core/epilogue.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/nvfp4_loaders.cuh"
+#include "cuda/sm90/split.cuh"
+
+namespace ng::sm90::nvfp4 {
+namespace {
+
+template <Design kDesign>
+class Consumer {
+ public:
+  __device__ Consumer(const LoopParams& params, const Place& place, int warp)
+      : params_(params), place_(place), warp_(warp) {}
+
+  __device__ __forceinline__ void compute(const Tile& tile) {
+    const float alpha = alpha_of(params_.epilogue, tile.tokens.group);
+    const ScaleCopy copy(params_.problem, tile.col);
+    const int scale_words[] = {copy.word_offset(row(), quad_lane()),
+                               copy.word_offset(row() + 8, quad_lane())};
+    const int scale_cols = static_cast<int>(params_.problem.k) / kNvfp4Block - 4 * quad_lane();
+#pragma unroll
+    for (float& sum : total_) sum = 0;
+#pragma unroll 1
+    for (int block = place_.k_begin; block < place_.k_end; ++block) {
+      consume(scale_words, scale_mask(scale_cols - block * kStageScales));
+    }
+    store(tile, alpha);
+  }
+
+  // The block must outlive TMA's reads of its output buffers.
+  __device__ __forceinline__ void end() const {
+    if (kStagesOutput && leads_warpgroup()) ptx::tma_store_wait_read();
+  }
+
+ private:
+  static constexpr Variant kShape = kDesign.shape;
+  static constexpr ng_dtype kType = kDesign.operand();
+  static constexpr bool kPermutes = kDesign.permutes();
+  static constexpr bool kStagesOutput = kDesign.can_stage_output();
+  static constexpr int kSpanBytes = kDesign.span_bytes();
+  static constexpr int kSums = kShape.tokens / 2;
+  static constexpr int kSpanSteps = 4;
+  static constexpr int kSteps = kSpans * kSpanSteps;
+  static constexpr int kSlotSteps = kDesign.spans_per_slot() * kSpanSteps;
+  static constexpr int kBatchSteps = kPermutes && kShape.consumers != 2 ? 4 : 2;
+
+  // What a thread holds of one of its two rows.
+  struct Row {
+    uint32_t words[4];
+    uint32_t scales[2];  // Those of span `quad_lane`.
+  };
+
+  __device__ static int quad_lane() { return lane_index() % 4; }
+  __device__ int row() const { return warp_ * kWarpRows + lane_index() / 4; }
+  __device__ bool leads_warpgroup() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
+
+  // A stage ends with nothing pending, since ptxas serialises a wgmma whose operands are in flight
+  // across a loop's back edge.
+  __device__ __forceinline__ void consume(const int (&scale_words)[2], uint32_t mask) {
+    weights_.barriers().wait_full();
+    Row rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t four = read_shared<uint32_t>(weights_.scales() + scale_words[i]) & mask;
+      rows[i].scales[0] = widen_scales<kType>(four);
+      rows[i].scales[1] = widen_scales<kType>(four >> 16);
+    }
+
+    uint32_t previous_slot = 0;
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kBatchSteps) {
+      uint32_t a[kBatchSteps][4];
+#pragma unroll
+      for (int i = 0; i < kBatchSteps; i += 2) widen(rows, (first + i) / 2, a[i], a[i + 1]);
+#pragma unroll
+      for (auto& operand : a) ptx::pin(operand);
+      if (first + kBatchSteps == kSteps) arrive_as_warp(weights_.barriers().empty());
+      if (first % kSlotSteps == 0) tokens_.barriers().wait_full();
+      start(a, first % kSlotSteps);
+      ptx::wgmma_wait_group<1>();
+      if (first % kSlotSteps == 0 && first > 0) arrive_as_warp(previous_slot);
+      if ((first + kBatchSteps) % kSlotSteps == 0) {
+        previous_slot = tokens_.barriers().empty();
+        tokens_.advance();
+      }
+    }
+    weights_.advance(params_.layout.stages);
+    ptx::wgmma_wait_group<0>();
+    ptx::pin(total_);
+    arrive_as_warp(previous_slot);
+  }
+
+  // Gives the operands of steps 2 * index and the next, from one word's worth of each row.
+  __device__ __forceinline__ void widen(Row (&rows)[2], int index, uint32_t (&even)[4],
+                                        uint32_t (&odd)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Row& held = rows[i];
+      if (!kPermutes || index % 4 == 0) {
+        const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
+        const uint4 words = read_shared<uint4>(weights_.codes() + 8 * i * kStageRowBytes +
+                                               swizzled_offset(row(), 16 * chunk));
+        held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}};
+      }
+      const uint32_t codes =
+          kPermutes ? held.words[index % 4] : gather_bytes(held.words, quad_lane());
+      const uint32_t scales = kPermutes ? held.scales[index / 4]
+                                        : __shfl_sync(~0U, held.scales[index % 2], index / 2, 4);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const uint32_t wide = kPermutes ? widen_apart<kType>(codes, pair)
+                                        : portable::widen_e2m1<kType == NG_BFLOAT16>(codes, pair);
+        (pair < 2 ? even : odd)[pair % 2 * 2 + i] =
+            apply_scale<kType>(wide, scales, kPermutes ? index / 2 % 2 : pair / 2);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start(const uint32_t (&a)[kBatchSteps][4], int first_step) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kBatchSteps; ++i) {
+      const int step = first_step + i;
+      const int offset = step / kSpanSteps * kSpanBytes + step % kSpanSteps * 32;
+      ptx::wgmma<kType>(total_, a[i],
+                        matrix_descriptor(tokens_.descriptor() + offset / kDescriptorUnit));
+    }
+    ptx::wgmma_commit_group();
+  }
+
+  __device__ __forceinline__ float scaled(float sum, float alpha) const {
+    return __fmul_rn(__fmul_rn(sum, params_.deficit), alpha);
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, float alpha) {
+    if constexpr (kDesign.can_split()) {
+      constexpr int kUnitSums = kShape.unit_sums();
+      if (params_.schedule.tuning.split > 1) {
+        return add_across_cluster<kShape>(
+            params_, place_.rank, warp_, ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
+            [&](int warp, int piece, float(&sums)[kUnitSums]) {
+              store_direct(tile, warp, piece * 2 * kUnitSums, alpha, sums);
+            });
+      }
+    }
+    if constexpr (kStagesOutput) {
+      if (params_.staged_output) return store_staged(tile, alpha);
+    }
+    in_batches(total_, ceil_div(tile.tokens.count, 2),
+               [&](int first, float(&sums)[kBatchSums<kSums>]) {
+                 store_direct(tile, warp_, 2 * first, alpha, sums);
+               });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void store_direct(const Tile& tile, int warp, int token, float alpha,
+                                               float (&sums)[kCount]) const {
+#pragma unroll
+    for (float& sum : sums) sum = scaled(sum, alpha);
+    finish_transposed<kCount>(params_, tile, warp, token, sums);
+  }
+
+  // Through the warpgroup's buffer to TMA, which clips at the output's edges.
+  __device__ __forceinline__ void store_staged(const Tile& tile, float alpha) {
+    const Epilogue& epilogue = params_.epilogue;
+    const int warpgroup = warp_ / 4;
+    const int first_col = tile.col + warpgroup * kSlab;
+    if (first_col >= params_.problem.n) return;
+#pragma unroll
+    for (float& sum : total_) sum = scaled(sum, alpha);
+    if (const Matrix& bias = epilogue.bias; bias.present()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int col = tile.col + row() + 8 * half;
+        const float value =
+            read_if(col < params_.problem.n, bias, bias.offset(tile.tokens.group, 0, col));
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) {
+          if (i / 2 % 2 == half) total_[i] = __fadd_rn(total_[i], value);
+        }
+      }
+    }
+    uint32_t pairs[kSums / 2];
+    round_pairs(epilogue.out.dtype, total_, pairs);
+
+    const uint32_t buffer = shared_address(params_.layout.output + warpgroup * kSpanBytes);
+    if (leads_warpgroup()) ptx::tma_store_wait_read();
+    ptx::warpgroup_sync(warpgroup);
+#pragma unroll
+    for (int i = 0; i < kSums / 2; i += 4) {
+      ptx::stmatrix_x4_trans(buffer + output_offset(warp_ % 4, lane_index(), 4 * i),
+                             {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]});
+    }
+    ptx::fence_proxy_async();
+    ptx::warpgroup_sync(warpgroup);
+    if (leads_warpgroup()) {
+      ptx::tma_store(params_.out_map, {first_col, tile.tokens.row, layer_of(epilogue.out, tile)},
+                     buffer);
+    }
+    __syncwarp();
+  }
+
+  const LoopParams& params_;
+  const Place& place_;
+  const int warp_;
+  WeightStage<kDesign> weights_;
+  TokenSlot<kDesign> tokens_;
+  float total_[kSums];
+};
+
+template <size_t kIndex>
+__global__ void __launch_bounds__(kDesigns[kIndex].threads(), kDesigns[kIndex].blocks_per_sm())
+    nvfp4_kernel(const __grid_constant__ LoopParams params) {
+  constexpr Design kDesign = kDesigns[kIndex];
+  const int warp = uniform(threadIdx.x / 32);
+  initialise_rings<kDesign>(params, warp);
+  const Place place = place_of(params.schedule, blockIdx.x);
+  __syncthreads();
+
+  // Five warpgroups start with 96 registers each.
+  static_assert(!kDesign.trades_registers() || kDesign.threads() == 5 * 128);
+  if (const int loader = warp - kDesign.shape.consumer_warps(); loader >= 0) {
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<32>();
+    fill_rings<kDesign>(params, place, loader);
+    if constexpr (kDesign.can_split()) attend_split<kDesign.shape>(params);
+  } else {
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<112>();
+    Consumer<kDesign> consumer(params, place, warp);
+    for_each_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
+    consumer.end();
+  }
+}
+
+template <size_t... kIndices>
+constexpr auto launchers(std::index_sequence<kIndices...> /*indices*/) {
+  return std::array{&cuda::launch_kernel<nvfp4_kernel<kIndices>, LoopParams>...};
+}
+
+}  // namespace
+
+Status launch_loop(size_t design, const LoopParams& params, const Launch& launch) {
+  static constexpr auto kLaunchers = launchers(std::make_index_sequence<kDesigns.size()>());
+  const int cluster = params.schedule.cluster_size.value();
+  const cuda::Grid grid{int64_t{params.schedule.clusters.value()} * cluster,
+                        kDesigns[design].threads(), params.layout.total, cluster};
+  return kLaunchers[design](grid, launch, params);
+}
+
+}  // namespace ng::sm90::nvfp4

@@ -5,8 +5,8 @@ set(NG_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to do so
 set(NG_CUDA_ARCHITECTURES "80;90a" CACHE STRING
     "GPU architectures. Those without a suffix include PTX, and so serve all later GPUs")
 option(NG_LINE_INFO "Keep source lines in device code, for profilers and sanitizers" OFF)
-option(NG_WERROR "Treat warnings as errors" OFF)
-option(NG_TORCH "Build the PyTorch binding, against the torch of Python_EXECUTABLE" ${SKBUILD})
+option(NG_WERROR "Treat warnings, register spills among them, as errors" OFF)
+option(NG_TORCH "Build the PyTorch binding, against the torch of Python_EXECUTABLE" OFF)
 option(NG_TESTS "Build the C++ tests" OFF)
 option(NG_SM120_MODEL "For tests: add the SM120 kernel with a software model of its instruction" OFF)
 option(NG_IN_PLACE "Put the libraries in python/narrowgemm/, for development" OFF)

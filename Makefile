@@ -14,28 +14,31 @@ CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DNG_TORCH
 	-DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" $(CMAKE_ARGS)
 COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
 # The Python half of the package, in place. `build` puts the libraries beside it.
-INSTALL = $(PIP) install --no-build-isolation -C wheel.cmake=false -C wheel.py-api=py3 \
-	-C editable.mode=inplace -e
+INSTALL = $(PIP) install --no-compile --no-build-isolation -C wheel.cmake=false \
+	-C wheel.py-api=py3 -C editable.mode=inplace -e
 
 NATIVE_SOURCES = $(shell find $(wildcard include src tests examples) \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cpp test-sanitized test-python build lint tidy format wheel clean
+.PHONY: demo test test-cpp test-package test-sanitized test-python build lint tidy format wheel clean
 .NOTPARALLEL:
 
 demo: build
 	$(BIN)/narrowgemm demo
 
-test: test-cpp test-python
+test: test-cpp test-package test-python
 
 test-cpp: .venv/.installed
 	$(CONFIGURE) -DNG_TESTS=ON
 	$(COMPILE) narrowgemm_tests
 	$(BUILD)/narrowgemm_tests --gtest_brief=1
 
+test-package: build
+	.ci/check_package $(BUILD)
+
 # The C++ tests of a CPU-only build, under AddressSanitizer and UndefinedBehaviorSanitizer.
 SANITIZE := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-test-sanitized: .venv/.installed
+test-sanitized: .venv/.tools
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=NOTICE -DNG_CUDA=OFF -DNG_TESTS=ON \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$(SANITIZE)" -DCMAKE_CXX_FLAGS="$(SANITIZE)"
 	$(BIN)/cmake --build build/sanitized -j $(JOBS) --target narrowgemm_tests
@@ -48,7 +51,7 @@ build: .venv/.installed
 	$(CONFIGURE)
 	$(COMPILE) narrowgemm_torch
 
-lint: .venv/.linters
+lint: .venv/.lint
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -56,21 +59,26 @@ lint: .venv/.linters
 
 # The static analyser is slow on torch's headers and on GoogleTest's, so it sees the core alone.
 TIDY = xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
-tidy: .venv/.linters
+tidy: .venv/.lint
 	$(CONFIGURE)
 	find src -name '*.cpp' -not -path 'src/torch/*' | $(TIDY)
 	find src/torch -name '*.cpp' | $(TIDY) --checks='-clang-analyzer-*'
 
-format: .venv/.linters
+format: .venv/.lint
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# build/wheel is kept, so the next wheel compiles only what has changed. auditwheel tags the wheel
+# with the glibc that it needs; libtorch_cpu comes from the user's torch.
 WHEEL_ARCHITECTURES ?= 80 89 90a 100 120 120a 121a
-wheel: .venv/.installed
-	$(PIP) wheel --no-build-isolation --no-deps -w dist . \
+wheel: .venv/.wheel
+	rm -f build/untagged/*.whl dist/*.whl
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel -v --no-build-isolation --no-deps \
+		-w build/untagged . -C build-dir=build/wheel -C cmake.define.NG_CUDA=ON \
 		-C cmake.define.NG_CUDA_ARCHITECTURES="$(WHEEL_ARCHITECTURES)" \
 		-C cmake.define.CMAKE_CUDA_FLAGS=-Xfatbin=-compress-all
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so -w dist build/untagged/*.whl
 
 clean:
 	rm -rf build dist python/narrowgemm/*.so
@@ -78,11 +86,15 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
+# All that the targets without PyTorch need.
+.venv/.tools: | $(BIN)/python
 	$(PIP) install "pip>=23.1" "scikit-build-core>=1.2" "cmake>=3.25" ninja
+	touch $@
+
+.venv/.installed: pyproject.toml | .venv/.tools
 	$(INSTALL) ".[test]"
 	touch $@
 
-.venv/.linters: .venv/.installed
-	$(INSTALL) ".[lint]"
+.venv/.lint .venv/.wheel: .venv/.%: .venv/.installed
+	$(INSTALL) ".[$*]"
 	touch $@

@@ -85,7 +85,11 @@ if(NG_WERROR)
 endif()
 target_compile_options(narrowgemm_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 
-set(launcher sh "${CMAKE_CURRENT_LIST_DIR}/check_ptxas.sh" ${CMAKE_CXX_COMPILER_LAUNCHER})
+set(launcher sh "${CMAKE_CURRENT_LIST_DIR}/check_ptxas.sh")
+if(NOT NG_WERROR)
+  list(APPEND launcher --warn)
+endif()
+list(APPEND launcher ${CMAKE_CXX_COMPILER_LAUNCHER})
 set_target_properties(narrowgemm_objects PROPERTIES
   CUDA_ARCHITECTURES OFF
   CUDA_STANDARD 20

@@ -1,13 +1,25 @@
-# One GoogleTest program, narrowgemm_tests. GoogleTest is downloaded only if the system lacks it.
+# One GoogleTest program, narrowgemm_tests. GoogleTest is the system's, or else is built from apt's
+# sources, which a mirror can serve, or else from GitHub's.
 
-include(FetchContent)
-set(INSTALL_GTEST OFF)
-FetchContent_Declare(googletest
-  GIT_REPOSITORY https://github.com/google/googletest.git
-  GIT_TAG v1.15.2
-  GIT_SHALLOW ON
-  FIND_PACKAGE_ARGS NAMES GTest)
-FetchContent_MakeAvailable(googletest)
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  set(unpacked "${PROJECT_BINARY_DIR}/googletest")
+  if(NOT EXISTS "${unpacked}/usr/src/googletest")
+    execute_process(COMMAND sh "${CMAKE_CURRENT_LIST_DIR}/unpack_googletest.sh" "${unpacked}"
+                    OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  if(EXISTS "${unpacked}/usr/src/googletest")
+    set(origin SOURCE_DIR "${unpacked}/usr/src/googletest")
+  else()
+    set(origin GIT_REPOSITORY https://github.com/google/googletest.git
+               GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  endif()
+  include(FetchContent)
+  set(INSTALL_GTEST OFF CACHE BOOL "Install GoogleTest")
+  set(BUILD_GMOCK OFF CACHE BOOL "Build GoogleMock")
+  FetchContent_Declare(googletest ${origin} SYSTEM)
+  FetchContent_MakeAvailable(googletest)
+endif()
 
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp tests/cpp/*.c)
 add_executable(narrowgemm_tests ${test_sources})

@@ -102,14 +102,12 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.problem.epilogue.device_alpha = {};
   params.epilogue = problem.epilogue;
   params.deficit =
-      deficit(design.operand()) * (problem.x.dtype == NG_UINT8 ? deficit(NG_BFLOAT16) : 1);
+      deficit(design.operand()) * (problem.x.dtype == NG_UINT8 ? deficit(design.operand()) : 1);
   params.scale_vectors = has_scale_vectors(problem);
   params.schedule = schedule_of(problem, design, tuning, launch.target);
   params.layout = shared_layout(design, tuning);
   params.x_box_rows = static_cast<int>(std::min<int64_t>(tokens, problem.m));
-  // The widening releases this grid only once all earlier ones are complete.
-  const bool weights_ready = options.constant_weights || widens_first(problem, design);
-  params.early_stages = options.dependent_launch && weights_ready ? tuning.stages : 0;
+  params.early_stages = options.dependent_launch && options.constant_weights ? tuning.stages : 0;
   params.evict_weights =
       problem.m <= tokens && layers_of(problem.w, problem) == problem.grouping.groups;
   params.staged_output = design.can_stage_output() && tuning.split == 1 &&

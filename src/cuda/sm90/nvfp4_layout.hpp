@@ -33,6 +33,10 @@ struct Design {
 
   constexpr ng_dtype operand() const { return shape.recipe().operand; }
   constexpr bool permutes() const { return feed == Feed::kPermuted; }
+  // Few NVFP4 tokens become FP16, whose weights take fewer instructions. For many, that is hidden.
+  constexpr bool takes_packed() const {
+    return operand() == (permutes() ? NG_FLOAT16 : NG_BFLOAT16);
+  }
   constexpr int token_warps() const { return permutes() ? 4 : 1; }
   // The loaders then fill a warpgroup, which gives up registers to the consumers.
   constexpr bool trades_registers() const { return shape.tokens * shape.consumers >= 512; }
@@ -67,13 +71,13 @@ constexpr Design permuted(RecipeId recipe, int rows) {
   return {stream(recipe, 16, rows), Feed::kPermuted};
 }
 
-// NVFP4 tokens are widened to BF16.
 // clang-format off
 inline constexpr std::array kDesigns{
     permuted(kBf16, 64), permuted(kBf16, 128), permuted(kBf16, 256),
     direct(kBf16, 32, 128), direct(kBf16, 64, 128), direct(kBf16, 128, 128),
     direct(kBf16, 128, 192), direct(kBf16, 128, 256),
-    permuted(kFp16, 128), direct(kFp16, 64, 128), direct(kFp16, 128, 128), direct(kFp16, 128, 256),
+    permuted(kFp16, 64), permuted(kFp16, 128), permuted(kFp16, 256),
+    direct(kFp16, 64, 128), direct(kFp16, 128, 128), direct(kFp16, 128, 256),
 };
 // clang-format on
 

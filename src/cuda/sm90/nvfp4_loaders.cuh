@@ -154,7 +154,7 @@ class WideRow {
   const uint16_t* first_;
 };
 
-// The same for NVFP4 tokens, which become BF16.
+// The same for NVFP4 tokens, which become FP16.
 class PackedRow {
  public:
   static constexpr int kStagesInFlight = 4;
@@ -163,8 +163,8 @@ class PackedRow {
     uint32_t scale;
 
     __device__ uint32_t pair(int index) const {
-      return apply_scale<NG_BFLOAT16>(widen_apart<NG_BFLOAT16>(codes, index),
-                                      widen_scales<NG_BFLOAT16>(scale & 0x7F), 0);
+      return apply_scale<NG_FLOAT16>(widen_apart<NG_FLOAT16>(codes, index),
+                                     widen_scales<NG_FLOAT16>(scale & 0x7F), 0);
     }
   };
 
@@ -237,7 +237,7 @@ template <Design kDesign>
 __device__ __forceinline__ void fill_rings(const LoopParams& params, const Place& place,
                                            int loader) {
   constexpr int kTokenWarps = kDesign.token_warps();
-  constexpr bool kTakesPacked = kDesign.operand() == NG_BFLOAT16;
+  constexpr bool kTakesPacked = kDesign.takes_packed();
   if (loader == kTokenWarps) {
     load_codes_and_scales<kDesign>(params, place);
   } else if constexpr (!kDesign.permutes()) {

@@ -71,6 +71,7 @@ class Consumer {
     Row rows[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      read_words(rows[i], i, 0);
       const uint32_t four = read_shared<uint32_t>(weights_.scales() + scale_words[i]) & mask;
       rows[i].scales[0] = widen_scales<kType>(four);
       rows[i].scales[1] = widen_scales<kType>(four >> 16);
@@ -100,20 +101,23 @@ class Consumer {
     arrive_as_warp(previous_slot);
   }
 
+  // Reads the 16 bytes of the thread's row `half` that serve the steps from 2 * index on.
+  __device__ __forceinline__ void read_words(Row& held, int half, int index) const {
+    const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
+    const uint4 words = read_shared<uint4>(weights_.codes() + 8 * half * kStageRowBytes +
+                                           swizzled_offset(row(), 16 * chunk));
+    held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}};
+  }
+
   // Gives the operands of steps 2 * index and the next, from one word's worth of each row.
   __device__ __forceinline__ void widen(Row (&rows)[2], int index, uint32_t (&even)[4],
                                         uint32_t (&odd)[4]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& held = rows[i];
-      if (!kPermutes || index % 4 == 0) {
-        const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
-        const uint4 words = read_shared<uint4>(weights_.codes() + 8 * i * kStageRowBytes +
-                                               swizzled_offset(row(), 16 * chunk));
-        held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}};
-      }
       const uint32_t codes =
           kPermutes ? held.words[index % 4] : gather_bytes(held.words, quad_lane());
+      if (index + 1 < kSteps / 2 && (!kPermutes || index == 3)) read_words(held, i, index + 1);
       const uint32_t scales = kPermutes ? held.scales[index / 4]
                                         : __shfl_sync(~0U, held.scales[index % 2], index / 2, 4);
 #pragma unroll
@@ -195,6 +199,7 @@ class Consumer {
 
     const uint32_t buffer = shared_address(params_.layout.output + warpgroup * kSpanBytes);
     if (leads_warpgroup()) ptx::tma_store_wait_read();
+    __syncwarp();
     ptx::warpgroup_sync(warpgroup);
 #pragma unroll
     for (int i = 0; i < kSums / 2; i += 4) {

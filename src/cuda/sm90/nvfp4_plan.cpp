@@ -39,7 +39,7 @@ bool has_aligned_words(const GemmProblem& problem) {
 
 const char* refusal(const GemmProblem& problem, const Design& design, const Target& target) {
   const bool packed = problem.x.dtype == NG_UINT8;
-  if ((packed ? NG_BFLOAT16 : problem.x.dtype) != design.operand()) {
+  if (packed ? !design.takes_packed() : problem.x.dtype != design.operand()) {
     return "it is for activations of another type";
   }
   if (design.permutes() && target.options.batch_invariant) {
@@ -71,7 +71,9 @@ size_t widened_bytes(const GemmProblem& problem, const Design& design) {
 double stage_cycles(const GemmProblem& problem, const Design& design, double blocks) {
   constexpr double kSteps = kStageK / 16.0;
   constexpr double kStallCycles = 200;  // Of one warp, which others can fill.
-  const double issue = kSteps * (design.permutes() ? 22 : 31);
+  // Instructions for each step, counted in the machine code.
+  const double permuted_step = design.operand() == NG_BFLOAT16 ? 26 : 22.5;
+  const double issue = kSteps * (design.permutes() ? permuted_step : 35);
   const double warpgroup = std::max(issue, kSteps * design.shape.tokens / 2 + issue / 8);
   const double feed = design.permutes() && problem.x.dtype == NG_UINT8 ? 130 : 50;
   const double warpgroups = blocks * design.shape.consumers;
@@ -139,13 +141,19 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
   return configs.size() > before ? nullptr : "none of its configurations fits the problem";
 }
 
+const char* formats_of(const Design& design) {
+  if (design.operand() == NG_BFLOAT16) {
+    return design.takes_packed() ? "NVFP4 w; NVFP4 or BF16 x" : "NVFP4 w; BF16 x";
+  }
+  return design.takes_packed() ? "NVFP4 w; NVFP4 or FP16 x" : "NVFP4 w; FP16 x";
+}
+
 KernelInfo describe(const Design& design) {
   return {
       .name = format("sm90_nvfp4_%s_%s_%dx%d", design.permutes() ? "permuted" : "direct",
                      design.shape.recipe().name, design.shape.tokens, design.shape.rows),
       .operation = kNvfp4Gemm,
-      .formats = design.operand() == NG_BFLOAT16 ? "NVFP4 weights; NVFP4 or BF16 activations"
-                                                 : "NVFP4 weights; FP16 activations",
+      .formats = formats_of(design),
       .requirements =
           "rows of x and w contiguous and at multiples of 16 bytes; of w_scale, 4 bytes",
       .tags = design.shape.tokens <= kSlab ? "wgmma tma latency" : "wgmma tma throughput",

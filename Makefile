@@ -20,7 +20,7 @@ INSTALL = $(PIP) install --no-compile --no-build-isolation -C wheel.cmake=false 
 NATIVE_SOURCES = $(shell find $(wildcard include src tests examples) \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cpp test-package test-sanitized test-python build lint tidy format wheel clean
+.PHONY: demo test test-cpp test-package test-sanitized test-python sanitize-gpu build lint tidy format wheel clean
 .NOTPARALLEL:
 
 demo: build
@@ -46,6 +46,10 @@ test-sanitized: .venv/.tools
 
 test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Every GPU kernel variant under memcheck, racecheck and synccheck. It needs compute-sanitizer.
+sanitize-gpu: build
+	$(BIN)/python tests/sanitize_gpu.py $(SANITIZE_ARGS)
 
 build: .venv/.installed
 	$(CONFIGURE)

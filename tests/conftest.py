@@ -1,5 +1,6 @@
 """Devices, markers and clean-up for every test."""
 
+import collections
 import dataclasses
 import os
 
@@ -13,10 +14,27 @@ MARKERS = {
     "gpu": "needs a CUDA device",
     "hopper": "needs a device of compute capability 9.0; implies gpu",
     "memcheck": "small enough to run under compute-sanitizer",
+    "soak": "keeps the GPU busy for seconds, and is quickest with the GPU to itself",
+    "huge": "takes up to 16 GB of GPU memory",
 }
 
 # Replacing a worker takes seconds, and by then the fault has been described.
 MAX_LOST_CONTEXTS = 3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--random-calls", type=int, default=600, help="how many, on each device")
+    parser.addoption("--first-seed", type=int, default=0, help="of the random calls")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Add up what the tests have counted with `record_property("tally", {what: count})`."""
+    total = collections.Counter()
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.stats.get(outcome, []):
+            total.update(dict(report.user_properties).get("tally", {}))
+    for what, count in sorted(total.items()):
+        terminalreporter.write_line(f"{what}: {count}")
 
 
 def pytest_configure(config):

@@ -13,12 +13,12 @@ STEPS = 60
 REPLAYS = 4
 
 
-def capture(work, device):
+def capture(work, device, pool=None):
     """A function that does `work` again."""
     if device == "cpu":
         return work
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool=pool):
         work()
     return graph.replay
 

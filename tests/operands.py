@@ -9,7 +9,7 @@ OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 POISON = 0xFF
 GUARD_BYTES = 512
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def ceil_div(a, b):

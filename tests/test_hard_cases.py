@@ -1,4 +1,7 @@
-"""Inputs that inference servers produce and that block GEMMs are known to get wrong."""
+"""Inputs that inference servers produce and that kernels of this kind are known to get wrong."""
+
+import itertools
+import re
 
 import pytest
 import torch
@@ -6,8 +9,11 @@ import torch
 import narrowgemm as ng
 from block_gemm_cases import BF16, FP32, Case
 from dense_checks import check_row_pitch
+from graphs import capture
 from operands import bits, ones
+from random_calls import OPERATORS, random_call
 from sweep import Exactly, Problem, best_and_worst
+from trials import launch, moved, offered
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -97,30 +103,51 @@ def test_no_tokens_through_the_quantiser_and_the_gemm(device):
     problem.assert_right(problem.run())
 
 
+def assert_right(call, arguments):
+    fault = call.fault({name: arguments[name].cpu() for name in call.expected})
+    assert fault is None, fault
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_no_tokens_and_then_some(device, operator):
+    for seed, m in itertools.product(range(3), (0, 4)):
+        call = random_call(seed, operator, m=m, n=48, k=128)
+        arguments = moved(call, device)
+        launch(operator, arguments)
+        assert_right(call, arguments)
+
+
 @pytest.mark.gpu
-def test_a_replay_after_a_larger_call_keeps_to_its_own_scratch():
-    # Packed scales are what needs scratch.
-    small = Case(4, 136, 1040, ue8m0="xw").build("cuda")
-    large = Case(1000, 1032, 2064, ue8m0="xw", per_row=True).build("cuda")
-    out = small.outputs(1).matrices[0]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        small.run(out)
-    large.assert_right(large.run())
+@pytest.mark.parametrize(
+    "operator", ["fp8_experts", *(name for name in OPERATORS if "gemm" in name)]
+)
+def test_a_replay_after_a_larger_call_keeps_to_its_own_scratch(operator):
+    options = {"k": 1040, "x_ue8m0": True, "in_place": False}
+    small, large = (random_call(0, operator, m=m, n=n, **options) for m, n in ((4, 48), (600, 400)))
+    arguments = moved(small, "cuda")
+    # A configuration that splits K, if there is one, since it may keep its parts in scratch.
+    labels = itertools.chain(*offered(operator, arguments).values())
+    label = next((each for each in labels if re.match("portable_sm80.*split=2", each)), None)
+    label = None if operator == "fp8_experts" else label
+    replay = capture(lambda: launch(operator, arguments, label), "cuda")
+    launch(operator, moved(large, "cuda"))
     fresh = [torch.full((2**size,), 7.0, device="cuda") for size in range(4, 20) for _ in range(4)]
-    graph.replay()
-    small.assert_right(out)
+    replay()
+    assert_right(small, arguments)
     assert (torch.cat(fresh) == 7).all()
 
 
 @pytest.mark.gpu
-def test_tensors_on_a_device_that_is_not_current():
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_tensors_on_a_device_that_is_not_current(operator):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
+    call = random_call(0, operator, m=20, n=144, k=528, rank=16)
+    copies = [moved(call, f"cuda:{index}") for index in (0, 1)]
     with torch.cuda.device(0):
-        problems = [Case(20, 136, 528, values="integers").build(f"cuda:{i}") for i in (0, 1)]
-        outs = [ng.fp8_block_gemm(*problem.operands) for problem in problems]
-        assert torch.cuda.current_device() == 0
-    assert [out.device.index for out in outs] == [0, 1]
-    problems[0].assert_right(outs[0])
-    assert torch.equal(outs[0].cpu(), outs[1].cpu())
+        for arguments in copies:
+            launch(operator, arguments)
+            assert torch.cuda.current_device() == 0
+            assert_right(call, arguments)
+    for name in call.expected:
+        assert torch.equal(*(bits(arguments[name]).cpu() for arguments in copies))

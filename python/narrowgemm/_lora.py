@@ -11,6 +11,9 @@ from narrowgemm._operation import operation
 # Slices are packed by an adapter's rank, and the kernels move 8 elements at a time.
 _RANK_STEP = 8
 
+# The library's limits, which are checked here too, before any sorting or allocating.
+_MAX_TOKENS, _MAX_SLICES = 2**26, 64
+
 run_shrink = operation("lora_shrink")
 run_expand = operation("lora_expand")
 run_lookup = operation("lora_lookup")
@@ -37,6 +40,8 @@ class LoraPlan:
                 f"adapters has shape {list(adapters.shape)} and dtype {adapters.dtype}; "
                 "it should be [S], of int32 or int64"
             )
+        if adapters.shape[0] > _MAX_TOKENS:
+            raise RuntimeError(f"adapters has {len(adapters)} entries; it should have at most 2^26")
         if slots < 1:
             raise RuntimeError(f"slots is {slots}; it should be 1 or more")
         # Tokens without an adapter sort before the first segment or after the last.
@@ -76,6 +81,8 @@ class LoraPool:
         ):
             if size < 1:
                 raise RuntimeError(f"{name} is {size}; it should be 1 or more")
+        if len(widths) > _MAX_SLICES:
+            raise RuntimeError(f"out_features has {len(widths)} widths; it should have at most 64")
         if dtype not in (torch.bfloat16, torch.float16):
             raise RuntimeError(f"dtype is {dtype}; it should be bfloat16 or float16")
         self._widths, self._max_rank = widths, max_rank

@@ -64,8 +64,8 @@ ng_dtype dtype_of(const Parameter& parameter, const Tensor& tensor) {
   // Only the message depends on these codes being ScalarType's values.
   refuse(parameter, std::string("has dtype ") +
                         toString(static_cast<torch::headeronly::ScalarType>(code)) +
-                        ", which no operation takes: operands are float8_e4m3fn, scales float32 or "
-                        "packed int32, and other values float32, float16 or bfloat16");
+                        ", which no operation takes: values are float32, float16 or bfloat16, "
+                        "codes float8_e4m3fn or uint8, and indices int32 or int64");
 }
 
 ng_tensor view_of(const Parameter& parameter, const Tensor& tensor) {

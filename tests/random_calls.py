@@ -1,0 +1,524 @@
+"""Seeded calls of every operator, each with its right answer.
+
+Products take small integers and scales of two bits, so that every order of summation is exact and
+one wrong term shows.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+import nvfp4_reference
+import quantize_reference
+from grouped_cases import UNTOUCHED, Groups
+from narrowgemm._checker import decode_blocks, decode_nvfp4
+from narrowgemm._expert_checker import LayerReference
+from operands import FP8, OUT_DTYPES, bits, ceil_div, pack_ue8m0, round_up
+
+HALVES = (torch.bfloat16, torch.float16)
+GRANULARITIES = ("block", "group", "row", "tensor")
+UNWRITTEN = -77
+
+
+@dataclass
+class Call:
+    """Its tensors are on the CPU. `expected` has a tensor or a judge for each output."""
+
+    arguments: dict
+    expected: dict
+    contiguous: set = field(default_factory=set)
+    dense_rows: set = field(default_factory=set)
+    loose: set = field(default_factory=set)  # May be larger than they are.
+    operator: str = ""
+    draw: "Draw" = None
+
+    @property
+    def tensors(self):
+        return {name: each for name, each in self.arguments.items() if torch.is_tensor(each)}
+
+    def fault(self, outputs):
+        """What is wrong with these outputs on the CPU, if anything."""
+        for name, expected in self.expected.items():
+            judge = expected if isinstance(expected, Callable) else _equal_to(expected)
+            if fault := judge(outputs[name]):
+                return f"{name}: {fault}"
+        return None
+
+    def constrain_scales(self, **layouts):
+        for name, layout in layouts.items():
+            (self.dense_rows if layout == "linear" else self.contiguous).add(name)
+        return self
+
+
+def _equal_to(expected):
+    def judge(out):
+        wanted = expected.to(out.dtype)
+        if out.itemsize == 1:
+            out, wanted = out.view(torch.uint8), wanted.view(torch.uint8)
+        if torch.equal(out, wanted):
+            return None
+        wrong = ((out != wanted) & ~(out.isnan() & wanted.isnan())).nonzero()
+        if not len(wrong):
+            return None
+        at = tuple(wrong[0].tolist())
+        return f"{len(wrong)} of {out.numel()} are wrong; at {at}, {out[at]} for {wanted[at]}"
+
+    return judge
+
+
+class Draw(random.Random):
+    """A call's choices. Those with a name are recorded in `named`, and may be fixed."""
+
+    def __init__(self, seed, **fixed):
+        super().__init__(seed)
+        self.named = fixed
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def option(self, name, options=(False, True)):
+        return self.named.setdefault(name, self.choice(options))
+
+    def rarely(self, name):
+        return self.named.setdefault(name, self.random() < 0.2)
+
+    def size(self, name, most, step=1, least=0):
+        """Often tiny or beside the edge of a tile."""
+        edge = self.choice((8, 16, 32, 64, 128, 192, 256, 512)) + self.randint(-1, 1)
+        sizes = (least, 1, self.randint(1, 20), min(edge, most), self.randint(1, most))
+        size = self.choices(sizes, (1, 2, 10, 10, 12))[0]
+        return self.named.setdefault(name, round_up(size, step))
+
+    def sizes(self, k_step=None):
+        return self.size("m", 300), self.size("n", 400), self.depth(k_step)
+
+    def depth(self, step=None):
+        return self.size("k", self.choice((400, 1400)), step or self.choice((1, 16, 16)))
+
+    def pick(self, table, shape):
+        """Entries of a small table, now and then broadcast along one dimension."""
+        stored = list(shape)
+        if len(shape) > 1 and 0 not in shape and self.option("broadcast", [False] * 9 + [True]):
+            stored[self.randrange(len(shape))] = self.choice((1, None))
+            stored = [extent or whole for extent, whole in zip(stored, shape, strict=True)]
+        places = torch.randint(len(table), (math.prod(stored),), generator=self.generator)
+        return bits(table).index_select(0, places).view(table.dtype).view(stored).expand(shape)
+
+    def integers(self, dtype, *shape):
+        return self.pick(torch.tensor([-4.0, -3, -2, -1, 1, 2, 3, 4]).to(dtype), shape)
+
+    def scales(self, *shape):
+        return self.pick(torch.tensor([0.5, 0.75, 1, 1.5, 2]), shape)
+
+    def bytes(self, *shape):
+        return self.pick(torch.arange(256, dtype=torch.uint8), shape)
+
+    def values(self, dtype, *shape):
+        return quantize_reference.random_values(shape, dtype, self.getrandbits(31))
+
+    def output(self, *shape):
+        return unwritten(self.option("out", OUT_DTYPES), *shape)
+
+    def term(self, name, *shape):
+        dtype = self.option(name, (None, None, *OUT_DTYPES))
+        return dtype and self.integers(dtype, *shape)
+
+    @property
+    def index_dtype(self):
+        return self.option("index", (torch.int32, torch.int64))
+
+    def wild(self, values):
+        """Indices, of which some may be replaced by values that mean nothing."""
+        if self.option("wild"):
+            info = torch.iinfo(self.index_dtype)
+            far = [-1, -1, -9, info.min, info.max, *([2**32, 2**32 + 1] if info.bits > 32 else [])]
+            values = [self.choice(far) if self.random() < 0.15 else each for each in values]
+        return self.indices(values)
+
+    def indices(self, values):
+        return torch.tensor(values, dtype=self.index_dtype)
+
+    def cuts(self, count, low, high):
+        return sorted(self.randint(low, high) for _ in range(count))
+
+
+def unwritten(dtype, *shape):
+    return torch.full(shape, UNWRITTEN).to(dtype)
+
+
+def _block_operand(draw, name, shape, offset=(0, 0), times=1):
+    """Codes, scales, and the values that they stand for."""
+    *groups, rows, k = shape
+    height = 1 if name == "x" or draw.rarely("per_row") else 128
+    offset = (offset[0] if height > 1 else 0, offset[1])
+    down = ceil_div(rows + offset[0], height) if rows else 0
+    across = ceil_div(k + offset[1], 128) if k else 0
+    if down == rows:  # Then the library reads them as one for each row.
+        height, offset = 1, (0, offset[1])
+    if draw.rarely(f"{name}_ue8m0") and across:
+        exponents = torch.tensor([126, 127, 128], dtype=torch.uint8) + round(math.log2(times))
+        scale = pack_ue8m0(draw.pick(exponents, (math.prod(groups) * down, across)))
+        scale = scale.view(*groups, down, ceil_div(across, 4))
+    else:
+        scale = draw.scales(*groups, down, across) * times
+    codes = draw.integers(FP8, *shape)
+    return codes, scale, decode_blocks(codes, scale, (height, 128), offset)
+
+
+def _plus(value, *terms):
+    return sum((term for term in terms if term is not None), value)
+
+
+def fp8_block_gemm(draw):
+    m, n, k = draw.sizes()
+    offset = draw.option("n_offset", (0, 0, 64)), draw.option("k_offset", (0, 0, 0, 64))
+    x, x_scale, tokens = _block_operand(draw, "x", (m, k))
+    w, w_scale, weights = _block_operand(draw, "w", (n, k), offset)
+    bias, addend, out = draw.term("bias", n), draw.term("addend", m, n), draw.output(m, n)
+    if draw.rarely("in_place"):
+        addend = out = draw.integers(out.dtype, m, n).contiguous()
+    alpha = draw.option("alpha", (1.0, 1.0, -0.5, 2.0))
+    arguments = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale, "bias": bias}
+    arguments |= {"addend": addend, "out": out, "alpha": alpha}
+    arguments |= {"n_offset": offset[0], "k_offset": offset[1]}
+    return Call(arguments, {"out": _plus(alpha * tokens @ weights.T, bias, addend)})
+
+
+def fp8_scaled_gemm(draw):
+    m, n, k = draw.sizes()
+    if draw.option("fast"):  # Equal terms would add up to more than its 14 bits hold.
+        draw.named["broadcast"] = False
+    x, w, bias = draw.integers(FP8, m, k), draw.integers(FP8, n, k), draw.term("bias", n)
+    x_scale, w_scale = (
+        draw.scales(*(draw.choice([(), (1,)]) if draw.rarely(name) else draw.choice(shapes)))
+        for name, shapes in (("one_x_scale", [(m,), (m, 1)]), ("one_w_scale", [(n,), (n, 1)]))
+    )
+    product = x.float() @ w.float().T * x_scale.reshape(-1, 1) * w_scale.reshape(1, -1)
+    arguments = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale, "bias": bias}
+    arguments |= {"out": draw.output(m, n), "fast_accumulation": draw.option("fast")}
+    return Call(arguments, {"out": _plus(product, bias)})
+
+
+def gemm(draw):
+    (m, n, k), dtype = draw.sizes(), draw.option("dtype", HALVES)
+    x, w, bias = draw.integers(dtype, m, k), draw.integers(dtype, n, k), draw.term("bias", n)
+    arguments = {"x": x, "w": w, "bias": bias, "out": draw.output(m, n)}
+    return Call(arguments, {"out": _plus(x.float() @ w.float().T, bias)})
+
+
+def fp8_grouped_gemm(draw):
+    m, n, k = draw.size("m", 300), draw.size("n", 200), draw.size("k", 700, draw.choice((1, 16)))
+    count = draw.option("groups", (1, 2, 3, 5))
+    kind = draw.option("grouping", ("offsets", "counts", "indices"))
+    rows, alignment, zero_gaps = (m,), 1, False
+    if kind == "offsets":
+        index = draw.wild(draw.cuts(count, 0, m + 2))
+        alignment, zero_gaps = draw.option("alignment", (1, 1, 24, 64)), draw.option("zero_gaps")
+    elif kind == "counts":
+        rows = (count, ceil_div(m, 2))
+        index = draw.wild([draw.randint(0, rows[1] + 1) for _ in range(count)])
+    else:
+        values = draw.cuts(m, 0, count - 1)
+        index = draw.wild(draw.sample(values, m) if draw.rarely("shuffled") else values)
+    groups = Groups(kind, index.tolist(), count, math.prod(rows), alignment, zero_gaps)
+    group_of = torch.tensor(groups.of_rows(), dtype=torch.int64).view(rows)
+
+    x, x_scale, tokens = _block_operand(draw, "x", (*rows, k))
+    w, w_scale, weights = _block_operand(draw, "w", (count, n, k))
+    x = bits(x).masked_fill(group_of[..., None] < 0, -1).view(FP8)
+    expected = tokens.new_zeros(*rows, n)
+    expected[group_of == UNTOUCHED] = UNWRITTEN
+    for group in range(count):
+        expected[group_of == group] = tokens[group_of == group] @ weights[group].T
+    arguments = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale}
+    arguments |= {"offsets": None, "counts": None, "indices": None, kind: index}
+    arguments |= {"out": draw.output(*rows, n), "alignment": alignment, "zero_gaps": zero_gaps}
+    arguments["expected_rows"] = draw.choice((0, 0, 1, 70, 2**31 - 1))
+    return Call(arguments, {"out": expected})
+
+
+def fp8_experts(draw):
+    draw.named["broadcast"] = False  # The checker's bound is for independent errors.
+    m, inner = draw.size("m", 80), draw.size("n", 150, draw.choice((1, 16)), least=1)
+    hidden = draw.size("k", 300, draw.choice((1, 16, 16)))
+    count, top_k = draw.option("groups", (1, 2, 3, 6)), draw.option("top_k", (1, 2, 3, 9))
+    first = draw.option("first_expert", (0, 0, 2, 2**31 - 8))
+    # A 7 in each group makes its scale a power of two, so quantising changes nothing.
+    x = draw.integers(draw.option("dtype", OUT_DTYPES), m, hidden).contiguous()
+    x[:, ::128] = 7
+    ids = draw.wild([first + draw.randrange(count) for _ in range(m * top_k)]).view(m, top_k)
+    weights = draw.scales(m, top_k).to(draw.choice(OUT_DTYPES))
+    # The checker's bound is for gates of about 1, whose rounding SiLU does not magnify.
+    times = 2.0 ** -(4 + hidden.bit_length() // 2)
+    *gate_up, gate_up_values = _block_operand(draw, "w", (count, 2 * inner, hidden), times=times)
+    *down, down_values = _block_operand(draw, "w", (count, hidden, inner), times=16)
+    reference = LayerReference(
+        x, ids.long() - first, weights, count, lambda e: (gate_up_values[e], down_values[e])
+    )
+    arguments = {"x": x, "expert_ids": ids, "expert_weights": weights}
+    arguments |= {"w_gate_up": gate_up[0], "w_gate_up_scale": gate_up[1]}
+    arguments |= {"w_down": down[0], "w_down_scale": down[1], "out": draw.output(m, hidden)}
+    arguments |= {"first_expert": first, "expected_rows": draw.choice((0, 0, 1, 70, 2**31 - 1))}
+    return Call(arguments, {"out": reference.fault})
+
+
+def _nvfp4_layout(draw, name):
+    """Its name, and its number in the C API."""
+    layout = draw.option(name, nvfp4_reference.LAYOUTS)
+    return layout, nvfp4_reference.LAYOUTS.index(layout)
+
+
+def _nvfp4_operand(draw, layout, *shape):
+    *rows, k = shape
+    codes = draw.bytes(*rows, k // 2)
+    # From 0.5 to 2, and one with the top bit, which is ignored.
+    table = torch.tensor([0x30, 0x38, 0x3C, 0x40, 0xB8], dtype=torch.uint8)
+    linear = draw.pick(table, (*rows, k // 16)).contiguous()
+    return codes, nvfp4_reference.tile(linear, layout, 0x7F), decode_nvfp4(codes, linear)
+
+
+def nvfp4_gemm(draw):
+    m, n, k = draw.sizes(k_step=16)
+    batch = draw.option("batch", [(), (), (), (), (1,), (2,), (3,)])
+    x_layout, x_code = _nvfp4_layout(draw, "x_layout")
+    w_layout, w_code = _nvfp4_layout(draw, "w_layout")
+    dtype = draw.option("dtype", (torch.uint8, *HALVES))
+    if dtype == torch.uint8:
+        x, x_scale, tokens = _nvfp4_operand(draw, x_layout, *batch, m, k)
+    else:
+        x, x_scale = draw.integers(dtype, *batch, m, k), None
+        tokens = x.double()
+    w, w_scale, weights = _nvfp4_operand(draw, w_layout, *draw.choice((batch, ())), n, k)
+    on_device = draw.choice((None, draw.scales(), draw.scales(*batch)))
+    bias, alpha = draw.term("bias", n), draw.option("alpha", (1.0, -0.5))
+    product = alpha * tokens @ weights.mT * (1 if on_device is None else on_device[..., None, None])
+    arguments = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale, "device_alpha": on_device}
+    arguments |= {"bias": bias, "out": draw.output(*batch, m, n), "alpha": alpha}
+    arguments |= {"x_scale_layout": x_code, "w_scale_layout": w_code}
+    call = Call(arguments, {"out": _plus(product, bias)})
+    return call.constrain_scales(x_scale=x_layout, w_scale=w_layout)
+
+
+def _conversion_shape(draw, k_step=None):
+    batch = draw.option("batch", [(), (), (), (1,), (3,)])
+    return (*batch, draw.size("m", 200), draw.size("k", 600, k_step or draw.choice((1, 8, 8))))
+
+
+def _global_scale(draw, shape):
+    return draw.scales(*(shape[:-1] if draw.rarely("scale_per_row") else ())) * 21
+
+
+def quantize_nvfp4(draw):
+    shape, (layout, code) = _conversion_shape(draw, 16), _nvfp4_layout(draw, "layout")
+    x = draw.values(torch.float32, *shape).clamp(-448, 448)
+    x = x.to(draw.option("dtype", (*OUT_DTYPES, FP8)))
+    global_scale = _global_scale(draw, shape)
+    codes, linear = nvfp4_reference.quantize(x, global_scale)
+    expected = {"codes": codes, "scale": nvfp4_reference.tile(linear, layout)}
+    arguments = {"x": x, "global_scale": global_scale, "layout": code}
+    arguments |= {name: unwritten(torch.uint8, *each.shape) for name, each in expected.items()}
+    return Call(arguments, expected).constrain_scales(scale=layout)
+
+
+def dequantize_nvfp4(draw):
+    shape, (layout, code) = _conversion_shape(draw, 16), _nvfp4_layout(draw, "layout")
+    codes, scale, values = _nvfp4_operand(draw, layout, *shape)
+    divisor = draw.choice((None, _global_scale(draw, shape)))
+    values = values.float() if divisor is None else values.float() / divisor[..., None]
+    arguments = {"codes": codes, "scale": scale, "global_scale": divisor}
+    arguments |= {"out": draw.output(*shape), "layout": code}
+    return Call(arguments, {"out": values}).constrain_scales(scale=layout)
+
+
+def convert_nvfp4_scales(draw):
+    *batch, rows, k = _conversion_shape(draw, 16)
+    source, source_code = _nvfp4_layout(draw, "layout")
+    target, target_code = _nvfp4_layout(draw, "out_layout")
+    linear = draw.bytes(*batch, rows, k // 16).contiguous()
+    expected = nvfp4_reference.tile(linear, target)
+    arguments = {"scale": nvfp4_reference.tile(linear, source, 0x7F)}
+    arguments |= {"out": unwritten(torch.uint8, *expected.shape), "batch": math.prod(batch)}
+    arguments |= {"rows": rows, "columns": k // 16}
+    arguments |= {"layout": source_code, "out_layout": target_code}
+    return Call(arguments, {"out": expected}).constrain_scales(scale=source, out=target)
+
+
+def _wide_values(draw):
+    x = draw.values(draw.option("dtype", OUT_DTYPES), *_conversion_shape(draw))
+    if draw.rarely("special") and x.numel():
+        x.view(-1)[draw.randrange(x.numel())] = draw.choice((math.nan, math.inf, -math.inf))
+        x[..., draw.randrange(x.shape[-2]), :] = 0
+    return x
+
+
+def _blocking(draw):
+    granularity = draw.option("granularity", GRANULARITIES)
+    size = draw.option("block_size", (16, 32, 64, 128, 128, 256))
+    return granularity, size, {"granularity": GRANULARITIES.index(granularity), "block_size": size}
+
+
+def quantize_fp8(draw):
+    x, (granularity, size, arguments) = _wide_values(draw), _blocking(draw)
+    floored, pow2 = draw.rarely("floored"), draw.rarely("pow2")
+    codes, scale = quantize_reference.quantize(x, granularity, size, pow2=pow2, deep_gemm=floored)
+    arguments |= {"x": x, "codes": unwritten(FP8, *x.shape), "rule": int(floored)}
+    arguments |= {"scale": unwritten(torch.float32, *scale.shape), "pow2_scales": pow2}
+    return Call(arguments, {"codes": codes, "scale": scale})
+
+
+def quantize_fp8_with_scale(draw):
+    x, scale = _wide_values(draw), draw.scales() / 37
+    arguments = {"x": x, "scale": scale, "codes": unwritten(FP8, *x.shape)}
+    return Call(arguments, {"codes": quantize_reference.encode(x.float() / scale)})
+
+
+def dequantize_fp8(draw):
+    codes = draw.bytes(*_conversion_shape(draw)).view(FP8)
+    granularity, size, arguments = _blocking(draw)
+    *batch, m, k = codes.shape
+    down, across = ceil_div(m, size) if granularity == "block" else m, ceil_div(k, size)
+    shape = {"tensor": (), "row": (*batch, m, 1)}.get(granularity, (*batch, down, across))
+    scale = draw.scales(*shape) / 37
+    arguments |= {"codes": codes, "scale": scale, "out": draw.output(*codes.shape)}
+    return Call(arguments, {"out": quantize_reference.dequantize(codes, scale, granularity, size)})
+
+
+class _LoraBatch:
+    """`runs` has the tokens, the slot and the rank of each segment that counts."""
+
+    def __init__(self, draw):
+        self.draw, self.dtype = draw, draw.option("dtype", HALVES)
+        self.tokens = tokens = draw.size("m", 300)
+        self.rank = draw.size("rank", 80, draw.choice((1, 8, 8)))
+        self.slots, count = draw.option("groups", (1, 2, 5)), draw.option("segments", (1, 3, 40))
+        edges = draw.cuts(count + 1, -3, tokens + 3)
+        if draw.option("all_tokens"):
+            edges[0], edges[-1] = min(0, edges[0]), 2**31 - 9
+        starts, ends, lengths = edges[:-1], edges[1:], None
+        if draw.option("lengths"):
+            ends = [end - draw.choice((0, 0, 2)) * draw.option("wild") for end in ends]
+            lengths = draw.indices([end - start for start, end in zip(starts, ends, strict=True)])
+        slots = draw.wild([draw.randrange(self.slots) for _ in range(count)])
+        lower = [draw.randint(0, self.rank + 1) for _ in range(self.slots)]
+        ranks = draw.wild([draw.choice((self.rank, rank)) for rank in lower])
+        order = draw.wild(draw.sample(range(tokens), tokens)) if draw.option("permuted") else None
+        self.arguments = {"starts": draw.indices(edges), "lengths": lengths, "slots": slots}
+        self.arguments |= {"ranks": ranks, "permutation": order, "segments": count}
+
+        self.ranks = ranks.clamp(0, self.rank).tolist()
+        order = torch.arange(tokens) if order is None else order.long()
+        self.runs = []
+        for start, end, slot in zip(starts, ends, slots.tolist(), strict=True):
+            if 0 <= slot < self.slots:
+                rows = order[max(start, 0) : max(end, 0)]
+                self.runs.append((rows[(rows >= 0) & (rows < tokens)], slot, self.ranks[slot]))
+
+    def heads(self):
+        """Those of the tokens, and those of the weights."""
+        heads = self.draw.option("heads", [(), (), (), (1,), (3,)])
+        return heads, heads if self.draw.option("weights_per_head") else ()
+
+    def pool(self, *shape, rank_dim, slices=1):
+        """What lies past an adapter's rank is NaN."""
+        weights = self.draw.integers(self.dtype, self.slots, *shape).contiguous()
+        for slot, rank in enumerate(self.ranks):
+            weights[slot].movedim(rank_dim, 0)[slices * rank :] = math.nan
+        return weights
+
+    def call(self, expected, loose=(), **arguments):
+        loose = {*self.arguments, "weights", *loose}
+        return Call(arguments | self.arguments, {"out": expected}, loose=loose)
+
+
+def _per_head(x, weights):
+    """[tokens, heads?, K] times [heads?, N, K]."""
+    return (x.float().movedim(0, -2) @ weights.float().mT).movedim(-2, 0)
+
+
+def lora_shrink(draw):
+    batch, k, slices = _LoraBatch(draw), draw.depth(), draw.option("slices", (1, 1, 2, 3))
+    (heads, own), columns = batch.heads(), slices * batch.rank
+    x = draw.integers(batch.dtype, batch.tokens, *heads, k)
+    weights = batch.pool(*own, columns, k, rank_dim=-2, slices=slices)
+    out = unwritten(batch.dtype, batch.tokens, *heads, columns)
+    expected = out.float()
+    for rows, slot, rank in batch.runs:
+        used = slice(slices * rank)
+        expected[rows, ..., used] = _per_head(x[rows], weights[slot, ..., used, :])
+    return batch.call(expected, x=x, weights=weights, out=out, slices=slices)
+
+
+def lora_expand(draw):
+    batch, slices = _LoraBatch(draw), draw.option("slices", (1, 1, 2, 3))
+    (heads, own), n = batch.heads(), draw.size("n", 600, slices * draw.choice((1, 8)))
+    x = draw.integers(batch.dtype, batch.tokens, *heads, slices * batch.rank)
+    weights = batch.pool(*own, n, batch.rank, rank_dim=-1)
+    scalings = draw.scales(batch.slots, *draw.choice([(), (slices,)]))
+    edges, offsets = [i * n // slices for i in range(slices + 1)], None
+    if draw.option("offsets"):
+        offsets = draw.indices(draw.cuts(slices + 1, -n // 4, n + n // 4))
+        edges = offsets.clamp(0, n).tolist()
+    out = draw.integers(batch.dtype, batch.tokens, *heads, n + draw.choice((0, 8))).contiguous()
+    expected = out.clone()
+    for rows, slot, rank in batch.runs:
+        for i, (begin, end) in enumerate(itertools.pairwise(edges)):
+            part = x[rows, ..., i * rank : (i + 1) * rank]
+            update = _per_head(part, weights[slot, ..., begin:end, :rank])
+            update *= scalings[slot].expand(slices)[i]
+            expected[rows, ..., begin:end] += update.to(batch.dtype)
+    arguments = {"x": x, "weights": weights, "out": out, "scalings": scalings, "offsets": offsets}
+    return batch.call(expected, ("out", "scalings"), **arguments, slices=slices)
+
+
+def lora_lookup(draw):
+    batch, held = _LoraBatch(draw), draw.size("k", 200)
+    vocabulary, clamp = max(0, held + draw.choice((0, 0, -2, 2))), draw.option("clamp_ids")
+    weights = batch.pool(batch.rank, held, rank_dim=0)
+    extra = batch.pool(3, batch.rank, rank_dim=1) if draw.option("extra") else None
+    ids = draw.wild([draw.randrange(vocabulary + 5) for _ in range(batch.tokens)])
+    # Each id's column, with one of zeros at either end for the ids that mean nothing.
+    table = weights.new_zeros(batch.slots, batch.rank, vocabulary + 5)
+    table[..., 1 : 1 + min(held, vocabulary)] = weights[..., :vocabulary]
+    if extra is not None:
+        table[..., 1 + vocabulary : -1] = extra.mT
+    elif clamp:
+        table[..., 1 + vocabulary :] = table[..., vocabulary, None]
+    columns = ids.long().clamp(-1, vocabulary + 3) + 1
+    out = unwritten(batch.dtype, batch.tokens, batch.rank)
+    expected = out.clone()
+    for rows, slot, rank in batch.runs:
+        expected[rows, :rank] = table[slot, :rank, columns[rows]].T
+    arguments = {"ids": ids, "weights": weights, "extra": extra, "out": out}
+    return batch.call(expected, ("extra",), **arguments, vocabulary=vocabulary, clamp_ids=clamp)
+
+
+# Each operator's recipe, and its share of a random run, which follows its number of kernels.
+RECIPES = {
+    fp8_block_gemm: 5,
+    fp8_scaled_gemm: 3,
+    gemm: 2,
+    fp8_grouped_gemm: 3,
+    fp8_experts: 2,
+    nvfp4_gemm: 3,
+    quantize_nvfp4: 1,
+    dequantize_nvfp4: 1,
+    convert_nvfp4_scales: 1,
+    quantize_fp8: 2,
+    quantize_fp8_with_scale: 1,
+    dequantize_fp8: 1,
+    lora_shrink: 2,
+    lora_expand: 2,
+    lora_lookup: 1,
+}
+OPERATORS = {recipe.__name__: recipe for recipe in RECIPES}
+_TURNS = [recipe.__name__ for recipe, share in RECIPES.items() for _ in range(share)]
+
+
+def random_call(seed, operator=None, **fixed):
+    """A valid call. Its `draw` goes on to make the choices of whoever runs it."""
+    operator, draw = operator or _TURNS[seed % len(_TURNS)], Draw(seed, **fixed)
+    call = OPERATORS[operator](draw)
+    call.operator, call.draw = operator, draw
+    return call

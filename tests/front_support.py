@@ -31,10 +31,15 @@ def assert_product(out, x, x_scale, w, w_scale, **epilogue):
     assert verdict.passed, verdict
 
 
-def run_python(code, **environment):
-    """What `code` prints in a new interpreter."""
+def python_environment(**variables):
+    """An environment in which a new interpreter finds the package and these tests' modules."""
     paths = [Path(ng.__file__).parents[1], Path(__file__).parent, os.environ.get("PYTHONPATH", "")]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **environment}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **variables}
+
+
+def run_python(code, **variables):
+    """What `code` prints in a new interpreter."""
+    environment = python_environment(**variables)
     result = subprocess.run(
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )

@@ -8,6 +8,7 @@ import typer
 from narrowgemm.cli._bench import bench
 from narrowgemm.cli._demo import demo
 from narrowgemm.cli._inspect import explain, info
+from narrowgemm.cli._run import CONTEXT, run
 from narrowgemm.cli._selftest import selftest
 
 __all__ = ["main"]
@@ -15,6 +16,7 @@ __all__ = ["main"]
 _app = typer.Typer(help="Low-precision matrix products for LLM inference.", add_completion=False)
 for _command in (demo, info, selftest, explain, bench):
     _app.command()(_command)
+_app.command(context_settings=CONTEXT)(run)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""Puts narrowgemm under other programs. Nothing here acts until it is asked to."""

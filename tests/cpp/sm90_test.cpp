@@ -61,7 +61,8 @@ std::vector<Tile> tiles_of(const Schedule& schedule, const Place& place) {
 }
 
 TEST(Divisor, AgreesWithDivision) {
-  for (const int value : {1, 2, 3, 5, 7, 8, 66, 131, 132, 4097, 1 << 29, (1 << 29) + 1, INT32_MAX}) {
+  for (const int value :
+       {1, 2, 3, 5, 7, 8, 66, 131, 132, 4097, 1 << 29, (1 << 29) + 1, INT32_MAX}) {
     const Divisor divisor(value);
     for (const int dividend :
          {0, 1, value - 1, value, 1000003, INT32_MAX / value * value - 1, INT32_MAX}) {

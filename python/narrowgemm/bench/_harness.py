@@ -28,7 +28,7 @@ _MAX_COPIES = 512  # Weights below 0.5 MB would otherwise need graphs of thousan
 _LONG_REPLAY_US = 3000  # From here on, a first replay's extra cost is lost in its length.
 _HANG_S = 20.0
 # About 0.5 ms of spinning, during which the host submits the graph. Otherwise the start event
-# would fire on an idle card, and the submission would be timed too. After a pause the host needs over 0.2 ms.
+# would fire on an idle card, and the submission would be timed too: after a pause it takes 0.2 ms.
 _HEAD_START_CYCLES = 1_000_000
 
 Outputs = Sequence[Tensor]

@@ -12,12 +12,15 @@ __device__ __forceinline__ uint32_t mapa(uint32_t address, uint32_t rank) {
   return mapped;
 }
 
-// The cluster's barrier, for all its threads. It publishes initialised mbarriers and no other writes.
+// The cluster's barrier, for all its threads. It publishes initialised mbarriers and no other
+// writes.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void cluster_wait() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
 
 __device__ __forceinline__ void cluster_sync_relaxed() {
   cluster_arrive_relaxed();
@@ -28,8 +31,9 @@ __device__ __forceinline__ void cluster_sync_relaxed() {
 __device__ __forceinline__ void cp_async_bulk_to_peer(uint32_t destination, uint32_t source,
                                                       uint32_t bytes, uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination), "r"(source), "r"(bytes), "r"(barrier)
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(destination),
+      "r"(source), "r"(bytes), "r"(barrier)
       : "memory");
 }
 

@@ -29,7 +29,8 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint
 
 // Waits for the end of the phase with this parity, and traps after about 15 seconds: a fault then
 // ends as a CUDA error and not as a hung GPU. The clock is read only every 1024 tries, to keep the
-// wake-up quick. The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's budget.
+// wake-up quick. The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's
+// budget.
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n"

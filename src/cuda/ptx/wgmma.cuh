@@ -66,22 +66,25 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #define NG_OPERANDS_240 NG_OPERANDS_224, NG_EIGHT(112)
 #define NG_OPERANDS_256 NG_OPERANDS_240, NG_EIGHT(120)
 
-#define NG_WGMMA(n, types, flags) \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n" \
-               "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, %0, %1, p, " flags ";\n}" \
-               : "+l"(a), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n)
+#define NG_WGMMA(n, types, flags)                                                               \
+  asm volatile(                                                                                 \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                               \
+      "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, %0, %1, p, " flags \
+                                                                         ";\n}"                 \
+      : "+l"(a), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n)
 
 // d = a * b^T (+ d), over 32 bytes of K: a has 64 rows, and b twice as many as d has registers.
-#define NG_DEFINE_WGMMA(n) \
-  template <ng_dtype kOperand> \
-  __device__ __forceinline__ void wgmma(float (&d)[(n) / 2], uint64_t a, uint64_t b, int accumulate) { \
-    if constexpr (kOperand == NG_FLOAT8_E4M3) { \
-      NG_WGMMA(n, "k32.f32.e4m3.e4m3", "1, 1"); \
-    } else if constexpr (kOperand == NG_BFLOAT16) { \
-      NG_WGMMA(n, "k16.f32.bf16.bf16", "1, 1, 0, 0"); \
-    } else { \
-      NG_WGMMA(n, "k16.f32.f16.f16", "1, 1, 0, 0"); \
-    } \
+#define NG_DEFINE_WGMMA(n)                                                          \
+  template <ng_dtype kOperand>                                                      \
+  __device__ __forceinline__ void wgmma(float(&d)[(n) / 2], uint64_t a, uint64_t b, \
+                                        int accumulate) {                           \
+    if constexpr (kOperand == NG_FLOAT8_E4M3) {                                     \
+      NG_WGMMA(n, "k32.f32.e4m3.e4m3", "1, 1");                                     \
+    } else if constexpr (kOperand == NG_BFLOAT16) {                                 \
+      NG_WGMMA(n, "k16.f32.bf16.bf16", "1, 1, 0, 0");                               \
+    } else {                                                                        \
+      NG_WGMMA(n, "k16.f32.f16.f16", "1, 1, 0, 0");                                 \
+    }                                                                               \
   }
 
 NG_DEFINE_WGMMA(8)
@@ -103,22 +106,24 @@ NG_DEFINE_WGMMA(240)
 NG_DEFINE_WGMMA(256)
 
 // The same with a 16-bit `a` in registers, which are the last operands. It always accumulates.
-#define NG_WGMMA_REGISTERS(n, types, a_list) \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n" \
-               "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, {" a_list "}, %1, p, 1, 1, 0;\n}" \
-               : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define NG_WGMMA_REGISTERS(n, types, a_list)                                                     \
+  asm volatile(                                                                                  \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                                \
+      "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, {" a_list           \
+                                                                         "}, %1, p, 1, 1, 0;\n}" \
+      : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n                                 \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-#define NG_DEFINE_WGMMA_REGISTERS(n, a_list) \
-  template <ng_dtype kOperand> \
-  __device__ __forceinline__ void wgmma(float (&d)[(n) / 2], const uint32_t (&a)[4], uint64_t b) { \
-    int unused = 0; \
-    int accumulate = 1; \
-    if constexpr (kOperand == NG_BFLOAT16) { \
-      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list); \
-    } else { \
-      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list); \
-    } \
+#define NG_DEFINE_WGMMA_REGISTERS(n, a_list)                                                     \
+  template <ng_dtype kOperand>                                                                   \
+  __device__ __forceinline__ void wgmma(float(&d)[(n) / 2], const uint32_t(&a)[4], uint64_t b) { \
+    int unused = 0;                                                                              \
+    int accumulate = 1;                                                                          \
+    if constexpr (kOperand == NG_BFLOAT16) {                                                     \
+      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list);                                        \
+    } else {                                                                                     \
+      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list);                                          \
+    }                                                                                            \
   }
 
 NG_DEFINE_WGMMA_REGISTERS(16, "%11,%12,%13,%14")
@@ -154,18 +159,21 @@ __device__ __forceinline__ void stmatrix_x4(uint32_t address, uint4 halves) {
                : "memory");
 }
 
-// Stores four 8 x 8 matrices, each transposed. Lane l gives the address of row l % 8 of matrix l / 8.
+// Stores four 8 x 8 matrices, each transposed. Lane l gives the address of row l % 8 of matrix l
+// / 8.
 __device__ __forceinline__ void stmatrix_x4_trans(uint32_t address, uint4 halves) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(halves.x), "r"(halves.y), "r"(halves.z), "r"(halves.w)
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(halves.x), "r"(halves.y), "r"(halves.z), "r"(halves.w)
+      : "memory");
 }
 
 // True in one lane of a converged warp, the same one each time. Unlike a test of the lane's number,
 // it tells ptxas that what follows may use the uniform registers that TMA instructions need.
 __device__ __forceinline__ bool elect_sync() {
   uint32_t elected;
-  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
   return elected != 0;
 }
 

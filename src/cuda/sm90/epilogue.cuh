@@ -41,7 +41,8 @@ __device__ __forceinline__ float read_if(bool wanted, const Matrix& matrix, int6
   float wide = 0;
   uint16_t bits = 0;
   if (wanted && matrix.dtype == NG_FLOAT32) wide = static_cast<const float*>(matrix.data)[offset];
-  if (wanted && matrix.dtype != NG_FLOAT32) bits = static_cast<const uint16_t*>(matrix.data)[offset];
+  if (wanted && matrix.dtype != NG_FLOAT32)
+    bits = static_cast<const uint16_t*>(matrix.data)[offset];
   const float narrow = matrix.dtype == NG_FLOAT16 ? __half2float(__ushort_as_half(bits))
                                                   : __uint_as_float(uint32_t{bits} << 16);
   return matrix.dtype == NG_FLOAT32 ? wide : narrow;
@@ -99,7 +100,8 @@ __device__ __forceinline__ void round_pairs(ng_dtype type, const float (&sums)[k
     for (int i = 0; i < kCount; i += 2) pairs[i / 2] = round_pair<NG_FLOAT16>(sums[i], sums[i + 1]);
   } else {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) pairs[i / 2] = round_pair<NG_BFLOAT16>(sums[i], sums[i + 1]);
+    for (int i = 0; i < kCount; i += 2)
+      pairs[i / 2] = round_pair<NG_BFLOAT16>(sums[i], sums[i + 1]);
   }
 }
 
@@ -165,8 +167,9 @@ __device__ __forceinline__ void finish_transposed(const Params& params, const Ti
 template <int kSums>
 inline constexpr int kBatchSums = std::min(kSums, 16);
 
-// Calls `visit(first, batch)` on the first `count` sums, a few at a time, which keeps the code small.
-// Registers cannot be indexed, so the loop shifts them down; a last batch may end in stale ones.
+// Calls `visit(first, batch)` on the first `count` sums, a few at a time, which keeps the code
+// small. Registers cannot be indexed, so the loop shifts them down; a last batch may end in stale
+// ones.
 template <int kSums, class Visit>
 __device__ __forceinline__ void in_batches(float (&sums)[kSums], int count, Visit&& visit) {
   constexpr int kBatch = kBatchSums<kSums>;

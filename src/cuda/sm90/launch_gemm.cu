@@ -1,7 +1,5 @@
 #include "cuda/sm90/launch_gemm.hpp"
 
-#include <cstdlib>
-
 #include "core/formats.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/token_tiles.hpp"
@@ -14,8 +12,6 @@
 
 namespace ng::sm90 {
 namespace {
-
-int knob(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
 
 constexpr int kUnpackThreads = 256;
 
@@ -43,13 +39,22 @@ Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, cons
   return {};
 }
 
+// The fewer boxes the better, but rows that a box brings in vain still cost their time.
+int x_box_rows(const GemmProblem& problem, const Variant& variant, const Schedule& schedule) {
+  if (variant.streams()) return std::min(variant.tokens, schedule.m);
+  const int tile = schedule.halve_last_wave ? variant.tokens / 2 : variant.tokens;
+  const int piece =
+      problem.grouping.present() ? kSlab : std::min(round_up(schedule.m, kSlab), tile);
+  return piece / schedule.tuning.cluster_n;
+}
+
 Status encode_maps(const Variant& variant, Params& params) {
   const GemmProblem& problem = params.problem;
   const Tuning& tuning = params.schedule.tuning;
   const int stage_cols = kStageRowBytes / element_bytes(problem.w.dtype);
   const int64_t groups = problem.grouping.groups;
-  NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k}, tuning.rows / tuning.cluster_m,
-                           stage_cols, params.w_map));
+  NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k},
+                           tuning.rows / tuning.cluster_m, stage_cols, params.w_map));
   NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, params.x_box_rows, stage_cols,
                            params.x_map));
   if (!params.staged_output) return {};
@@ -69,26 +74,25 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.schedule =
       make_schedule(problem, variant, tuning, cluster_capacity(variant, tuning, launch.target));
   params.layout = shared_layout(variant, tuning);
-  params.x_box_rows = variant.streams()
-                          ? static_cast<int>(std::min<int64_t>(variant.tokens, problem.m))
-                          : (knob("NG_SLABS", 0) || problem.grouping.present() ? kSlab : std::min(round_up(params.schedule.m, kSlab), variant.tokens / (params.schedule.halve_last_wave ? 2 : 1))) / tuning.cluster_n;
+  params.x_box_rows = x_box_rows(problem, variant, params.schedule);
   if (options.dependent_launch) {
     params.early_stages = options.constant_weights ? tuning.stages : 0;
   }
-  params.evict_weights = knob("NG_EVICT", 1) && expected_rows(problem) <= variant.tokens * tuning.cluster_m;
-  params.staged_output = !variant.streams() && tuning.split == 1 && problem.epilogue.out.dtype != NG_FLOAT32 && !problem.epilogue.addend.present() &&
-                         stores_vectors(problem, 8);
+  params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m;
+  params.staged_output = !variant.streams() && tuning.split == 1 &&
+                         problem.epilogue.out.dtype != NG_FLOAT32 &&
+                         !problem.epilogue.addend.present() && stores_vectors(problem, 8);
   params.paired_output = stores_vectors(problem, 2);
-  params.debug = knob("NG_DEBUG", 0);
   NG_TRY(encode_maps(variant, params));
 
   const ScratchLayout scratch = scratch_layout(problem, variant.tokens);
   NG_TRY(unpack_scales(params.problem.x_scale,
                        {layers_of(problem.x_scale, problem), problem.m, problem.x_scale_cols()},
                        scratch.x_scale, launch));
-  NG_TRY(unpack_scales(params.problem.w_scale,
-                       {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
-                       scratch.w_scale, launch));
+  NG_TRY(unpack_scales(
+      params.problem.w_scale,
+      {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
+      scratch.w_scale, launch));
   NG_TRY(portable::prepare_token_tiles(problem, variant.tokens, launch.scratch, launch,
                                        params.schedule.list));
   return (variant.streams() ? launch_stream : launch_tile)(index, params, launch);

@@ -21,7 +21,8 @@ constexpr uint32_t descriptor_address(uint32_t shared_address) {
 }
 constexpr uint64_t matrix_descriptor(uint32_t address) { return 0x4000004000000000 | address; }
 
-// Offset of an element in a buffer of the tile loop's 16-bit output. Boxes of 64 columns are swizzled.
+// Offset of an element in a buffer of the tile loop's 16-bit output. Boxes of 64 columns are
+// swizzled.
 constexpr uint32_t buffer_offset(int box_cols, uint32_t row, uint32_t col) {
   return box_cols == 64 ? swizzled_offset(col / 64 * kSlab + row, col % 64 * 2)
                         : 2 * (row * box_cols + col);
@@ -94,7 +95,8 @@ constexpr SharedLayout shared_layout(const Variant& variant, const Tuning& tunin
   const int stage_bytes = (variant.tokens + tuning.rows) * kStageRowBytes;
   // wgmma always reads whole slabs. Under a tile of fewer rows it reads on into whatever follows,
   // which reaches only sums that are never stored, but must lie inside the allocation.
-  const int end = ring + tuning.stages * stage_bytes + (variant.rows - tuning.rows) * kStageRowBytes;
+  const int end =
+      ring + tuning.stages * stage_bytes + (variant.rows - tuning.rows) * kStageRowBytes;
   if (tuning.split == 1) {
     const int buffers = variant.streams() ? 0 : variant.slabs() * variant.buffer_bytes();
     return {tuning.stages, stage_bytes, end, end + buffers};

@@ -1,8 +1,8 @@
 // The three warps that fill the ring, in both loops. Each walks the block's tiles on its own, so a
 // stage's loads are issued side by side, and the weights need not wait for the earlier grid.
 //
-// Each stays converged and elects a lane only to issue. A lone lane cannot sleep on a barrier while the
-// rest of its warp waits for it, and its polling takes issue slots from the consumers.
+// Each stays converged and elects a lane only to issue. A lone lane cannot sleep on a barrier while
+// the rest of its warp waits for it, and its polling takes issue slots from the consumers.
 #pragma once
 
 #include "cuda/ptx/cp_async.cuh"
@@ -54,8 +54,8 @@ __device__ __forceinline__ void load_weights(const Params& params, const Place& 
       if (ptx::elect_sync()) {
         const uint32_t full = stage.barriers().full();
         load_box<kVariant>(stage.w() + first_row * kStageRowBytes, params.w_map,
-                           {block * kStageCols<kVariant>, tile.col + first_row, layer}, full, policy,
-                           ranks);
+                           {block * kStageCols<kVariant>, tile.col + first_row, layer}, full,
+                           policy, ranks);
         ptx::mbarrier_arrive_expect_tx(full, tuning.rows * kStageRowBytes);
       }
     }
@@ -106,8 +106,8 @@ __device__ __forceinline__ void load_tokens(const Params& params, const Place& p
       const auto load = [&](int row) {
         if (!ptx::elect_sync()) return;
         load_box<kVariant>(stage.x() + row * kStageRowBytes, params.x_map,
-                           {block * kStageCols<kVariant>, tile.tokens.row + row, layer}, full, policy,
-                           ranks);
+                           {block * kStageCols<kVariant>, tile.tokens.row + row, layer}, full,
+                           policy, ranks);
       };
       stage.barriers().wait_empty();
       if constexpr (kVariant.streams()) {
@@ -179,15 +179,16 @@ __device__ __forceinline__ void load_scales(const Params& params, const Place& p
       slot.barriers().wait_empty();
 #pragma unroll
       for (int part = 0; part < kVariant.recipe().parts; ++part) {
-        copy_words<kVariant>(
-            destination + w_scale_offset<kVariant>(part, 0), ceil_div(rows, kStep), stages,
-            [&](int run, int stage) {
-              const int row = tile.col + run * kStep;
-              // A last part that lies past K is all zeros, so any finite scale serves.
-              return problem.w_scale.at<float>(
-                  tile.tokens.group, kStep == 1 ? row : (row + problem.n_offset) / kScaleBlock,
-                  min(block + stage + part, last_block));
-            });
+        copy_words<kVariant>(destination + w_scale_offset<kVariant>(part, 0), ceil_div(rows, kStep),
+                             stages, [&](int run, int stage) {
+                               const int row = tile.col + run * kStep;
+                               // A last part that lies past K is all zeros, so any finite scale
+                               // serves.
+                               return problem.w_scale.at<float>(
+                                   tile.tokens.group,
+                                   kStep == 1 ? row : (row + problem.n_offset) / kScaleBlock,
+                                   min(block + stage + part, last_block));
+                             });
       }
       copy_token_scales<kVariant>(destination, problem.x_scale, tile.tokens, block, stages);
       ptx::cp_async_mbarrier_arrive_noinc(slot.barriers().full());

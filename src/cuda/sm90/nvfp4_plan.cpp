@@ -6,12 +6,10 @@
 
 #include "core/nvfp4_problem.hpp"
 #include "cuda/sm90/limits.hpp"
+#include "cuda/sm90/occupancy.hpp"
 
 namespace ng::sm90::nvfp4 {
 namespace {
-
-constexpr int kReservedBytes = 1024;  // The driver keeps this much shared memory for each block.
-constexpr int kMinStages = 2;
 
 // The schedule counts K in bytes of weights.
 GemmProblem in_bytes(GemmProblem problem) {
@@ -20,16 +18,12 @@ GemmProblem in_bytes(GemmProblem problem) {
 }
 
 int resident_blocks(const Design& design, const Tuning& tuning, const DeviceInfo& device) {
-  const int bytes = shared_layout(design, tuning).total;
-  if (bytes > device.shared_bytes_per_block) return 0;
-  return std::min(design.blocks_per_sm(), device.shared_bytes_per_sm / (bytes + kReservedBytes));
+  return sm90::resident_blocks(shared_layout(design, tuning).total, design.blocks_per_sm(), device);
 }
 
 // The clusters that may run at once.
 int capacity(const Design& design, const Tuning& tuning, const Target& target) {
-  const int fitting =
-      target.device->clusters[tuning.split - 1] * resident_blocks(design, tuning, *target.device);
-  return target.limits_sms() ? std::min(fitting, target.sms() / tuning.split) : fitting;
+  return resident_clusters(tuning.split, resident_blocks(design, tuning, *target.device), target);
 }
 
 bool has_aligned_words(const GemmProblem& problem) {
@@ -85,8 +79,7 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   constexpr double kCyclesPerUs = 1700;
   const auto items = static_cast<double>(tiling.items());
   const double clusters = std::min<double>(items, capacity(design, tuning, target));
-  const int alone =
-      std::min(target.device->clusters[tuning.split - 1], target.sms() / tuning.split);
+  const int alone = resident_clusters(tuning.split, 1, target);
   const double sharing = std::ceil(clusters / alone);
   const double turns = std::ceil(items / alone) / sharing;
   const double tile =

@@ -16,11 +16,10 @@ struct Params {
   Schedule schedule;
   SharedLayout layout;
   int x_box_rows;
-  int early_stages;     // Of weights, loaded before the earlier grid ends.
-  bool evict_weights;   // They are read only once.
-  bool staged_output;   // Tile: 16-bit rows of whole 16-byte vectors, and no addend.
-  bool paired_output;   // Neighbouring columns can be stored together.
-  int debug;
+  int early_stages;    // Of weights, loaded before the earlier grid ends.
+  bool evict_weights;  // They are read only once.
+  bool staged_output;  // Tile: 16-bit rows of whole 16-byte vectors, and no addend.
+  bool paired_output;  // Neighbouring columns can be stored together.
   GemmProblem problem;
 };
 

@@ -71,7 +71,9 @@ struct Stage : Position<kStageBarriers> {
     descriptor = first_descriptor() + index * (bytes() / kDescriptorUnit);
   }
 
-  __device__ static uint32_t first_descriptor() { return descriptor_address(shared_address(kRing)); }
+  __device__ static uint32_t first_descriptor() {
+    return descriptor_address(shared_address(kRing));
+  }
   __device__ int bytes() const {
     return kVariant.streams() ? layout.stage_bytes : kTokenBytes + kVariant.rows * kStageRowBytes;
   }
@@ -91,7 +93,9 @@ struct ScaleSlot : Position<kScaleBarriers> {
   static constexpr int kSlots = kVariant.scale_slots();
 
   __device__ void advance() { Position::advance(kSlots); }
-  __device__ int offset(int stage) const { return kFirst + (index * kStages + stage) * kStageBytes; }
+  __device__ int offset(int stage) const {
+    return kFirst + (index * kStages + stage) * kStageBytes;
+  }
 };
 
 // Gives a consumer warp each stage's scales in turn. A tile starts on a fresh slot.
@@ -146,8 +150,8 @@ __device__ __forceinline__ void initialise_barriers(const Params& params, int wa
 
 // Starts sum = a * b^T over one part of a stage, or adds that to `sum`.
 template <Variant kVariant, int kCount>
-__device__ __forceinline__ void start_product(float (&sum)[kCount], uint32_t a, uint32_t b, int part,
-                                              bool accumulate = false) {
+__device__ __forceinline__ void start_product(float (&sum)[kCount], uint32_t a, uint32_t b,
+                                              int part, bool accumulate = false) {
   constexpr int kSteps = 4 / kVariant.recipe().parts;
   constexpr ng_dtype kOperand = kVariant.recipe().operand;
   ptx::pin(sum);

@@ -1,6 +1,5 @@
 #include "cuda/sm90/schedule.hpp"
 
-#include <cstdlib>
 #include "core/grouping.hpp"
 
 namespace ng::sm90 {
@@ -23,7 +22,7 @@ Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tunin
 Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                        int capacity) {
   const Tiling tiling = tiling_of(problem, variant, tuning);
-  const int64_t band_tokens = getenv("NG_BAND") ? atoi(getenv("NG_BAND")) :
+  const int64_t band_tokens =
       std::max(kMinBandTokens, kBandBytes / (tiling.k_blocks * kStageRowBytes));
   const int64_t bands = ceil_div(tiling.item_rows * tuning.cluster_m * variant.tokens, band_tokens);
   const auto band = static_cast<int>(ceil_div(tiling.item_rows, bands));

@@ -84,7 +84,8 @@ class TileWalk {
     const int band_row = item / schedule_.band_items * schedule_.band.value();
     const int height = std::min(schedule_.band.value(), item_rows_ - band_row);
     const int within = item % schedule_.band_items;
-    const int item_col = height == schedule_.band.value() ? within / schedule_.band : within / height;
+    const int item_col =
+        height == schedule_.band.value() ? within / schedule_.band : within / height;
     const int item_row = band_row + within - item_col * height;
     const Tuning& tuning = schedule_.tuning;
     tile.col = (item_col * tuning.cluster_n + place_.rank_n) * tuning.rows;

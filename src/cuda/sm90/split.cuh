@@ -1,9 +1,9 @@
 // Adds up a tile whose K is split across a cluster, with no atomics and no scratch.
 //
-// After a cluster barrier, which says that every ring is idle, each block puts its partial sums into
-// the ring of their owner. The owner's barrier counts its own warps and its peers' bytes, and it then
-// adds the sums in rank order. Bulk copies read the sender's memory, so they need a second cluster
-// barrier, at which each block arrives once its bytes are in, before any may exit.
+// After a cluster barrier, which says that every ring is idle, each block puts its partial sums
+// into the ring of their owner. The owner's barrier counts its own warps and its peers' bytes, and
+// it then adds the sums in rank order. Bulk copies read the sender's memory, so they need a second
+// cluster barrier, at which each block arrives once its bytes are in, before any may exit.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -39,7 +39,8 @@ __device__ __forceinline__ void send_partial_sums(const Params& params, const Un
     const int within = i % kUnitSums / 4 * kVectorBytes + 16 * lane_index();
     const float4 sums{partial[i], partial[i + 1], partial[i + 2], partial[i + 3]};
     if (owner == rank || kVariant.sends_in_bulk()) {
-      *reinterpret_cast<float4*>(shared_memory + (owner == rank ? slot(unit) : outbox(unit)) + within) = sums;
+      *reinterpret_cast<float4*>(shared_memory + (owner == rank ? slot(unit) : outbox(unit)) +
+                                 within) = sums;
     } else {
       ptx::st_async(ptx::mapa(shared_address(slot(unit) + within), owner), sums,
                     ptx::mapa(partial_sums_barrier(), owner));
@@ -75,16 +76,19 @@ __device__ __forceinline__ void add_across_cluster(const Params& params, int ran
   const int lane_offset = Stage<kVariant>::kRing + 16 * lane_index();
 
   ptx::cluster_sync_relaxed();
-  if (warp < deal.warps.value()) send_partial_sums<kVariant>(params, deal, rank, warp, pieces, partial);
+  if (warp < deal.warps.value())
+    send_partial_sums<kVariant>(params, deal, rank, warp, pieces, partial);
   __syncwarp();
   if (ptx::elect_sync()) {
-    ptx::mbarrier_arrive_expect_tx(barrier, warp == 0 ? deal.owned_by(rank) * (split - 1) * kUnitBytes : 0);
+    ptx::mbarrier_arrive_expect_tx(barrier,
+                                   warp == 0 ? deal.owned_by(rank) * (split - 1) * kUnitBytes : 0);
   }
   ptx::mbarrier_wait(barrier, 0);
   if constexpr (kVariant.sends_in_bulk()) ptx::cluster_arrive_relaxed();
 
 #pragma unroll 1
-  for (int slot = warp * split; slot + rank < deal.units; slot += kVariant.consumer_warps() * split) {
+  for (int slot = warp * split; slot + rank < deal.units;
+       slot += kVariant.consumer_warps() * split) {
     float sums[kUnitSums] = {};
 #pragma unroll
     for (int source = 0; source < NG_MAX_CLUSTER; ++source) {

@@ -1,9 +1,11 @@
 // The stream loop: a product with few tokens, whose time is that of reading its weights.
 //
-// It computes out^T = w * x^T, so that weights are wgmma's 64-row operand and tokens the narrow one.
-// Each consumer warpgroup owns 64 weight rows. The loaders (loaders.cuh) keep a deep ring in flight.
+// It computes out^T = w * x^T, so that weights are wgmma's 64-row operand and tokens the narrow
+// one. Each consumer warpgroup owns 64 weight rows. The loaders (loaders.cuh) keep a deep ring in
+// flight.
 //
-// Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K (split.cuh).
+// Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
+// (split.cuh).
 #include "cuda/sm90/dispatch.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/loaders.cuh"
@@ -37,11 +39,11 @@ class StreamConsumer {
       });
     }
     constexpr int kUnitSums = kVariant.unit_sums();
-    add_across_cluster<kVariant>(params_, place_.rank, warp_,
-                                 ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
-                                 [&](int warp, int piece, const float* sums) {
-                                   finish_transposed<kUnitSums>(params_, tile, warp, piece * 2 * kUnitSums, sums);
-                                 });
+    add_across_cluster<kVariant>(
+        params_, place_.rank, warp_, ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
+        [&](int warp, int piece, const float* sums) {
+          finish_transposed<kUnitSums>(params_, tile, warp, piece * 2 * kUnitSums, sums);
+        });
   }
 
  private:
@@ -74,8 +76,8 @@ class StreamConsumer {
   }
 
   // With two temporaries, a part is promoted while the next is on the tensor cores. The batch ends
-  // with nothing pending, since ptxas serialises a wgmma that is in flight across a loop's back edge.
-  // Batches never straddle two slots of scales.
+  // with nothing pending, since ptxas serialises a wgmma that is in flight across a loop's back
+  // edge. Batches never straddle two slots of scales.
   template <int kStages>
   __device__ __forceinline__ void consume(bool ends_tile) {
     constexpr int kLag = kVariant.overlaps_promotion() ? 1 : 0;
@@ -87,16 +89,16 @@ class StreamConsumer {
     for (int step = 0; step < kSteps + kLag; ++step) {
       if (step < kSteps) {
         if (step % kParts == 0) ahead.barriers().wait_full();
-        start_product<kVariant>(partial[step % (kLag + 1)],
-                                ahead.w_descriptor(warp_ / 4 * kSlab), ahead.x_descriptor(0),
-                                step % kParts);
+        start_product<kVariant>(partial[step % (kLag + 1)], ahead.w_descriptor(warp_ / 4 * kSlab),
+                                ahead.x_descriptor(0), step % kParts);
         if (step % kParts == kParts - 1) ahead.advance();
       }
       if (const int done = step - kLag; done >= 0) {
         Scales scales;
         if constexpr (kVariant.scales_stages()) {
           if (done == 0) first_scales = scales_.acquire();
-          scales = read_scales(first_scales + done / kParts * stage_scale_bytes(kVariant), done % kParts);
+          scales = read_scales(first_scales + done / kParts * stage_scale_bytes(kVariant),
+                               done % kParts);
           if (done == kSteps - 1) scales_.release(ends_tile, kStages);
         }
         if (step < kSteps) {

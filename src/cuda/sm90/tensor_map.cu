@@ -2,7 +2,6 @@
 
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
-#include <cstdlib>
 
 namespace ng::sm90 {
 namespace {
@@ -31,12 +30,15 @@ Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_r
   const cuuint64_t strides[] = {
       static_cast<cuuint64_t>(bytes * matrix.row_stride),
       static_cast<cuuint64_t>(bytes * (layered ? matrix.group_stride : matrix.row_stride))};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows),
+                            1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult result = encoder(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                   3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                   getenv("NG_PROMO") ? CUtensorMapL2promotion(atoi(getenv("NG_PROMO"))) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // Promoting to 256 bytes was up to 8% slower with few tokens on an H200, and no faster with many.
+  const CUresult result =
+      encoder(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+              matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return runtime_error("CUDA failed to encode a tensor map: driver error %d", result);
 }

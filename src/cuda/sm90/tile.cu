@@ -1,7 +1,7 @@
 // The tile loop: a product with many tokens, whose time is that of the tensor cores.
 //
-// Blocks are persistent. A tile's slabs of 64 tokens are dealt to the consumer warpgroups in turn, and
-// one's promotion and epilogue hide behind another's wgmmas. Consumers meet only at the ring's
+// Blocks are persistent. A tile's slabs of 64 tokens are dealt to the consumer warpgroups in turn,
+// and one's promotion and epilogue hide behind another's wgmmas. Consumers meet only at the ring's
 // barriers (ring.cuh). With too few tiles to
 // fill the card, a cluster splits one tile's K instead (split.cuh).
 //
@@ -35,11 +35,12 @@ class TileConsumer {
 
   __device__ __forceinline__ void compute(const Tile& tile) {
     const int tokens = uniform(tile.tokens.count) - warp_ / 4 * kSlab;
-    const int slabs = tile.col < params_.problem.n && tokens > 0 ? ceil_div(tokens, kSlabStride) : 0;
+    const int slabs =
+        tile.col < params_.problem.n && tokens > 0 ? ceil_div(tokens, kSlabStride) : 0;
     float total[kSlabs][kSums] = {};
-    if (slabs == kSlabs && !(params_.debug & 4)) {
+    if (slabs == kSlabs) {
       accumulate<kSlabs>(total);
-    } else if (kSlabs > 1 && slabs == 1 && !(params_.debug & 4)) {
+    } else if (kSlabs > 1 && slabs == 1) {
       accumulate<1>(total);
     } else {
       skip();
@@ -179,12 +180,14 @@ class TileConsumer {
     ptx::pin(sums);
   }
 
-  __device__ __forceinline__ static void promote(float (&total)[kSums], const float (&partial)[kSums],
+  __device__ __forceinline__ static void promote(float (&total)[kSums],
+                                                 const float (&partial)[kSums],
                                                  const Scales& scales, int slab, int part) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       if constexpr (kVariant.scales_stages()) {
-        total[i] = fmaf(__fmul_rn(scales.of_token(slab, i), scales.of_row(part, i)), partial[i], total[i]);
+        total[i] =
+            fmaf(__fmul_rn(scales.of_token(slab, i), scales.of_row(part, i)), partial[i], total[i]);
       } else {
         total[i] += partial[i];
       }
@@ -204,7 +207,8 @@ class TileConsumer {
     for (int i = 0; i < kSums; ++i) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        total[slab][i] = __fmul_rn(__fmul_rn(total[slab][i], scales.of_row(0, i)), scales.of_token(slab, i));
+        total[slab][i] =
+            __fmul_rn(__fmul_rn(total[slab][i], scales.of_row(0, i)), scales.of_token(slab, i));
       }
     }
     scales_.release(true);
@@ -214,7 +218,8 @@ class TileConsumer {
     constexpr int kUnitSums = kVariant.unit_sums();
     add_across_cluster<kVariant>(params_, place_.rank, warp_, kSums / kUnitSums, partial,
                                  [&](int warp, int piece, float(&sums)[kUnitSums]) {
-                                   store_direct(tile, warp * kWarpRows, piece * 2 * kUnitSums, sums);
+                                   store_direct(tile, warp * kWarpRows, piece * 2 * kUnitSums,
+                                                sums);
                                  });
   }
 
@@ -266,7 +271,8 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), 1)
     }
     attend_split<kVariant>(params);
   } else {
-    if constexpr (kVariant.consumers > 1) ptx::setmaxnreg_inc<kVariant.consumers == 2 ? 232 : 160>();
+    if constexpr (kVariant.consumers > 1)
+      ptx::setmaxnreg_inc<kVariant.consumers == 2 ? 232 : 160>();
     meet_cluster(params);
     const Place place = place_of(params.schedule, blockIdx.x);
     TileConsumer<kVariant> consumer(params, place, warp);

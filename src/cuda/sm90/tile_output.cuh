@@ -1,7 +1,7 @@
 // The tile loop's usual way out: 16-bit results go through shared memory to TMA.
 //
-// Each slab has a buffer. Its warpgroup fills it and goes on to the next tile, while a warp of its own
-// stores it, since the fence and the issue of each box would idle the tensor cores.
+// Each slab has a buffer. Its warpgroup fills it and goes on to the next tile, while a warp of its
+// own stores it, since the fence and the issue of each box would idle the tensor cores.
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
@@ -66,10 +66,12 @@ class OutputBuffers {
   }
 
   __device__ __forceinline__ int offset(int slab, int row, int col) const {
-    return params_.layout.output + slab * kVariant.buffer_bytes() + buffer_offset(kBoxCols, row, col);
+    return params_.layout.output + slab * kVariant.buffer_bytes() +
+           buffer_offset(kBoxCols, row, col);
   }
 
-  // Each lane reads a few columns and shares them, which takes fewer registers than reading its own.
+  // Each lane reads a few columns and shares them, which takes fewer registers than reading its
+  // own.
   template <int kSums>
   __device__ __forceinline__ void add_bias(const Tile& tile, float (&sums)[kSums]) const {
     const Matrix& bias = params_.problem.epilogue.bias;
@@ -84,7 +86,8 @@ class OutputBuffers {
     for (int i = 0; i < kSums; ++i) {
       if (TileFragment::token(i) != 0) continue;
       const int col = TileFragment::col(i);
-      const float value = __shfl_sync(~0U, columns[col / 32], col % 32 + TileFragment::first_col(lane));
+      const float value =
+          __shfl_sync(~0U, columns[col / 32], col % 32 + TileFragment::first_col(lane));
       sums[i] = __fadd_rn(sums[i], value);
       sums[i + 2] = __fadd_rn(sums[i + 2], value);
     }

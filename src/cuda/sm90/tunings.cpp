@@ -4,12 +4,10 @@
 #include <array>
 #include <utility>
 
+#include "cuda/sm90/occupancy.hpp"
+
 namespace ng::sm90 {
 namespace {
-
-// The driver keeps this much shared memory for each block.
-constexpr int kReservedBytes = 1024;
-constexpr int kMinStages = 2;
 
 int shared_budget(const DeviceInfo& device, int blocks) {
   return std::min(device.shared_bytes_per_block,
@@ -45,8 +43,9 @@ void add_stream_tunings(const GemmProblem& problem, const Variant& variant, cons
 void add_tile_tunings(const GemmProblem& problem, const Variant& variant, const Target& target,
                       Tuning tuning, std::vector<Tuning>& tunings) {
   const Tiling tiling = tiling_of(problem, variant, tuning);
-  if (tuning.cluster_m > tiling.token_tiles || tuning.cluster_n > ceil_div(problem.n, tuning.rows) ||
-      tuning.cluster() > target.sms() || target.device->clusters[tuning.cluster() - 1] == 0) {
+  if (tuning.cluster_m > tiling.token_tiles ||
+      tuning.cluster_n > ceil_div(problem.n, tuning.rows) || tuning.cluster() > target.sms() ||
+      target.device->clusters[tuning.cluster() - 1] == 0) {
     return;
   }
   // Neighbouring tiles of a list need not share their weights.
@@ -59,16 +58,10 @@ void add_tile_tunings(const GemmProblem& problem, const Variant& variant, const 
 
 }  // namespace
 
-int blocks_per_sm(const Variant& variant, const Tuning& tuning, const DeviceInfo& device) {
-  const int bytes = shared_layout(variant, tuning).total + kReservedBytes;
-  return std::min(variant.blocks_per_sm(), device.shared_bytes_per_sm / bytes);
-}
-
 int cluster_capacity(const Variant& variant, const Tuning& tuning, const Target& target) {
-  const int fitting = target.device->clusters[tuning.cluster() - 1] *
-                      blocks_per_sm(variant, tuning, *target.device);
-  // The hardware may give every block an SM of its own, so a limit on SMs is one on blocks.
-  return target.limits_sms() ? std::min(fitting, target.sms() / tuning.cluster()) : fitting;
+  const int bytes = shared_layout(variant, tuning).total;
+  return resident_clusters(tuning.cluster(),
+                           resident_blocks(bytes, variant.blocks_per_sm(), *target.device), target);
 }
 
 std::vector<Tuning> tunings_for(const GemmProblem& problem, const Variant& variant,
@@ -86,7 +79,8 @@ std::vector<Tuning> tunings_for(const GemmProblem& problem, const Variant& varia
       }
     }
   } else {
-    constexpr std::array<std::pair<int, int>, 5> kClusters{{{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}}};
+    constexpr std::array<std::pair<int, int>, 5> kClusters{
+        {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}}};
     for (const auto& [m, n] : kClusters) {
       add_tile_tunings(problem, variant, target,
                        {.rows = variant.rows, .cluster_m = m, .cluster_n = n}, tunings);

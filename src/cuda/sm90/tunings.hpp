@@ -8,9 +8,6 @@
 
 namespace ng::sm90 {
 
-// The blocks of this tuning that fit on one SM.
-int blocks_per_sm(const Variant& variant, const Tuning& tuning, const DeviceInfo& device);
-
 // The clusters of this tuning that may run at once.
 int cluster_capacity(const Variant& variant, const Tuning& tuning, const Target& target);
 

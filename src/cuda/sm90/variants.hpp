@@ -25,15 +25,28 @@ struct Recipe {
   bool fast_accumulation = false;
 };
 
-enum RecipeId : uint8_t { kBlock, kRows, kBlockShard, kRowsShard, kChannel, kChannelFast, kBf16, kFp16 };
+enum RecipeId : uint8_t {
+  kBlock,
+  kRows,
+  kBlockShard,
+  kRowsShard,
+  kChannel,
+  kChannelFast,
+  kBf16,
+  kFp16
+};
 
 inline constexpr std::array kRecipes{
     Recipe{"block", "E4M3, weight scales per 128x128", NG_FLOAT8_E4M3, Scaling::kBlock},
     Recipe{"rows", "E4M3, weight scales per 1x128", NG_FLOAT8_E4M3, Scaling::kBlock, true},
-    Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, false, 2},
-    Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", NG_FLOAT8_E4M3, Scaling::kBlock, true, 2},
-    Recipe{"channel", "E4M3, scales per row of x and of w", NG_FLOAT8_E4M3, Scaling::kRowColumn, true},
-    Recipe{"channelfast", "E4M3, scales per row of x and of w, fast accumulation", NG_FLOAT8_E4M3, Scaling::kRowColumn, true, 1, true},
+    Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", NG_FLOAT8_E4M3,
+           Scaling::kBlock, false, 2},
+    Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", NG_FLOAT8_E4M3,
+           Scaling::kBlock, true, 2},
+    Recipe{"channel", "E4M3, scales per row of x and of w", NG_FLOAT8_E4M3, Scaling::kRowColumn,
+           true},
+    Recipe{"channelfast", "E4M3, scales per row of x and of w, fast accumulation", NG_FLOAT8_E4M3,
+           Scaling::kRowColumn, true, 1, true},
     Recipe{"bf16", "BF16", NG_BFLOAT16, Scaling::kNone},
     Recipe{"fp16", "FP16", NG_FLOAT16, Scaling::kNone},
 };
@@ -68,12 +81,15 @@ struct Variant {
   constexpr int w_scales_per_part() const { return round_up(rows / w_scale_step(), 4); }
 
   // Scales have a ring of their own, whose slots each serve several stages.
-  constexpr int scale_slots() const { return !scales_stages() ? int{scales_tiles()} : streams() ? 3 : 2; }
+  constexpr int scale_slots() const {
+    return !scales_stages() ? int{scales_tiles()} : streams() ? 3 : 2;
+  }
   constexpr int stages_per_slot() const {
     return scales_tiles() ? 1 : recipe().w_scale_per_row ? 4 : 8;
   }
 
-  // The tile loop has a buffer for each slab's output, this many columns wide. It is cut into boxes.
+  // The tile loop has a buffer for each slab's output, this many columns wide. It is cut into
+  // boxes.
   constexpr int buffer_cols() const { return rows > 192 ? rows / 2 : rows; }
   constexpr int buffer_bytes() const { return kSlab * buffer_cols() * 2; }
   constexpr int box_cols() const { return buffer_cols() % 64 == 0 ? 64 : buffer_cols(); }

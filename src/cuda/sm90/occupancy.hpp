@@ -1,0 +1,26 @@
+// How many blocks and clusters of a launch run at once.
+#pragma once
+
+#include <algorithm>
+
+#include "core/kernel.hpp"
+
+namespace ng::sm90 {
+
+// The driver keeps this much shared memory for each block.
+inline constexpr int kReservedBytes = 1024;
+inline constexpr int kMinStages = 2;
+
+// `most` is what the registers allow.
+inline int resident_blocks(int shared_bytes, int most, const DeviceInfo& device) {
+  if (shared_bytes > device.shared_bytes_per_block) return 0;
+  return std::min(most, device.shared_bytes_per_sm / (shared_bytes + kReservedBytes));
+}
+
+inline int resident_clusters(int size, int blocks_per_sm, const Target& target) {
+  const int fitting = target.device->clusters[size - 1] * blocks_per_sm;
+  // The hardware may give every block an SM of its own, so a limit on SMs is one on blocks.
+  return target.limits_sms() ? std::min(fitting, target.sms() / size) : fitting;
+}
+
+}  // namespace ng::sm90

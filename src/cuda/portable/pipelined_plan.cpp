@@ -91,14 +91,14 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
   const int depth = part_depth(problem, tuning);
   const auto tokens = static_cast<int>(std::min<int64_t>(expected_rows(problem), variant.tokens));
 
-  const double warp_slabs = real(blocks * variant.warps * (depth / kSlab)) / variant.ways();
+  const double warp_slabs = real(blocks * variant.warps) * real(depth / kSlab) / variant.ways();
   const double warps_per_scheduler = real(together * variant.warps) / 4;
   const double multiply_cycles =
       warp_slabs / 4 * (1 + 0.6 / warps_per_scheduler) *
       slab_cycles(variant, round_up(tokens, variant.token_group), device.capability);
-  const double load_cycles = real(blocks * depth) / 8 / kL2BytesPerCycle *
+  const double load_cycles = real(blocks) * depth / 8 / kL2BytesPerCycle *
                              (variant.rows * variant.w_bits() + tokens * variant.x_bits());
-  const double store_cycles = real(blocks * tokens * variant.rows) * kStoreCycles;
+  const double store_cycles = real(blocks) * tokens * variant.rows * kStoreCycles;
   const double latency_us =
       rounds * kLoadLatencyUs * depth / (variant.depth() * (tuning.stages - 1));
   const double memory_us = real(expected_groups(problem) * problem.n) *

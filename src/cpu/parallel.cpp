@@ -61,6 +61,12 @@ struct Job {
   }
 };
 
+// The untimed wait would tie the library to the libstdc++ of GCC 12, which RHEL 9 lacks.
+template <class Condition>
+void await(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Condition done) {
+  while (!done()) signal.wait_for(lock, std::chrono::hours(1));
+}
+
 // A caller drains its own job and waits only for workers that are inside it, so it finishes even if
 // every worker is busy elsewhere or none could be started.
 class Pool {
@@ -79,7 +85,7 @@ class Pool {
     await_briefly([&] { return job.helpers == 0; });
     lock.lock();
     std::erase(open_jobs_, &job);
-    helper_left_.wait(lock, [&] { return job.helpers == 0; });
+    await(helper_left_, lock, [&] { return job.helpers == 0; });
   }
 
  private:
@@ -102,7 +108,7 @@ class Pool {
         await_briefly([&] { return jobs_opened_ != seen; });
         lock.lock();
       }
-      job_opened_.wait(lock, [&] { return !open_jobs_.empty(); });
+      await(job_opened_, lock, [&] { return !open_jobs_.empty(); });
       Job& job = *open_jobs_.front();
       if (--job.vacancies == 0) open_jobs_.erase(open_jobs_.begin());
       ++job.helpers;

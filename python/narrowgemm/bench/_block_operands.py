@@ -16,9 +16,11 @@ BLOCK = 128
 _E4M3_MAX = 448
 
 
-def gaussian_codes(rows: int, k: int, block: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+def gaussian_codes(
+    rows: int, k: int, block: Shape, device: torch.device, seed: int = 0
+) -> tuple[Tensor, Tensor]:
     """Return codes that reach the format's end at four deviations, as quantised data do."""
-    random = torch.Generator(device).manual_seed(rows * k + block[0])
+    random = torch.Generator(device).manual_seed(rows * k + block[0] + seed)
     values = torch.randn(rows, k, device=device, generator=random).mul_(_E4M3_MAX / 4)
     blocks = (-(-rows // block[0]), -(-k // block[1]))
     scale = (torch.rand(blocks, device=device, generator=random) + 0.5) * (4 / _E4M3_MAX)

@@ -25,8 +25,8 @@ _VARIANTS = 12  # For each problem, unless --limit says otherwise.
 _CHECKED_ROWS = 256
 
 
-def _gaussian(rows: int, k: int, device: torch.device) -> Tensor:
-    random = torch.Generator(device).manual_seed(rows * k + rows)
+def _gaussian(rows: int, k: int, device: torch.device, seed: int = 0) -> Tensor:
+    random = torch.Generator(device).manual_seed(rows * k + rows + seed)
     return torch.randn(rows, k, dtype=torch.bfloat16, device=device, generator=random)
 
 
@@ -55,7 +55,8 @@ class Operands(Product):
     """Both modes multiply the same values, so they have one reference and one peer."""
 
     def __init__(self, harness: Harness, m: int, weights: Weights) -> None:
-        codes, scale, decoded = _encode(_gaussian(m, weights.decoded.shape[1], harness.device))
+        x = _gaussian(m, weights.decoded.shape[1], harness.device, seed=1)
+        codes, scale, decoded = _encode(x)
         super().__init__(harness, decoded, weights.decoded, len(weights.codes), _checker.FP32_SUMS)
         self.weights, self.wide = weights, decoded.bfloat16()
         alphas = torch.tensor([_GLOBAL_SCALE**-2, 1 / _GLOBAL_SCALE], device=harness.device)

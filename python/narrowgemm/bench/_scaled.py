@@ -30,7 +30,8 @@ def _weights(harness: Harness, n: int, k: int) -> Weights:
 class _Scaled(Product):
     def __init__(self, harness: Harness, m: int, weights: Weights) -> None:
         self.weights, self.is_fast = weights, False
-        self.x, self.x_scale = gaussian_codes(m, weights.k, weights.block, harness.device)
+        # With the weights' seed, M = N would give sums of squares, which fast accumulation biases.
+        self.x, self.x_scale = gaussian_codes(m, weights.k, weights.block, harness.device, seed=1)
         x = _checker.decode_blocks(self.x, self.x_scale, weights.block)
         super().__init__(harness, x, weights.decoded, len(weights.codes), _checker.FP8_TENSOR_CORES)
 

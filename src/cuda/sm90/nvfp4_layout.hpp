@@ -119,7 +119,8 @@ class ScaleCopy {
 
   // How many of the piece's bytes exist. It may be negative, or more than 16.
   constexpr int bytes(int piece, int stage) const {
-    const int cols = std::min(cols_from(stage), kStageScales);
+    // A copy: given a reference to a host constant, nvcc silently drops the device code around it.
+    const int cols = std::min(cols_from(stage), int{kStageScales});
     return (tile_rows_ > 1 ? (cols + 3) & -4 : cols) * tile_rows_ -
            (piece & (tile_rows_ - 1)) * kStageScales;
   }

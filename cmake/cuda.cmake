@@ -21,7 +21,6 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
   message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; it should be 12.5 or later. "
                       "-DNG_CUDA=OFF gives a CPU-only build.")
 endif()
-find_package(CUDAToolkit REQUIRED)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
@@ -98,5 +97,8 @@ set_target_properties(narrowgemm_objects PROPERTIES
   CUDA_COMPILER_LAUNCHER "${launcher}")
 
 # The static runtime opens the driver at its first call, so the library loads where there is none.
+# It must be this nvcc's own, and FindCUDAToolkit may prefer another toolkit's in /usr/local/lib.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-target_link_libraries(narrowgemm_objects PUBLIC "$<LINK_ONLY:CUDA::cudart_static>")
+find_library(cuda_runtime cudart_static PATHS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
+             NO_DEFAULT_PATH NO_CACHE REQUIRED)
+target_link_libraries(narrowgemm_objects PUBLIC "${cuda_runtime}" ${CMAKE_DL_LIBS} rt)

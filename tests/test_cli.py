@@ -46,7 +46,7 @@ def make_model(folder, family):
         num_attention_heads=2,
         max_position_embeddings=40,
         bos_token_id=0,
-        eos_token_id=0,
+        eos_token_id=None,
         **sizes,
     )
     torch.manual_seed(0)
@@ -71,6 +71,7 @@ def test_demo_runs_a_local_model_and_then_its_saved_layers(tmp_path, capsys, fam
     assert len(errors) == 4
     assert all(2 < error < 5 for error in errors.values())
     assert "cpu_threaded" in output
+    assert re.search(r"in block FP8\n> .+\n[?a-z ]{30,}\n$", output)
 
     layers, source = _layers.load(tmp_path / "layers")
     assert source == "model"

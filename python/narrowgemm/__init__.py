@@ -1,6 +1,6 @@
 """Low-precision matrix products for LLM inference, on CUDA and the CPU."""
 
-from narrowgemm import _library
+from narrowgemm import _library, nn
 from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
 from narrowgemm._explain import Candidate, Explanation, explain
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
@@ -10,10 +10,13 @@ from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
 from narrowgemm._settings import Settings, configure, settings
+from narrowgemm.integrations.transformers import Adapters, from_pretrained
+from narrowgemm.nn._convert import quantize_
 
 __version__: str = _library.core.ng_version().decode()
 
 __all__ = [
+    "Adapters",
     "Candidate",
     "DeviceInfo",
     "Explanation",
@@ -33,9 +36,12 @@ __all__ = [
     "fp8_experts",
     "fp8_grouped_gemm",
     "fp8_scaled_gemm",
+    "from_pretrained",
     "gemm",
     "kernels",
+    "nn",
     "nvfp4_gemm",
+    "quantize_",
     "quantize_fp8",
     "quantize_nvfp4",
     "settings",

@@ -9,6 +9,9 @@ from narrowgemm._library import check, core
 # The values of `ng_option`.
 NUM_SMS, DEPENDENT_LAUNCH, CONSTANT_WEIGHTS, BATCH_INVARIANT, ALLOW_FAST_ACCUMULATION = range(5)
 
+# The options that the program has set, which are no longer ours to change.
+_chosen: set[int] = set()
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -32,6 +35,13 @@ def get_option(option: int) -> int:
 def set_option(option: int, value: int) -> None:
     """Change one `ng_option`."""
     check(core.ng_set_option(option, value))
+    _chosen.add(option)
+
+
+def prefer_dependent_launch() -> None:
+    """Turn dependent launch on, unless the program has set it either way."""
+    if DEPENDENT_LAUNCH not in _chosen:
+        check(core.ng_set_option(DEPENDENT_LAUNCH, 1))
 
 
 def settings() -> Settings:
@@ -52,6 +62,7 @@ class _Change(AbstractContextManager[None]):
     def __init__(self) -> None:
         self._options: dict[int, int] = {}
         self._kernel: bytes | None = None
+        self._chosen_before = _chosen.copy()
 
     def set_option(self, option: int, value: int) -> None:
         old = get_option(option)
@@ -66,6 +77,8 @@ class _Change(AbstractContextManager[None]):
     def __exit__(self, *exception: object) -> None:
         for option, value in self._options.items():
             set_option(option, value)
+            if option not in self._chosen_before:
+                _chosen.discard(option)
         if self._kernel is not None:
             check(core.ng_set_forced_kernels(self._kernel))
 

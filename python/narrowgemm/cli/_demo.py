@@ -14,10 +14,14 @@ from narrowgemm.bench._harness import Contender, Harness, Outputs, summarise
 from narrowgemm.bench._tables import Table
 from narrowgemm.cli import _layers
 from narrowgemm.cli._output import DeviceOption, show
+from narrowgemm.integrations.transformers._text import load_with_tokenizer, reply
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 _HEADER = ("layer", "M x N x K", "FP8 error", "FP8 µs", "BF16 µs", "kernel")
 _MAX_BF16_ERROR = 0.01
+_SYNTHETIC = "Synthetic data"
+_PROMPT = "What does a lighthouse keeper do?"
+_REPLY_TOKENS = 48
 
 
 def demo(
@@ -29,7 +33,7 @@ def demo(
     load: Annotated[Path | None, typer.Option(help="Run such a file, and not a model.")] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Quantise a real model's linear layers to FP8, multiply them, and compare with BF16."""
+    """Quantise a real model's linear layers to FP8, compare them with BF16, and let it reply."""
     if model is not None and load:
         raise ValueError("--model and --load both give the layers; pass one of them")
     harness = Harness(pick_device(device), rounds=5)
@@ -45,6 +49,11 @@ def demo(
         " product's norm.\nIt comes from rounding the operands to FP8: every element agrees with"
         " their exact product."
     )
+    if not load and source != _SYNTHETIC:
+        network, tokenizer = load_with_tokenizer(source, harness.device, torch.bfloat16)
+        ng.quantize_(network, "fp8-block")
+        typer.echo(f"\nThe whole model in block FP8\n> {_PROMPT}")
+        typer.echo(reply(network, tokenizer, _PROMPT, _REPLY_TOKENS))
 
 
 def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], str]:
@@ -56,7 +65,7 @@ def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], st
                 raise ValueError(f"--model {name} did not load: {summarise(error)}") from error
             typer.echo(f"{name} did not load: {summarise(error)}", err=True)
     typer.echo("No model could be loaded, so the data below are synthetic.")
-    return _layers.synthetic(), "Synthetic data"
+    return _layers.synthetic(), _SYNTHETIC
 
 
 def _run_layer(harness: Harness, layer: _layers.Layer) -> list[str]:

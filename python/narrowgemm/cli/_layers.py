@@ -4,12 +4,14 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from narrowgemm.integrations.transformers._text import load_with_tokenizer, longest_context
+from narrowgemm.nn import _wide
 
 _TEXT = (
     "A lighthouse keeper's day began at dusk, when the lamp was lit and the clockwork that turned"
@@ -18,7 +20,6 @@ _TEXT = (
     " small cannon. By morning the glass was black with soot, and all of it had to be polished"
     " before he could sleep. Supplies came by boat once a month, if the sea allowed it."
 )
-_MODEL_FILES = ["*.json", "merges.txt", "tokenizer.model", "model*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,9 @@ class Layer:
 
 def record(model: str, count: int) -> list[Layer]:
     """Run a causal language model, named or in a folder, and keep `count` of its linear layers."""
-    import huggingface_hub
-    import transformers
-
-    transformers.utils.logging.disable_progress_bar()
-    folder = model
-    if not Path(model).is_dir():
-        folder = str(huggingface_hub.snapshot_download(model, allow_patterns=_MODEL_FILES))
-    network: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+    network, tokenizer = load_with_tokenizer(model, torch.device("cpu"), torch.float32)
     tokens = tokenizer(_TEXT, return_tensors="pt").input_ids
-    tokens = tokens[:, : getattr(network.config, "max_position_embeddings", None)]
+    tokens = tokens[:, : longest_context(network, tokens.shape[1])]
     if tokens.numel() == 0:
         raise ValueError("its tokenizer gives no tokens")
 
@@ -56,14 +49,12 @@ def record(model: str, count: int) -> list[Layer]:
 
     # The output layer is left out, since checkpoints keep it unquantised.
     for name, module in network.base_model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            watch(name, module, module.weight)
-        elif isinstance(module, transformers.Conv1D):  # GPT-2's linear layer, stored as [K, N].
-            watch(name, module, module.weight.T)
+        if _wide.is_linear(module):
+            watch(name, module, _wide.weight_of(module))
     with torch.no_grad():
         network.base_model(tokens)
     if not seen:
-        raise ValueError("it has no linear layers")
+        raise ValueError("it has no unquantised linear layers")
     names = _spread({name: weight.shape for name, (weight, _) in seen.items()}, count)
     return [Layer(n, seen[n][0].detach().bfloat16().contiguous(), seen[n][1]) for n in names]
 

@@ -1,5 +1,6 @@
 """What the commands print with."""
 
+import enum
 import sys
 from typing import Annotated
 
@@ -13,8 +14,17 @@ from narrowgemm.bench._tables import Table
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
 ]
+ModelArgument = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")]
 
 _WIDTH_OF_A_LOG = 200
+
+
+class FormatName(enum.Enum):
+    """The formats of `quantize_`, as choices."""
+
+    FP8_BLOCK = "fp8-block"
+    FP8_CHANNEL = "fp8-channel"
+    NVFP4 = "nvfp4"
 
 
 def console() -> Console:

@@ -1,0 +1,1 @@
+"""The files and quantisation schemes of checkpoints. Nothing here is public."""

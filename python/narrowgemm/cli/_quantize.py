@@ -1,0 +1,55 @@
+"""`narrowgemm quantize`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from narrowgemm.bench._tables import Table
+from narrowgemm.cli._output import FormatName, ModelArgument, show
+
+_LISTED_LAYERS = 5
+
+
+def quantize(
+    model: ModelArgument,
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    format: Annotated[FormatName, typer.Option(help="nvfp4 is for the weights alone.")] = (
+        FormatName.FP8_BLOCK
+    ),
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(help="Keep these modules wide, as in down_proj or 'layers.0.*'. Repeatable."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint that OUT holds.")
+    ] = False,
+) -> None:
+    """Write a quantised copy of a model, in a format that other programs read too."""
+    from narrowgemm.integrations.transformers._quantize import Quantizer
+
+    quantizer = Quantizer(model, out, format.value, skip or (), overwrite)
+    stderr = Console(stderr=True)
+    # Being ended by `timeout` or a scheduler should remove the draft, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
+            task = progress.add_task("Quantising", total=quantizer.steps)
+            report = quantizer.run(lambda: progress.advance(task))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+    for warning in report.warnings:
+        typer.echo(f"narrowgemm: warning: {warning}", err=True)
+    saved = report.bytes_read - report.bytes_written
+    typer.echo(
+        f"Wrote {out} with {len(report.errors)} weights in {format.value}: "
+        f"{report.bytes_written / 1e6:,.1f} MB for {report.bytes_read / 1e6:,.1f} MB, "
+        f"which saves {saved / 1e6:,.1f} MB ({saved / report.bytes_read:.0%})."
+    )
+    worst = sorted(report.errors.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
+    rows = [[name, f"{error:.2%}"] for name, error in worst]
+    show(Table("The largest errors, as shares of a weight's norm", ("layer", "error"), rows))

@@ -1,0 +1,17 @@
+"""Quantised layers, as torch modules."""
+
+from narrowgemm.nn._block_linear import Fp8BlockLinear
+from narrowgemm.nn._experts import Fp8Experts, LinearExperts
+from narrowgemm.nn._linear import QuantizedLinear, shard
+from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
+from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
+
+__all__ = [
+    "Fp8BlockLinear",
+    "Fp8Experts",
+    "Fp8ScaledLinear",
+    "LinearExperts",
+    "Nvfp4Linear",
+    "QuantizedLinear",
+    "shard",
+]

@@ -1,0 +1,63 @@
+"""What every module with quantised buffers shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgemm._settings import prefer_dependent_launch
+
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
+
+
+class QuantizedModule(torch.nn.Module):
+    """Its buffers are codes and scales, which follow a change of device but not of dtype."""
+
+    def _hold(self, **buffers: Tensor | None) -> None:
+        for name, tensor in buffers.items():
+            self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
+        self._notice_device()
+
+    def _notice_device(self) -> None:
+        if any(buffer.is_cuda for buffer in self.buffers(recurse=False)):
+            prefer_dependent_launch()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        dtypes = {id(buffer): buffer.dtype for buffer in self.buffers(recurse=False)}
+
+        def spare_dtype(tensor: Tensor) -> Tensor:
+            if id(tensor) not in dtypes:
+                return fn(tensor)
+            # `to`, `half` and the like cast floating-point tensors only.
+            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(dtypes.pop(id(tensor)))
+
+        torch.nn.Module._apply(self, spare_dtype, recurse)
+        self._notice_device()
+        return self
+
+
+def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) -> None:
+    """Refuse a tensor of another dtype or shape. A letter in `shape` stands for any size."""
+    fits = tensor.ndim == len(shape) and all(
+        isinstance(wanted, str) or size == wanted
+        for size, wanted in zip(tensor.shape, shape, strict=True)
+    )
+    if tensor.dtype != dtype or not fits:
+        raise RuntimeError(
+            f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype}; "
+            f"it should be [{', '.join(map(str, shape))}], of {dtype}"
+        )
+
+
+def single(name: str, scale: Tensor | None) -> Tensor | None:
+    """Return a float32 scale of one element with the shape `[1]`."""
+    if scale is not None:
+        scale = scale.reshape(1) if scale.numel() == 1 else scale
+        require(name, scale, torch.float32, 1)
+    return scale
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Divide, and round up."""
+    return -(-a // b)

@@ -1,0 +1,115 @@
+"""Recognises the unquantised modules that ours can replace, without importing transformers."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from narrowgemm.nn._block_linear import BLOCK, Fp8BlockLinear
+from narrowgemm.nn._experts import DealtExperts, Fp8Experts, LinearExperts, swiglu
+from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
+
+STACKS = ("gate_up_proj", "down_proj")
+_EXPERT_TENSORS = {*STACKS, *(f"{name}_bias" for name in STACKS)}
+
+
+def is_conv1d(module: Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is `[K, N]`."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def is_linear(module: Module) -> bool:
+    """Subclasses are left out, since they compute something else or have their weight read."""
+    return type(module) is torch.nn.Linear or is_conv1d(module)
+
+
+def weight_of(linear: Any) -> Tensor:
+    """Return a linear layer's weight as `[N, K]`."""
+    weight: Tensor = linear.weight.detach()
+    return weight.T if is_conv1d(linear) else weight
+
+
+def is_experts(module: Any) -> bool:
+    """Whether it is transformers' module of stacked, gated experts."""
+    return (
+        all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in STACKS)
+        and module.state_dict().keys() <= _EXPERT_TENSORS
+        and (hasattr(module, "_apply_gate") or _is_dealt(module))
+    )
+
+
+def _is_dealt(module: Module) -> bool:
+    return hasattr(module, "act_fn") and len(inspect.signature(module.forward).parameters) == 1
+
+
+def stacks_of(experts: Any) -> tuple[Tensor, Tensor]:
+    """Return the weights as `[E, 2 * I, H]` and `[E, H, I]`."""
+    gate_up, down = experts.gate_up_proj.detach(), experts.down_proj.detach()
+    upright = gate_up.shape[1:] == (2 * down.shape[2], down.shape[1])
+    return (gate_up, down) if upright else (gate_up.mT, down.mT)
+
+
+def bias_of(experts: Module, stack: str, expert: int) -> Tensor | None:
+    """Return one expert's bias for one of `STACKS`, if it has any."""
+    biases: Tensor | None = getattr(experts, f"{stack}_bias", None)
+    return None if biases is None else biases[expert].detach().clone()
+
+
+def replace_experts(
+    wide: Module, gate_up: Sequence[Sequence[Module]], down: Sequence[Module]
+) -> Module:
+    """Return the fastest module that does what `wide` does, with these layers as its weights."""
+    activation = _activation(wide)
+    if _is_dealt(wide):
+        return DealtExperts(gate_up, down, activation)
+    layers = [*(part for parts in gate_up for part in parts), *down]
+    if len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers)):
+        # Large values reveal a clamp.
+        width = stacks_of(wide)[0].shape[1]
+        probe = torch.linspace(-1, 1, 7 * width, device="cpu").view(width, 7).T ** 3 * 1000
+        if torch.allclose(activation(probe), swiglu(probe)):
+            return Fp8Experts(*_stack(gate_up), *_stack([[layer] for layer in down]))
+    return LinearExperts(gate_up, down, activation)
+
+
+def _gate(act_fn: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return act_fn(gate) * up
+
+
+def _activation(wide: Any) -> Callable[[Tensor], Tensor]:
+    if not hasattr(wide, "_apply_gate"):
+        return functools.partial(_gate, wide.act_fn)
+    # The method needs its module's settings, but should not keep the weights alive.
+    shell = copy.copy(wide)
+    shell._parameters = {}
+    return functools.partial(type(wide)._apply_gate, shell)
+
+
+def _is_stackable(layer: Module) -> bool:
+    if not isinstance(layer, (Fp8BlockLinear, Fp8ScaledLinear)):
+        return False
+    if isinstance(layer, Fp8BlockLinear) and (layer.block_size[1] != BLOCK or layer.offset[1]):
+        return False
+    return layer.bias is None and layer.input_scale is None
+
+
+def _stack(experts: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor]:
+    """Join each expert's parts by rows. Where a block restarts early, every row gets its scales."""
+    in_blocks = all(
+        isinstance(part, Fp8BlockLinear)
+        and part._grid(0) == (BLOCK, 0)
+        and (part is parts[-1] or part.out_features % BLOCK == 0)
+        for parts in experts
+        for part in parts
+    )
+    layers = [part for parts in experts for part in parts]
+    codes = torch.cat([layer.weight.view(torch.uint8) for layer in layers])
+    scales = torch.cat([x.weight_scale_inv if in_blocks else x._row_scales() for x in layers])
+    count = (len(experts), -1)
+    return codes.view(torch.float8_e4m3fn).unflatten(0, count), scales.unflatten(0, count)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from narrowgemm.bench import (
     _cpu,
+    _decode,
     _dense,
     _environment,
     _experts,
     _grouped,
     _host,
+    _linear,
     _lora,
     _nvfp4,
     _planner,
@@ -35,6 +37,8 @@ SUITES = {
     "experts": _experts.SUITE,
     "nvfp4": _nvfp4.SUITE,
     "lora": _lora.SUITE,
+    "linear": _linear.SUITE,
+    "decode": _decode.SUITE,
     "portable": _portable.SUITE,
     "quantize": _quantize.SUITE,
     "planner": _planner.SUITE,

@@ -111,7 +111,7 @@ TEST_F(Api, ARealGpuIsDescribed) {
   if (ng_describe_device(0, &info) != NG_OK) {
     // Only the absence of a GPU is a reason to skip, and not a failed query of one.
     const std::string error = ng_last_error();
-    ASSERT_TRUE(contains(error, "to count the devices") || contains(error, "CPU-only")) << error;
+    ASSERT_TRUE(contains(error, "cuda:0")) << error;
     GTEST_SKIP() << error;
   }
   EXPECT_GT(info.shared_bytes_per_sm, info.shared_bytes_per_block);

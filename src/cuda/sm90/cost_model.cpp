@@ -16,39 +16,39 @@ namespace {
 // In µs, and fitted to `narrowgemm bench --variants` on an H200. An output is one element of a
 // tile.
 struct Model {
-  double launch = 2.0;
-  double tile_launch = 0.3;       // More, for the tile loop.
-  double crowded_launch = 0.2;    // More, if the next launch's blocks cannot start beside these.
-  double multicast_launch = 0.2;  // More, with multicast.
-  double split = 0.3;
-  double split_per_block = 0.02;
-  double split_per_output = 8e-5;
+  double launch = 0.794;
+  double tile_launch = 0.777;       // More, for the tile loop.
+  double crowded_launch = 0.84;     // More, if the next launch's blocks cannot start beside these.
+  double multicast_launch = 0.014;  // More, with multicast.
+  double split = 0.62;
+  double split_per_block = 0.0664;
+  double split_per_output = 0.000327;
 
-  double tensor_per_output = 1.75e-5;  // One stage, with the tensor cores never idle.
-  double chain = 0.1;                  // One stage of a warpgroup of the tile loop, apart from:
-  double chain_per_output = 2.3e-5;
-  double unscaled_promotion = 0.95;  // The share of that which is left without block scales.
-  double stream_chain = 0.07;        // The same in the stream loop.
-  double stream_per_token = 1.2e-3;
-  double stream_per_warpgroup = 0.03;
-  double unscaled_stream = 0.8;
-  double sm_per_byte = 1.0e-5;  // Into one SM.
-  double memory_latency = 0.8;  // Over which the ring must keep it supplied.
+  double tensor_per_output = 1.78e-5;  // One stage, with the tensor cores never idle.
+  double chain = 0.104;                // One stage of a warpgroup of the tile loop, apart from:
+  double chain_per_output = 4.66e-6;
+  double unscaled_promotion = 0.395;  // The share of that which is left without block scales.
+  double stream_chain = 0.0387;       // The same in the stream loop.
+  double stream_per_token = 0.00166;
+  double stream_per_warpgroup = 0.0407;
+  double unscaled_stream = 0.792;
+  double sm_per_byte = 7.79e-6;   // Into one SM.
+  double memory_latency = 0.934;  // Over which the ring must keep it supplied.
 
-  double tile = 0.1;  // Each tile's epilogue, apart from:
-  double staged_per_output = 1.2e-5;
-  double direct_per_output = 6e-5;
-  double tail_per_output = 3e-5;  // The last tile's, which nothing hides.
+  double tile = 0.621;  // Each tile's epilogue, apart from:
+  double staged_per_output = 1.95e-5;
+  double direct_per_output = 0.000108;
+  double tail_per_output = 9.11e-5;  // The last tile's, which nothing hides.
 
-  double l2_per_byte = 0.9e-7;
-  double memory_efficiency = 0.9;
-  double write_cost = 0.7;           // Of a byte, beside a read's.
-  double reread_cost = 0.05;         // Likewise, of weights that each token tile reads again.
-  double power_per_output = 1.9e-5;  // One stage on every SM, at the clock that the power allows.
-  double power_per_l2_byte = 1e-8;
+  double l2_per_byte = 1.43e-7;
+  double memory_efficiency = 1.14;
+  double write_cost = 0.383;          // Of a byte, beside a read's.
+  double reread_cost = 0.0242;        // Likewise, of weights that each token tile reads again.
+  double power_per_output = 7.14e-6;  // One stage on every SM, at the clock that the power allows.
+  double power_per_l2_byte = 3.69e-9;
 
-  double stage_blend = 6;
-  double blend = 5;
+  double stage_blend = 2.69;
+  double blend = 4.24;
 };
 constexpr Model kModel;
 

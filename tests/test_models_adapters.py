@@ -23,7 +23,8 @@ SETTINGS = {
             "r": 16,
             "use_rslora": True,
             "target_modules": r".*\.1\.mlp\..*_proj",
-            "rank_pattern": {"up_proj": 3, r"mlp\..*": 9},
+            # In sorted order, since some releases of PEFT sort the keys as they save them.
+            "rank_pattern": {".*up_proj": 3, r"mlp\..*": 9},
             "alpha_pattern": {"down_proj": 20, "proj": 99},
         },
     ],

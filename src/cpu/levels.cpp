@@ -5,7 +5,7 @@
 namespace ng::cpu {
 namespace {
 
-// The planner takes the first of equals. The BF16 level has not run on any processor yet, so it
+// The planner takes the first of equals. The BF16 level measured slower than AVX-512, so it
 // comes after the plain one, which is always there, and runs only when it is forced.
 constexpr std::array kPreference{Level::kAvx512, Level::kAvx2, Level::kPlain, Level::kAvx512Bf16};
 

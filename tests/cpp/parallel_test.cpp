@@ -83,6 +83,9 @@ TEST(ParallelFor, WorkersTakeTheCallersFloatingPointMode) {
 }
 
 TEST(ParallelFor, HasWorkersInAChildForkedWhileBusy) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "a child can inherit AddressSanitizer's own locks from another thread";
+#endif
   std::atomic<bool> stop{false};
   ASSERT_TRUE(run_together(3, [] {}));
   std::thread busy([&] {

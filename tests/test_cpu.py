@@ -1,5 +1,6 @@
 """What is special to the CPU: instruction levels, threads, forks and the benchmark's suite."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -19,11 +20,21 @@ LEVEL_FLAGS = {
     1: {"avx2", "fma"},
     2: {"avx512bw", "avx512dq", "avx512vl"},
     3: {"avx512bw", "avx512_bf16"},
+    4: {"avx512bw", "avx512_bf16", "amx_bf16"},
 }
 
 
 def has_level(level):
-    return LEVEL_FLAGS[level] <= set(Path("/proc/cpuinfo").read_text().split())
+    if not LEVEL_FLAGS[level] <= set(Path("/proc/cpuinfo").read_text().split()):
+        return False
+    # This is arch_prctl, asking for AMX's tiles. Old kernels and some sandboxes refuse.
+    return level != 4 or ctypes.CDLL(None).syscall(158, 0x1023, 18) == 0
+
+
+def output_of(script, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(Path(ng.__file__).parents[1])}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.check_output(command, env=environment, text=True)
 
 
 @pytest.fixture
@@ -43,14 +54,14 @@ def test_each_level_of_the_processor_can_be_forced(level):
 
 def test_a_level_that_is_not_there_is_refused():
     problem = Case(21, 100, 400).build("cpu")
-    for level in (4, *(level for level in LEVEL_FLAGS if not has_level(level))):
+    for level in (5, *(level for level in LEVEL_FLAGS if not has_level(level))):
         with pytest.raises(RuntimeError, match="cannot run this call"):
             problem.run(kernel=f"cpu_threaded:level={level}")
 
 
-@pytest.mark.parametrize(("m", "loop"), [(8, 1), (9, 2)])
-def test_the_default_is_the_highest_level_that_has_been_proven(m, loop):
-    level = max(level for level in (0, 1, 2) if has_level(level))
+@pytest.mark.parametrize(("m", "loop", "levels"), [(8, 1, (0, 1, 2)), (9, 2, (0, 1, 2, 4))])
+def test_the_default_is_the_highest_level_that_has_been_proven(m, loop, levels):
+    level = max(level for level in levels if has_level(level))
     label = Case(m, 100, 400).build("cpu").explain().label
     assert label == f"cpu_threaded:level={level},loop={loop}"
 
@@ -99,14 +110,45 @@ in_child("single")
 
 
 def test_torchs_threads_are_shared_and_a_forked_child_starts_its_own():
-    environment = {**os.environ, "PYTHONPATH": str(Path(ng.__file__).parents[1])}
-    output = subprocess.check_output([sys.executable, "-c", FORKS], env=environment, text=True)
-    assert dict(re.findall(r"(\w+) (\d+)", output)) == {
+    assert dict(re.findall(r"(\w+) (\d+)", output_of(FORKS))) == {
         "forked_before_import": "3",
         "started_in_parent": "0" if torch.backends.openmp.is_available() else "2",
         "forked_after_use": "3",
         "single": "1",
     }
+
+
+SIGNAL_STACK = """
+import ctypes, os, signal, sys
+
+stack = ctypes.create_string_buffer(int(sys.argv[1]))
+description = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+assert ctypes.CDLL(None).sigaltstack(description, None) == 0
+
+import narrowgemm as ng, torch
+
+def multiply():
+    assert set(ng.fp8_scaled_gemm(*operands).flatten().tolist()) == {256}
+    print(ng.explain(ng.fp8_scaled_gemm, *operands).label, flush=True)
+
+torch.set_num_threads(3)
+codes, scale = torch.ones(100, 256).to(torch.float8_e4m3fn), torch.ones(100, 1)
+operands = codes, scale, codes, scale
+multiply()
+if os.fork() == 0:
+    signal.alarm(60)
+    multiply()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.parametrize(("stack_bytes", "level"), [(8192, 2), (65536, 4)])
+def test_amx_runs_where_linux_allows_it_and_in_a_forked_child(stack_bytes, level):
+    if not has_level(4):
+        pytest.skip("this processor lacks level 4")
+    labels = output_of(SIGNAL_STACK, str(stack_bytes)).split()
+    assert labels == [f"cpu_threaded:level={level},loop=2"] * 2
 
 
 def run_suite(**changes):

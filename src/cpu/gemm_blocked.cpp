@@ -115,13 +115,8 @@ class BlockedTile {
         for (int i = 0; i < kLanes; ++i) store(&panel_[k + i][first], square[i]);
       }
     }
-    const int64_t row = tile_.col + col;
     const int cols = piece_length(tile_.cols, col, kPanelCols);
-    const bool shared = problem_.w_scale_row(row) == problem_.w_scale_row(row + cols - 1);
-    std::ranges::fill(w_scales_, w_block_scale(problem_, tile_.group, row, span.start));
-    for (int j = 1; j < cols && !shared; ++j) {
-      w_scales_[j] = w_block_scale(problem_, tile_.group, row + j, span.start);
-    }
+    load_w_scales(problem_, tile_.group, tile_.col + col, cols, span, w_scales_);
   }
 
   // Meanwhile it fetches the next panel's codes, a few rows with each register block.
@@ -199,6 +194,9 @@ class BlockedTile {
 }  // namespace
 
 void blocked_tile(const GemmProblem& problem, const OutputTile& tile, Level level) {
+#ifdef NG_AMX
+  if (level == Level::kAmx) return amx_tile(problem, tile);
+#endif
 #ifdef __x86_64__
   if (level == Level::kAvx512Bf16) return multiply_pairs(problem, tile);
 #endif

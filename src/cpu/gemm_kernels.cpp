@@ -23,12 +23,13 @@ std::vector<Loop> loops_for(const GemmProblem& problem, const Options& options) 
 
 const char* configure_threaded(const GemmProblem& problem, const Target& target,
                                std::vector<Config>& configs) {
-  const bool narrow = element_bytes(problem.x.dtype) == 1;
+  const Level highest = takes(Level::kAmx, problem) ? Level::kAmx : Level::kAvx512;
   for (const Loop loop : loops_for(problem, target.options)) {
     const size_t first = configs.size();
-    add_levels(configs, narrow && loop != Loop::kStream ? Level::kAvx512Bf16 : Level::kAvx512);
+    add_levels(configs, loop == Loop::kStream ? Level::kAvx512 : highest);
     for (size_t i = first; i < configs.size(); ++i) configs[i].values[1] = static_cast<int>(loop);
   }
+  std::erase_if(configs, [&](const Config& config) { return !takes(level_of(config), problem); });
   return nullptr;
 }
 

@@ -1,7 +1,9 @@
 // How the threaded GEMM reads its operands: a span of K at a time, in place wherever it can.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "core/block_scales.hpp"
 #include "core/gemm_problem.hpp"
@@ -134,6 +136,16 @@ void widen_weights(const Operand& w, Span span, const WideRows& rows, Level leve
 // Widens a span of x to match: in the order of w's chunks, and making up for the level's E4M3 unit.
 void widen_activations(const Operand& x, const Operand& w, Span span, const WideRows& rows,
                        Level level);
+
+// A span's block scales for `count` rows of w from `row`. What is left of `to` gets the first's.
+NG_INLINE void load_w_scales(const GemmProblem& problem, int64_t group, int64_t row, int count,
+                             Span span, std::span<float> to) {
+  const bool shared = problem.w_scale_row(row) == problem.w_scale_row(row + count - 1);
+  std::ranges::fill(to, w_block_scale(problem, group, row, span.start));
+  for (int j = 1; j < count && !shared; ++j) {
+    to[j] = w_block_scale(problem, group, row + j, span.start);
+  }
+}
 
 // Starts a line on its way to the L2 cache. It need not exist.
 NG_INLINE void prefetch(const uint8_t* base, int64_t offset) {

@@ -22,24 +22,32 @@ inline constexpr int kBlockedColStep = 48;
 inline constexpr int kMaxBlockedRows = 256;
 void blocked_tile(const GemmProblem& problem, const OutputTile& tile, Level level);
 
+// What `blocked_tile` does at the AMX level, where both sides are best a multiple of this.
+inline constexpr int kAmxStep = 32;
+void amx_tile(const GemmProblem& problem, const OutputTile& tile);
+
 // Does to a tile's row-major sums what `finish_element` does to each. It overwrites them.
 void finish_tile(const GemmProblem& problem, const OutputTile& tile, float* sums, int pitch,
                  Level level);
 
-// Uninitialised floats that start on a cache line.
-class Floats {
+// Uninitialised elements that start on a cache line.
+template <class T>
+class Lines {
  public:
   // An aligned allocation would fragment the heap, so that each tile would touch new pages.
-  explicit Floats(int64_t count) : storage_(new float[static_cast<size_t>(count) + kLine]) {}
+  explicit Lines(int64_t count)
+      : storage_(new std::byte[static_cast<size_t>(count) * sizeof(T) + kLine]) {}
 
-  float* data() const {
-    const auto past_line = reinterpret_cast<uintptr_t>(storage_.get()) / sizeof(float) % kLine;
-    return storage_.get() + kLine - past_line;
+  T* data() const {
+    const auto past_line = reinterpret_cast<uintptr_t>(storage_.get()) % kLine;
+    return reinterpret_cast<T*>(storage_.get() + kLine - past_line);
   }
 
  private:
-  static constexpr size_t kLine = 16;
-  std::unique_ptr<float[]> storage_;
+  static constexpr size_t kLine = 64;
+  std::unique_ptr<std::byte[]> storage_;
 };
+
+using Floats = Lines<float>;
 
 }  // namespace ng::cpu

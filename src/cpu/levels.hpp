@@ -12,6 +12,12 @@
 #define NG_AVX512 NG_AVX2 ",avx512f,avx512bw,avx512dq,avx512vl"
 #define NG_AVX512_BF16 NG_AVX512 ",avx512bf16"
 
+// Only Linux is asked for the tiles, and older compilers lack the intrinsics.
+#if defined(__x86_64__) && defined(__linux__) && \
+    (__has_include(<amxbf16intrin.h>) || __has_include(<amxintrin.h>))
+#define NG_AMX NG_AVX512_BF16 ",amx-tile,amx-bf16"
+#endif
+
 // Code is compiled for a level by being inlined into `with_level`, which Clang must be told.
 #define NG_INLINE [[gnu::always_inline]] inline
 #define NG_INLINE_LAMBDA __attribute__((always_inline))
@@ -19,11 +25,12 @@
 namespace ng::cpu {
 
 // Each includes those before it. The numbers appear in labels, as in "cpu_threaded:level=1".
-enum class Level : uint8_t { kPlain = 0, kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 3 };
+enum class Level : uint8_t { kPlain = 0, kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 3, kAmx = 4 };
 
 // The name of a vectorised kernel's first parameter.
 inline constexpr const char* kLevelParameter = "level";
 
+// The first question about AMX asks the system to let the process use it, which may be refused.
 bool processor_has(Level level);
 
 // Adds a configuration for each level up to `highest` that the processor has, the default first.

@@ -150,6 +150,13 @@ class CpuGemm : public testing::TestWithParam<Variant> {
     }
   }
 
+  static bool takes_formats(ng_dtype x, ng_dtype w) {
+    GemmProblem problem;
+    problem.x.dtype = x;
+    problem.w.dtype = w;
+    return takes(GetParam().level.value_or(Level::kPlain), problem);
+  }
+
   static void check(const Case& shape) {
     SCOPED_TRACE(testing::Message() << shape.m << " x " << shape.n << " x " << shape.k);
     Product product(shape);
@@ -168,6 +175,7 @@ TEST_P(CpuGemm, RaggedShapesInEveryLayout) {
     check({5, 161, 259, layout});
     check({131, 33, 130, layout});
     check({259, 301, 17, layout});
+    check({35, 67, 1100, layout});
   }
 }
 
@@ -331,7 +339,7 @@ TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
                                  {NG_UINT8, NG_UINT8, Scaling::kNvfp4},
                                  {NG_BFLOAT16, NG_UINT8, Scaling::kNvfp4},
                                  {NG_FLOAT16, NG_UINT8, Scaling::kNvfp4}}) {
-    if (GetParam().level == Level::kAvx512Bf16 && element_bytes(formats.x) == 2) continue;
+    if (!takes_formats(formats.x, formats.w)) continue;
     for (const ScaleLayout scales :
          {ScaleLayout::k128x4, ScaleLayout::k8x4, ScaleLayout::kLinear}) {
       for (const Case& shape : {Case{1, 1, 16},
@@ -348,6 +356,41 @@ TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
   }
 }
 
+// Each token is a small and a smaller value, whose difference is subnormal if they are not.
+TEST_P(CpuGemm, TinyTokensAreNotFlushed) {
+  if (!takes_formats(NG_BFLOAT16, NG_UINT8)) return;
+  constexpr int kRows = 70;
+  constexpr int kCols = 40;
+  constexpr int kK = 400;
+  const Buffer x(NG_BFLOAT16, kRows, kK, Layout::kPadded);
+  const Buffer out(NG_FLOAT32, kRows, kCols, Layout::kPadded);
+  const auto unit = [](int row) { return std::ldexp(1.0F, -133 + row * 7 % 40); };
+  for (int row = 0; row < kRows; ++row) {
+    for (int k = 0; k < kK; ++k) store_float(x.view, 0, row, k, 0);
+    store_float(x.view, 0, row, row * 5, (row % 3 == 0 ? 2 : 129) * unit(row));
+    store_float(x.view, 0, row, row * 5 + 1, (row % 3 == 0 ? -1 : -128) * unit(row));
+    for (int col = 0; col < kCols; ++col) store_float(out.view, 0, row, col, unit(row) / 1024);
+  }
+  // Every weight is the least that there is, 2^-10.
+  std::vector<uint8_t> codes(kK / 2, 0x11);
+  std::vector<uint8_t> scales(kK / kNvfp4Block, 0x01);
+  run({.m = kRows,
+       .n = kCols,
+       .k = kK,
+       .x = x.view,
+       .w = {codes.data(), NG_UINT8, 0, 0, 1},
+       .scaling = Scaling::kNvfp4,
+       .x_scale = {},
+       .w_scale = {scales.data(), NG_UINT8, 0, 0, 1},
+       .w_scale_layout = ScaleLayout::kLinear,
+       .epilogue = {out.view, out.view, {}}});
+  for (int row = 0; row < kRows; ++row) {
+    for (int col = 0; col < kCols; ++col) {
+      ASSERT_EQ(load_float(out.view, 0, row, col), unit(row) / 512) << row << ", " << col;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, CpuGemm,
                          testing::Values(Variant{"Reference", std::nullopt},
                                          Variant{"PlainStream", Level::kPlain, Loop::kStream},
@@ -357,7 +400,8 @@ INSTANTIATE_TEST_SUITE_P(Kernels, CpuGemm,
                                          Variant{"Avx512Stream", Level::kAvx512, Loop::kStream},
                                          Variant{"Avx512Blocked", Level::kAvx512, Loop::kBlocked},
                                          Variant{"Avx512Bf16Blocked", Level::kAvx512Bf16,
-                                                 Loop::kBlocked}),
+                                                 Loop::kBlocked},
+                                         Variant{"AmxBlocked", Level::kAmx, Loop::kBlocked}),
                          testing::PrintToStringParamName());
 
 }  // namespace

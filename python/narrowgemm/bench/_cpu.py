@@ -1,6 +1,7 @@
 """The cpu suite: our CPU kernels against torch's `linear`, at the dense suite's full sizes."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -154,7 +155,7 @@ def _race(harness: Harness, layers: dict[str, _Layer]) -> Case:
     ours = layers[OURS]
     contenders = [contender(name, layer) for name, layer in layers.items()]
     # It is not the default anywhere, so this is where a processor shows whether it should be.
-    level_3 = ours.explain().label.replace("level=2", "level=3")
+    level_3 = re.sub("level=[24]", "level=3", ours.explain().label)
     if "level=3" in level_3 and level_3 in (each.label for each in ours.explain().candidates):
         contenders.append(contender(_LEVEL_3, ours, level_3))
     case = Case(_NAME, ours.problem, harness.race(contenders, ours.rotation))

@@ -1,6 +1,7 @@
 """Asks the planner which kernel a call gets, and why."""
 
 import ctypes
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,6 +73,11 @@ class Explanation:
         return "\n".join(lines)
 
 
+@functools.cache
+def _priorities() -> dict[str, int]:
+    return {kernel.name: kernel.priority for kernel in kernels()}
+
+
 def _plan_first_call(plan: CPlan, call: Callable[[], object]) -> bool:
     """Fill `plan` from the first operation that `call` reaches. Return whether it reached one."""
     binding.ng_torch_divert(plan)
@@ -115,6 +121,6 @@ def explain(
         raise RuntimeError(f"op is {op!r}, which called no operation of narrowgemm")
 
     label = plan.label.decode()
-    priority = {kernel.name: kernel.priority for kernel in kernels()}
+    priority = _priorities()
     candidates.sort(key=lambda c: (c.label != label, -priority[c.kernel], c.estimated_us))
     return Explanation(label, plan.scratch_bytes, tuple(candidates), refused)

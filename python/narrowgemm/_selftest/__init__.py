@@ -72,6 +72,20 @@ def _unrestricted() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _threads_for(device: torch.device) -> Iterator[None]:
+    """Keep to one thread, unless the CPU's threads are under test.
+
+    The references are thousands of small steps, each of which would wait for its slowest thread.
+    """
+    before = torch.get_num_threads()
+    torch.set_num_threads(before if device.type == "cpu" else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def run(device: torch.device) -> list[Outcome]:
     """Return an outcome for each operation of each kernel. To have met no case is a fault."""
     outcomes = [
@@ -80,7 +94,7 @@ def run(device: torch.device) -> list[Outcome]:
         for operation in kernel.operations
         if kernel.built
     ]
-    with _unrestricted():
+    with _unrestricted(), _threads_for(device):
         # All operands exist before the first run, since a GPU that has faulted can make no more.
         for case in list(cases(device)):
             if not case.forceable:

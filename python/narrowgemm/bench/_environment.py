@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import narrowgemm as ng
-from narrowgemm.bench import _harness, _peers
+from narrowgemm.bench import _harness
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -51,7 +51,6 @@ def describe(harness: _harness.Harness) -> dict[str, Any]:
     method: dict[str, Any] = {"timer": "loop", "rounds": harness.rounds, "statistic": "median"}
     if harness.on_gpu:
         versions |= {"cuda": str(torch.version.cuda), "driver": _driver_version()}
-        versions |= _peers.versions()
         method |= {
             "timer": "CUDA graph",
             "least_calls": _harness.MIN_CALLS,

@@ -16,6 +16,7 @@ from narrowgemm.bench import (
     _linear,
     _lora,
     _nvfp4,
+    _peers,
     _planner,
     _portable,
     _quantize,
@@ -95,6 +96,8 @@ def _record(
     on_case: Callable[[Case], None] | None = None,
 ) -> Results:
     results = Results(_environment.describe(harness))
+    if harness.on_gpu:
+        results.environment["versions"] |= _peers.versions()
     started = time.monotonic()
 
     def save() -> float:

@@ -8,7 +8,14 @@ import torch
 
 import narrowgemm as ng
 from operands import bits, lay_out
-from sweep import FAMILY_MARKS, SAME_SIGN_ALLOWANCE, Exactly, WithinBound, best_and_worst
+from sweep import (
+    FAMILY_MARKS,
+    FP8_FAMILIES,
+    SAME_SIGN_ALLOWANCE,
+    Exactly,
+    WithinBound,
+    best_and_worst,
+)
 
 # The multiplications that a CPU kernel is given at most, to keep the suite quick.
 CPU_WORK = {"cpu_reference": 10**7, "cpu_threaded": 4 * 10**8}
@@ -25,7 +32,7 @@ def _limit_sms(case, device):
         ng.configure(num_sms=min(case.num_sms, ng.device_info(device).sm_count))
 
 
-def pairings(cases, families=FAMILY_MARKS, cpu_work=math.inf):
+def pairings(cases, families=FP8_FAMILIES, cpu_work=math.inf):
     """Parameters for each family with each case that suits it."""
     return [
         pytest.param(family, case, id=f"{family}-{name}", marks=FAMILY_MARKS[family])
@@ -113,7 +120,7 @@ def check_rows_far_apart(family, problem, operand):
     out = problem.outputs(1).matrices[0]
     near = out if operand == "out" else getattr(problem, operand)
     # Only the rows themselves are touched, so on the CPU this takes addresses and not memory.
-    pitch = 2**26 // near.dtype.itemsize
+    pitch = (2**26 if len(near) > 64 else 2**29) // near.dtype.itemsize
     try:
         far = torch.empty_strided(near.shape, (pitch, 1), dtype=near.dtype, device=near.device)
     except RuntimeError as error:

@@ -55,6 +55,8 @@ EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     *_grid("fp8_scaled_gemm", _TOKENS, fast=_BOTH),
     *_grid("gemm", _TOKENS, dtype=HALVES),
+    # The skinny kernels take one tile of tokens, and only a long K laps their rings.
+    *_grid("gemm", (13, 5), dtype=HALVES, k=(4624,)),
     *_grid("nvfp4_gemm", _TOKENS, dtype=(torch.uint8, *HALVES), **_NVFP4),
     *_grid("quantize_fp8", (5,), dtype=OUT_DTYPES, granularity=("row",), k=(528, 33000)),
     *_grid("quantize_fp8", (13,), dtype=OUT_DTYPES, granularity=("tensor",)),

@@ -27,7 +27,9 @@ FAMILY_MARKS = {
     "portable_sm89": [pytest.mark.gpu],
     "sm90_stream": [pytest.mark.hopper],
     "sm90_tile": [pytest.mark.hopper],
+    "sm90_skinny": [pytest.mark.hopper],
 }
+FP8_FAMILIES = [name for name in FAMILY_MARKS if name != "sm90_skinny"]
 
 # Tensor cores truncate, so over terms of one sign their errors add up and do not cancel. Without
 # the promotion every 128 of K the error would be many times larger still.
@@ -39,8 +41,8 @@ BATCH_ELEMENTS = 2**25
 
 def families(prefix=""):
     return [
-        pytest.param(name, marks=marks)
-        for name, marks in FAMILY_MARKS.items()
+        pytest.param(name, marks=FAMILY_MARKS[name])
+        for name in FP8_FAMILIES
         if name.startswith(prefix)
     ]
 

@@ -57,7 +57,8 @@ def test_a_row_has_the_same_bits_in_every_batch(family, kind):
 @each_operation
 @pytest.mark.parametrize("operand", ["x", "w", "out"])
 def test_rows_more_than_4_gib_apart(family, kind, operand):
-    checks.check_rows_far_apart(family, case_of(kind, 67, 72, 272).build(family.device), operand)
+    m = 11 if family.name == "sm90_skinny" else 67
+    checks.check_rows_far_apart(family, case_of(kind, m, 72, 272).build(family.device), operand)
 
 
 @pytest.mark.memcheck

@@ -127,6 +127,8 @@ def each_family_and(*kinds):
 
 def _shapes(kind):
     shapes = [(9, 127, 144), (65, 191, 528), (257, 519, 464)]
+    if not kind.startswith("fp8"):
+        shapes += [(6, 203, 4624), (15, 77, 4624), (27, 200, 4624)]
     # 267 stages: each of eight uneven parts laps the deepest ring.
     long_k = 34096 if kind.startswith("fp8") else 17040
     shapes += [(150, 264, long_k // 80 * 16), (2100, 2200, 144)]
@@ -175,6 +177,7 @@ def _cases(kind):
     if kind == "bf16":
         cases["fused_a"] = case_of(kind, 16, 2112, 7168, x_layout="packed", w_layout="packed")
         cases["router"] = case_of(kind, 3, 256, 7168, out_dtype=FP32)
+        cases["sms8-one_tile"] = case_of(kind, 7, 27, 2568, num_sms=8, bias=BF16)
     return {f"{kind}-{name}": case for name, case in cases.items()}
 
 

@@ -276,9 +276,11 @@ class Finisher {
     if (thread == 0) {
       ptx::mbarrier_init(barrier_, 1);
       ptx::fence_mbarrier_init();
-      ptx::mbarrier_arrive_expect_tx(barrier_, quads * params.split.value() * kQuadBytes);
     }
     ptx::cluster_sync_relaxed();
+    if (thread == 0) {
+      ptx::mbarrier_arrive_expect_tx(barrier_, quads * params.split.value() * kQuadBytes);
+    }
   }
 
   __device__ void load_bias() {
@@ -384,12 +386,16 @@ Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuni
   static constexpr auto kLaunchers = launchers(std::make_index_sequence<kDesigns.size()>());
   const Options& options = launch.target.options;
   const Layout layout = layout_of(problem, kDesigns[design], tuning);
+  const int64_t blocks = ceil_div(problem.n, tuning.rows) * tuning.split;
+  // On an H200, loading early gained where one wave's rings hold all the weights, and else lost 8%.
+  const bool all_fit = blocks <= launch.target.device->sm_count &&
+                       layout.rank_chunks <= kWarps * kDesigns[design].stages();
   const Params params{
       .m = static_cast<int>(problem.m),
       .n = static_cast<int>(problem.n),
       .rows = tuning.rows,
       .k_start = static_cast<int>(problem.k) - layout.chunks * kChunkElements,
-      .early_weights = options.dependent_launch && options.constant_weights,
+      .early_weights = options.dependent_launch && options.constant_weights && all_fit,
       .layout = layout,
       .split = Divisor(tuning.split),
       .owned_quads = Divisor(layout.owned_quads),
@@ -398,8 +404,7 @@ Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuni
       .out = problem.epilogue.out,
       .bias = problem.epilogue.bias,
   };
-  const cuda::Grid grid{ceil_div(problem.n, tuning.rows) * tuning.split, kThreads, layout.total,
-                        tuning.split};
+  const cuda::Grid grid{blocks, kThreads, layout.total, tuning.split};
   return kLaunchers[design](grid, launch, params);
 }
 

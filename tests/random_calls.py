@@ -487,7 +487,7 @@ def lora_lookup(draw):
         table[..., 1 + vocabulary :] = table[..., vocabulary, None]
     columns = ids.long().clamp(-1, vocabulary + 3) + 1
     out = unwritten(batch.dtype, batch.tokens, batch.rank)
-    expected = out.clone()
+    expected = torch.zeros_like(out)
     for rows, slot, rank in batch.runs:
         expected[rows, :rank] = table[slot, :rank, columns[rows]].T
     arguments = {"ids": ids, "weights": weights, "extra": extra, "out": out}

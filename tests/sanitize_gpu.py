@@ -35,7 +35,7 @@ OPTIONS += ["--launch-timeout", "0"]  # Many processes that import torch at once
 MEMCHECK_OPTIONS = ["--report-api-errors", "no", "--padding", "256"]
 CLEAN = re.compile(r"=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed.*)")
 
-COMPILED_PARAMETERS = ("tokens", "rows", "columns", "chunks", "vector", "blocks")
+COMPILED_PARAMETERS = ("tokens", "rows", "columns", "depth", "chunks", "vector", "blocks")
 PLAIN = {"n": 200, "k": 528, "rank": 40, "groups": 3, "segments": 3, "batch": (), "heads": ()}
 PLAIN |= {"out": torch.bfloat16, "k_offset": 0, "all_tokens": True, "first_expert": 0}
 PLAIN |= dict.fromkeys(("broadcast", "per_row", "x_ue8m0", "w_ue8m0", "wild", "fast"), False)
@@ -63,9 +63,9 @@ EVERY_VARIANT = [
     *_grid("quantize_nvfp4", (13,), dtype=OUT_DTYPES),
     *_grid("dequantize_nvfp4", (13,), out=OUT_DTYPES),
     *_grid("convert_nvfp4_scales", (13,)),
-    *_grid("lora_shrink", (77, 141), dtype=HALVES, slices=(2,)),
+    *_grid("lora_shrink", (77, 141), dtype=HALVES, slices=(2,), k=(1096, 259)),
     *_grid("lora_expand", (77, 141), dtype=HALVES, slices=(2,)),
-    *_grid("lora_lookup", (77,)),
+    *_grid("lora_lookup", (141,), permuted=(True,)),
 ]
 # These are for the kernels around a product, so one variant of each family does.
 _WILD, _INDICES = (True,), (torch.int32, torch.int64)

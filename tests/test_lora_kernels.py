@@ -71,7 +71,7 @@ class Product:
 
 def each_variant(labels):
     """The first label of each tile shape, with and without a split."""
-    keys = {(label.partition(",depth")[0], "split=1" in label): label for label in labels[::-1]}
+    keys = {(label.partition(",split")[0], "split=1" in label): label for label in labels[::-1]}
     return list(keys.values())
 
 
@@ -130,7 +130,7 @@ def test_indices_out_of_range_are_skipped_or_clamped(device, half, wide):
     look_up = functools.partial(run_lookup, ids.to(device), weights.to(device), None)
     arguments = (out.matrices[0], 9, False, *product.batch)
     for candidate in ng.explain(look_up, *arguments, None).candidates:
-        out.matrices.zero_()
+        out.matrices.fill_(1)
         look_up(*arguments, candidate.label)
         assert torch.equal(out.matrices[0].cpu(), case.look_up(ids, weights))
         assert not out.stray_writes().any()
@@ -170,6 +170,51 @@ def test_few_blocks_take_many_items_each(half, limit):
     product = Product(half, case, case.info("graph_chunks", "cuda"), "cuda")
     product.check(product.labels())
     assert max(grid_sizes(lambda: product.run(product.base))) <= limit
+
+
+@pytest.mark.parametrize("form", ["requests", "graph_chunks"])
+@pytest.mark.parametrize("limit", [0, 3])
+@pytest.mark.parametrize("count", [1, 20, 70, 200])
+def test_the_look_up_writes_all_its_output(device, form, limit, count):
+    ng.configure(num_sms=limit, dependent_launch=True)
+    case = Case(requests(2, 140, count, 2), [(7 * i) % 21 for i in range(140)], 20)
+    weights, ids = case.pool(20, 9, rank_dim=0), torch.arange(len(case.slots)) % 9
+    *batch, segments = by_either(case.info(form, device))
+    for used, expected in ((segments, case.look_up(ids, weights)), (0, 0)):
+        out = Guarded(1, (len(ids), 20), case.dtype, "padded", device)
+        out.matrices.fill_(1)
+        operands = (ids.to(device), weights.to(device), None, out.matrices[0])
+        run_lookup(*operands, 9, False, *batch, used, None)
+        assert (out.matrices[0].cpu() == expected).all()
+        assert not out.stray_writes().any()
+
+
+@pytest.mark.hopper
+@halves
+@pytest.mark.parametrize("name", ["seg_indptr", "weight_indices", "lora_ranks", "permutation"])
+@pytest.mark.parametrize("first", [0, 150])
+def test_indices_that_the_earlier_grid_writes_late_are_the_ones_used(half, name, first):
+    case = Case(*CASES["prefill"](), exact=True)
+    info = case.info("graph_chunks", "cuda")
+    right = getattr(info, name).clone()
+    # One block copies the indices into place by a long look-up, and reaches them last.
+    source = torch.cat([right.new_zeros(2**15), right, right.new_zeros(-len(right) % 8)])
+    target = torch.empty_like(source)
+    setattr(info, name, target[2**15 :][: len(right)])
+    table, rows = (words.view(case.dtype).view(-1, 16) for words in (source, target))
+    ids, one_run = torch.arange(len(rows), device="cuda"), Case([0] * len(rows), [16], 16)
+    copy = (ids, table.T[None], None, rows, len(rows), False)
+    copy += by_either(one_run.info("requests", "cuda"))
+    product = Product(half, case, info, "cuda", size=328)
+    ng.configure(dependent_launch=True)
+    for label in each_variant(product.labels()):
+        out = product.base.clone()
+        target.copy_(source)
+        getattr(info, name)[first:] = 0
+        with ng.configure(num_sms=1):
+            run_lookup(*copy, None)
+        product.run(out, label)
+        product.expected.check(out, poisoned=True, label=label)
 
 
 @pytest.mark.parametrize("model", ["h100", "a100", "l40s", "rtx5090"])

@@ -63,7 +63,7 @@ NG_API ng_status ng_lora_expand_plan(const ng_lora_expand_args* args, const ng_c
                                      ng_plan* plan);
 
 /* out[t, j] = weights[a, j, ids[t]] for j < r, or extra[a, ids[t] - vocabulary, j] for an id from
- * `vocabulary` on. An id that neither holds gives zeros. */
+ * `vocabulary` on. An id that neither holds gives zeros, and so does all the rest of `out`. */
 typedef struct ng_lora_lookup_args {
   size_t size;
   ng_tensor ids;     /* INT32 or INT64: [S]. */

@@ -12,7 +12,7 @@ namespace ng {
 inline void add_to_key(PlanKey& key, const LoraProblem& problem) {
   const LoraBatch& batch = problem.batch;
   key.add(batch.tokens, batch.segments, batch.pool_slots, batch.permutation.present, problem.heads,
-          problem.head_stride, problem.columns, problem.depth);
+          problem.head_stride, problem.columns, problem.depth, problem.reads_chunks());
 }
 
 inline std::string describe(const LoraProblem& problem) {

@@ -118,6 +118,12 @@ struct LoraBatch {
   }
 };
 
+// Whether the rows of 16-bit elements are contiguous, and start on multiples of `elements`.
+inline bool is_aligned_by(const Matrix& matrix, int elements, int64_t head_stride = 0) {
+  return matrix.col_stride == 1 && is_aligned(matrix.data, int64_t{2} * elements) &&
+         (matrix.group_stride | matrix.row_stride | head_stride) % elements == 0;
+}
+
 // For each token and head, out[:columns] comes from x[:depth] and weights[:columns, :depth]. The
 // token's rank narrows `columns` in the shrink and the look-up, and `depth` in the expand.
 struct LoraProblem {
@@ -140,6 +146,11 @@ struct LoraProblem {
   int vocabulary = 0;
   bool clamp_ids = false;
 
+  // Whether the rows of `x` and `weights` are whole, aligned chunks of 16 bytes.
+  bool reads_chunks() const {
+    return depth % 8 == 0 && is_aligned_by(x, 8) && is_aligned_by(weights, 8, head_stride);
+  }
+
   NG_HOST_DEVICE const uint16_t* weights_of(int slot, int head, int column) const {
     return weights.at<uint16_t>(slot, column, 0) + head * head_stride;
   }
@@ -151,7 +162,9 @@ struct LoraProblem {
   NG_HOST_DEVICE int slice_start(int i) const { return slice_start(i, offsets.load(i)); }
 
   NG_HOST_DEVICE uint16_t look_up(int slot, int token, int column) const {
-    int id = ids.load(token).value();
+    return embedding(slot, ids.load(token).value(), column);
+  }
+  NG_HOST_DEVICE uint16_t embedding(int slot, int id, int column) const {
     if (id >= vocabulary) {
       const int added = id - vocabulary;
       if (extra.present())

@@ -25,6 +25,14 @@ std::vector<LoraTile> lora_tiles(const LoraBatch& batch, int height) {
   return tiles;
 }
 
+void clear_output(const LoraProblem& problem) {
+  for (int token = 0; token < problem.batch.tokens; ++token) {
+    for (int column = 0; column < problem.columns; ++column) {
+      *problem.out.at<uint16_t>(0, token, column) = 0;
+    }
+  }
+}
+
 std::vector<Kernel<LoraProblem>> lora_kernels() {
   const auto describe = [](const char* operation, const char* kind, int priority) {
     return KernelInfo{.name = std::string("cpu_") + operation + '_' + kind,

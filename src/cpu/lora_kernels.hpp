@@ -20,6 +20,9 @@ struct LoraTile {
 // Joins neighbouring segments of one slot, and cuts them into tiles of at most `height` tokens.
 std::vector<LoraTile> lora_tiles(const LoraBatch& batch, int height);
 
+// The look-up starts with this.
+void clear_output(const LoraProblem& problem);
+
 inline Matrix weights_of_head(const LoraProblem& problem, int head) {
   Matrix weights = problem.weights;
   weights.data = static_cast<uint16_t*>(weights.data) + head * problem.head_stride;

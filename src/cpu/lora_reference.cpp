@@ -58,6 +58,7 @@ Status lora_expand_reference(const LoraProblem& problem, const Config& /*config*
 
 Status lora_lookup_reference(const LoraProblem& problem, const Config& /*config*/,
                              const Launch& /*launch*/) {
+  clear_output(problem);
   for_each_row(problem, [&](const LoraTile& tile, int token, int /*head*/) {
     for (int column = 0; column < tile.rank; ++column) {
       *problem.out.at<uint16_t>(0, token, column) = problem.look_up(tile.slot, token, column);

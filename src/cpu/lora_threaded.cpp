@@ -170,6 +170,7 @@ Status lora_expand_threaded(const LoraProblem& problem, const Config& config,
 
 Status lora_lookup_threaded(const LoraProblem& problem, const Config& /*config*/,
                             const Launch& launch) {
+  clear_output(problem);
   for_each_task(problem, problem.columns, launch, [&](const Task& task) {
     // A row of the weights at a time, since the tokens' entries of one may share pages.
     for (int column = 0; column < task.tile.rank; ++column) {

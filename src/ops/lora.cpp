@@ -155,8 +155,11 @@ Status finish(const char* operation, const Args& args, Argument input,
                        {"permutation", batch.permutation}},
                       report != nullptr));
   const int device = input.tensor.device;
-  if (std::min({problem.batch.tokens, problem.batch.segments, problem.batch.pool_slots,
-                problem.batch.max_rank, problem.heads, problem.columns}) == 0) {
+  // Without segments, the look-up still clears its output.
+  const bool idle =
+      std::min(problem.batch.segments, problem.batch.pool_slots) == 0 && !problem.ids.present;
+  if (idle || std::min({problem.batch.tokens, problem.batch.max_rank, problem.heads,
+                        problem.columns}) == 0) {
     return dispatch_nothing(operation, device, call, report);
   }
   return dispatch(operation, problem, device, call, report);

@@ -14,7 +14,7 @@ _N, _K, _VOCABULARY = 200, 328, 50
 
 
 def _on_a_copy(operation: Callable[..., None], place: int) -> Callable[..., Tensor]:
-    """These operations leave part of their output as it was. It is argument `place`."""
+    """The products leave part of their output as it was. It is argument `place`."""
 
     def call(*arguments: object, kernel: str | None) -> Tensor:
         out = torch.as_tensor(arguments[place]).clone()
@@ -51,7 +51,7 @@ def _batch_cases(device: torch.device, dtype: torch.dtype, sizes: list[int]) -> 
     ids, table = torch.arange(tokens) * 7 % _VOCABULARY, integers(slots, _MAX_RANK, _VOCABULARY)
     arguments = (ids, table, None, narrow, _VOCABULARY, False, *batch)
     run = bind(device, _on_a_copy(run_lookup, 3), *arguments)
-    yield Case("lora_lookup", name, run, equal_to(table[slot_of, :, ids].where(in_rank, narrow)))
+    yield Case("lora_lookup", name, run, equal_to(table[slot_of, :, ids].where(in_rank, 0)))
 
 
 def cases(device: torch.device) -> Iterator[Case]:

@@ -181,8 +181,6 @@ class MlaStep(Work):
 class Lookup(Work):
     """The embedding look-up, with the clearing of its output."""
 
-    launches = 2
-
     def __init__(self, harness: Harness, batch: Batch, vocabulary: int) -> None:
         super().__init__(harness, batch, batch.rank * vocabulary)
         self.vocabulary = vocabulary

@@ -39,4 +39,14 @@ __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Copies 16 bytes, or writes as many zeros, in fewer instructions than a size takes.
+__device__ __forceinline__ void cp_async_16_or_zeros(uint32_t shared, const void* global,
+                                                     bool zeros) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, p;\n}" ::
+          "r"(shared),
+      "l"(global), "r"(static_cast<uint32_t>(zeros))
+      : "memory");
+}
+
 }  // namespace ng::ptx

@@ -43,7 +43,7 @@ def _look_up(
     ids: Tensor, weights: Tensor, batch: Batch, vocab_size: int | None, extra: Tensor | None = None
 ) -> Tensor:
     _require_three_dimensions(weights=weights)
-    out = weights.new_zeros((ids.numel(), weights.shape[1]))
+    out = weights.new_empty((ids.numel(), weights.shape[1]))
     vocabulary = weights.shape[2] if vocab_size is None else vocab_size
     run_lookup(ids, weights, extra, out, vocabulary, vocab_size is not None, *batch, None)
     return out

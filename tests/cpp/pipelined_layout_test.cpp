@@ -47,55 +47,68 @@ TEST(Widen, EveryPairOfE2m1CodesIsExact) {
   }
 }
 
-// Which (slab, row, byte) the copies leave at each offset. They go chunk by chunk along a row.
-using Origin = std::tuple<int, int, int>;
-std::map<int, Origin> copied(const OperandLayout& layout) {
+// Which (row, byte) of the tile the copies leave at each offset. They go chunk by chunk, and split
+// each row into a thread's part and a pass's.
+using Origin = std::pair<int, int>;
+std::map<int, Origin> copied(const OperandLayout& layout, int threads) {
   std::map<int, Origin> memory;
-  for (int row = 0; row < layout.rows; ++row) {
-    for (int byte = 0; byte < 16 * layout.row_chunks(); ++byte) {
-      const int offset = layout.chunk_offset(row % 8, byte / 16) + row / 8 * 8 * layout.row_bytes();
-      memory[offset + byte % 16] = {byte / layout.row_bytes(), row, byte % layout.row_bytes()};
+  for (int first = 0; first < layout.rows; first += threads / layout.row_chunks()) {
+    for (int byte = 0; byte < 16 * threads; ++byte) {
+      const Place own{byte / layout.row_bytes(), byte % layout.row_bytes() / 16 * 16};
+      const int offset = layout.lane_offset(own, {first, 0}) + layout.known_offset({first, 0});
+      memory[offset + byte % 16] = {layout.source_row(own.row) + layout.source_row(first),
+                                    byte % layout.row_bytes()};
     }
   }
   return memory;
 }
 
-std::vector<OperandLayout> every_layout() {
-  std::vector<OperandLayout> layouts;
-  std::set<Origin> seen;
+// Each with the threads that copy it.
+std::vector<std::pair<OperandLayout, int>> every_layout() {
+  std::vector<std::pair<OperandLayout, int>> layouts;
+  std::set<std::tuple<int, int, int, int, int>> seen;
   for (int index = 0; index < kVariantCount; ++index) {
+    const int threads = 32 * variant_at(index).team_warps();
     for (const OperandLayout layout : {variant_at(index).w(), variant_at(index).x()}) {
-      if (seen.emplace(layout.bits, layout.rows, layout.slabs).second) layouts.push_back(layout);
+      if (seen.emplace(layout.bits, layout.rows, layout.slabs, layout.lane_rows, threads).second) {
+        layouts.emplace_back(layout, threads);
+      }
     }
   }
   return layouts;
 }
 
 TEST(PipelinedLayout, EachLaneReadsTheElementsThatTheMmaExpects) {
-  for (const OperandLayout& layout : every_layout()) {
-    const std::map<int, Origin> memory = copied(layout);
-    ASSERT_EQ(static_cast<int>(memory.size()), layout.rows * layout.slabs * layout.row_bytes());
+  for (const auto& [layout, threads] : every_layout()) {
+    const std::map<int, Origin> memory = copied(layout, threads);
+    ASSERT_EQ(static_cast<int>(memory.size()), layout.bytes());
     ASSERT_LT(memory.rbegin()->first, layout.bytes());
-    const int slab = layout.slabs - 1;
-    const int row = layout.rows - 16;
-    const auto at = [&](Place place, int byte) {
-      return memory.at(row * layout.row_bytes() + layout.offset(slab, place) + byte);
-    };
-    for (int lane = 0; lane < 32; ++lane) {
+    const int slab = (layout.slabs - 1) * layout.slab_bytes();
+    const int first = layout.rows - 8 * layout.lane_rows;
+    for (int turn = 0; turn < 32 * layout.lane_rows; ++turn) {
+      const int lane = turn % 32;
+      const int i = turn / 32;
       const int g = lane / 4;
       const int t = lane % 4;
-      const Place run = run_source(lane, layout.bits);
+      const int row = first + g * layout.lane_rows + i;
+      const auto at = [&](Place own, int start, int byte) {
+        const Place known{first + 8 * i, slab + start};
+        return memory.at(layout.lane_offset(own, known) + layout.known_offset(known) + byte);
+      };
       for (int byte = 0; byte < 2 * layout.bits; ++byte) {
-        ASSERT_EQ(at({run.row, run.byte + byte / 16 * 16}, byte % 16),
-                  Origin(slab, row + g, 16 * t * layout.bits / 8 + byte));
+        ASSERT_EQ(at(run_source(lane, layout.bits), byte / 16 * 16, byte % 16),
+                  Origin(row, slab + 2 * t * layout.bits + byte));
       }
       // ldmatrix gives register r of a lane word t of the row at which lane 8r + g points.
       for (int r = 0; r < 4 && layout.bits >= 8; ++r) {
-        for (int step = 0; step < layout.row_bytes() / 32; ++step) {
-          ASSERT_EQ(at(a_fragment_source(8 * r + g, step), 4 * t),
-                    Origin(slab, row + g + r % 2 * 8, 32 * step + r / 2 * 16 + 4 * t));
-          ASSERT_EQ(at(b_fragment_source(8 * (step % 2 * 2 + r % 2) + g, step / 2), 4 * t),
-                    Origin(slab, row + g, 32 * step + r % 2 * 16 + 4 * t));
+        for (int step = 0; step < layout.slab_bytes() / 32; ++step) {
+          if (layout.lane_rows == 1) {
+            ASSERT_EQ(at(b_fragment_source(8 * (step % 2 * 2 + r % 2) + g), step / 2 * 64, 4 * t),
+                      Origin(row, slab + 32 * step + r % 2 * 16 + 4 * t));
+          } else if (i % 2 == 0) {
+            ASSERT_EQ(at(a_fragment_source(8 * r + g), 32 * step, 4 * t),
+                      Origin(row + r % 2, slab + 32 * step + r / 2 * 16 + 4 * t));
+          }
         }
       }
     }
@@ -115,38 +128,37 @@ bool is_free_of_conflicts(int bytes, OffsetOf offset_of) {
 }
 
 TEST(PipelinedLayout, NoAccessHasABankConflict) {
-  for (const OperandLayout& layout : every_layout()) {
-    const int slab = layout.slabs - 1;
+  for (const auto& each : every_layout()) {
+    const OperandLayout& layout = each.first;
+    const Place slab{0, (layout.slabs - 1) * layout.slab_bytes()};
     const int chunks = layout.row_chunks();
-    EXPECT_TRUE(is_free_of_conflicts(
-        16, [&](int lane) { return layout.chunk_offset(lane / chunks, lane % chunks); }));
+    EXPECT_TRUE(is_free_of_conflicts(16, [&](int lane) {
+      return layout.offset({lane / chunks, lane % chunks * 16});
+    }));
     EXPECT_TRUE(is_free_of_conflicts(std::min(16, 2 * layout.bits), [&](int lane) {
-      return layout.offset(slab, run_source(lane, layout.bits));
+      return layout.lane_offset(run_source(lane, layout.bits), slab);
     }));
     if (layout.bits == 4) continue;
     EXPECT_TRUE(is_free_of_conflicts(
-        16, [&](int lane) { return layout.offset(slab, a_fragment_source(lane, 1)); }));
+        16, [&](int lane) { return layout.lane_offset(a_fragment_source(lane), slab); }));
     EXPECT_TRUE(is_free_of_conflicts(
-        16, [&](int lane) { return layout.offset(slab, b_fragment_source(lane, 0)); }));
+        16, [&](int lane) { return layout.lane_offset(b_fragment_source(lane), slab); }));
   }
-  for (int index = 0; index < kVariantCount; ++index) {
-    EXPECT_TRUE(is_free_of_conflicts(4, [&](int lane) {
-      return 4 * (sum_token(lane, 0) * variant_at(index).sum_pitch() + sum_row(lane, 0));
-    }));
+  for (int index = 0; index < kStreamVariants; ++index) {
+    const Variant variant = variant_at(index);
+    const int lane_rows = variant.rows / 8;
+    EXPECT_TRUE(is_free_of_conflicts(4 * lane_rows, [&](int lane) {
+      return 4 * (lane % 4 * 2 * variant.sum_pitch() + lane / 4 * lane_rows);
+    })) << index;
   }
 }
 
-TEST(PipelinedLayout, WarpsShareOutTheRowsAndTheTurns) {
+TEST(PipelinedLayout, TheVariantsThatStreamComeFirstAndALabelNamesOne) {
+  std::set<std::tuple<Recipe, int, int>> labels;
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant variant = variant_at(index);
-    std::set<std::pair<int, int>> covered;
-    for (int warp = 0; warp < variant.warps; ++warp) {
-      const WarpPlace place = variant.place_of(warp);
-      ASSERT_TRUE(place.row % kWarpRows == 0 && place.row < variant.rows);
-      ASSERT_LT(place.way, variant.ways());
-      covered.emplace(place.row, place.way);
-    }
-    EXPECT_EQ(static_cast<int>(covered.size()) * kWarpRows, variant.rows * variant.ways());
+    EXPECT_EQ(variant.streams(), index < kStreamVariants);
+    EXPECT_TRUE(labels.emplace(variant.recipe, variant.tokens, variant.rows).second);
   }
 }
 

@@ -97,12 +97,14 @@ void expect_runnable(const GemmProblem& problem, Form form, const Config& config
   ASSERT_EQ(variant.recipe == Recipe::kE4m3, form == Form::kSm89);
   ASSERT_EQ(variant.w_bits(), element_bits(problem.w));
   ASSERT_EQ(variant.bf16(), problem.x.dtype == NG_BFLOAT16);
-  ASSERT_LE(variant.shared_bytes(tuning.stages), target.device->shared_bytes_per_block);
+  ASSERT_LE(variant.shared_bytes(tuning.stages, tuning.ways),
+            target.device->shared_bytes_per_block);
   ASSERT_GE(resident_blocks(tuning, *target.device), 1);
-  ASSERT_TRUE(tuning.stages >= 2 && tuning.stages <= kMaxStages);
+  ASSERT_TRUE(tuning.stages >= (variant.streams() ? 1 : 2) && tuning.stages <= kMaxStages);
   ASSERT_EQ(ceil_div(problem.k, part_depth(problem, tuning)), tuning.split);
   ASSERT_TRUE(tuning.split == 1 || !problem.grouping.present());
-  ASSERT_TRUE(tuning.split * variant.ways() == 1 || !target.options.batch_invariant);
+  ASSERT_TRUE(tuning.split * tuning.ways == 1 || !target.options.batch_invariant);
+  ASSERT_TRUE(tuning.ways == 1 || variant.streams());
   ASSERT_EQ(config.tile_tokens, variant.tokens);
   ASSERT_GE(config.scratch_bytes, tile_list_bytes(problem, variant.tokens));
   ASSERT_EQ(scratch_layout(problem, tuning).parts % 16, 0U);
@@ -136,7 +138,12 @@ TEST(PortablePlan, EveryConfigurationFitsItsCard) {
         }
       }
     }
-    EXPECT_EQ(static_cast<int>(variants.size()), kVariantCount) << model;
+    for (int index = 0; index < kVariantCount; ++index) {
+      const Variant variant = variant_at(index);
+      const bool fits = variant.shared_bytes(2, 1) <= device.shared_bytes_per_block;
+      EXPECT_EQ(variants.contains(index), fits) << model << ", " << index;
+      EXPECT_TRUE(fits || variant.rows == 256) << model << ", " << index;
+    }
   }
 }
 

@@ -9,7 +9,8 @@ Status launch_pipelined_gemm(const GemmProblem& problem, const Tuning& tuning,
                              const Launch& launch);
 
 // The pass before it: writes E4M3 or NVFP4 activations to `wide` as widen.hpp's FP16.
-Status launch_widen_x(const GemmProblem& problem, const Matrix& wide, const Launch& launch);
+Status launch_widen_x(const GemmProblem& problem, const Matrix& wide, const Variant& variant,
+                      const Launch& launch);
 
 // The pass after it: adds the parts of a split in their order, and writes the output.
 Status launch_add_parts(const GemmProblem& problem, const float* parts, int split,

@@ -1,4 +1,8 @@
 // The compiled variants of the pipelined GEMM, their shared memory, and which thread touches what.
+//
+// The weights are the mma's operand of 16 rows and the tokens its operand of 8, so few tokens waste
+// little. A team of warps shares a ring of stages. Each of its warps multiplies some rows of w by
+// all of the tile's tokens, so that a weight is widened once.
 #pragma once
 
 #include <algorithm>
@@ -9,92 +13,84 @@
 
 namespace ng::portable {
 
-// The K that a warp multiplies between two additions to its FP32 sums. No scale of a block changes
-// within it, even in a shard, and the NVFP4 scales of a row fill one word.
+// No scale of a block changes within this much of K, even in a shard, and the NVFP4 scales of a row
+// fill one word.
 inline constexpr int kSlab = 64;
-inline constexpr int kMaxStages = 6;
-inline constexpr int kHeaderBytes = 128;  // Of shared memory, before the stages.
+inline constexpr int kMaxStages = 3;
+inline constexpr int kHeaderBytes = 128;  // Before the stages that several warps share.
+inline constexpr int kWarpRows = 32;      // Unless the tile has fewer.
 
 // What the weights are, and what the tensor cores multiply.
 enum class Recipe : uint8_t { kE4m3AsF16, kE4m3, kF16, kBf16, kNvfp4AsF16, kNvfp4AsBf16 };
 inline constexpr int kRecipeCount = 6;
 
-// A warp multiplies this many rows of w by all of a tile's tokens, so each weight is widened once.
-inline constexpr int kWarpRows = 32;
-
-// A block's tile of `tokens` rows of x by `rows` rows of w. Where it has more warps than its rows
-// need, they take turns along K.
+// A block's tile of `tokens` rows of x by `rows` rows of w.
 struct TileShape {
   int tokens;
   int rows;
-  int warps;
-  int max_slabs;      // That a warp has in one stage.
-  int blocks_per_sm;  // That the registers allow.
-  // A warp skips the groups of tokens that the tile lacks. The branches also keep ptxas from
-  // starting so many products at once that it spills.
-  int token_group;
+  int warps_per_sm;  // That the registers allow.
 };
 
-inline constexpr std::array<TileShape, 4> kShapes{{
-    {16, 32, 8, 1, 2, 8},
-    {16, 128, 4, 4, 4, 8},
-    {64, 128, 4, 2, 2, 32},
-    {128, 256, 8, 1, 1, 32},
+inline constexpr std::array<TileShape, 7> kShapes{{
+    {8, 16, 16},
+    {8, 32, 16},
+    {16, 16, 16},
+    {16, 32, 16},
+    {64, 128, 8},
+    {96, 256, 8},
+    {128, 256, 8},
 }};
 
-// A byte in a stage's slab of an operand.
+// A byte in a stage's part of an operand.
 struct Place {
   int row;
   int byte;
 };
 
-// One operand's part of a stage: slab after slab, each of them row after row.
+// One operand's part of a stage, row after row.
 struct OperandLayout {
   int bits;
   int rows;
   int slabs;
+  int lane_rows = 1;  // The neighbouring rows that go to one lane, a power of two.
 
-  constexpr int row_bytes() const { return kSlab * bits / 8; }
-  // Where the copies of 128 bytes fall into several slabs, the padding gives each its own banks.
-  constexpr int slab_bytes() const {
-    return rows * row_bytes() + std::max(row_bytes(), 128 / slabs) % 128;
-  }
-  constexpr int bytes() const { return round_up(slabs * slab_bytes(), 128); }
-  constexpr int row_chunks() const { return slabs * row_bytes() / 16; }
+  constexpr int slab_bytes() const { return kSlab * bits / 8; }
+  constexpr int row_bytes() const { return slabs * slab_bytes(); }
+  constexpr int row_chunks() const { return row_bytes() / 16; }
+  constexpr int bytes() const { return rows * row_bytes(); }
 
-  // The XOR spreads a column of 16 bytes over all banks. It repeats every eight rows.
-  constexpr int offset(int slab, Place at) const {
-    const int swizzle = at.row * row_bytes() / 128 % (row_bytes() / 16) * 16;
-    return slab * slab_bytes() + at.row * row_bytes() + (at.byte ^ swizzle);
+  // The row of the tile that a row of the stage holds. An mma gives a lane every eighth row, and
+  // this makes those neighbours in the output. It only permutes the bits of `row`.
+  constexpr int source_row(int row) const {
+    return row / (8 * lane_rows) * (8 * lane_rows) + row % 8 * lane_rows + row / 8 % lane_rows;
   }
 
-  constexpr int chunk_offset(int row, int chunk) const {
-    return offset(chunk * 16 / row_bytes(), {row, chunk * 16 % row_bytes()});
+  // The XOR gives eight rows different banks, and moves an odd row by both 16 and 64 bytes, which
+  // parts it from its neighbour in a read of runs. It repeats every eight rows and 128 bytes.
+  constexpr int offset(Place at) const {
+    const int swizzle = bits == 4 ? at.row & 2 : (at.row & 7) ^ (at.row & 1) * 4;
+    return at.row * row_bytes() + (at.byte ^ swizzle * 16);
+  }
+
+  // The offset of a lane's place plus one that is known at compile time, where the two have no bit
+  // in common, is the sum of these. The second becomes an instruction's immediate offset.
+  constexpr int lane_offset(Place lane, Place known) const {
+    return offset({lane.row + known.row % 8, lane.byte + known.byte % 128});
+  }
+  constexpr int known_offset(Place known) const {
+    return known.row / 8 * 8 * row_bytes() + known.byte / 128 * 128;
   }
 };
 
-// Where a lane points ldmatrix.x4 for the A operand of an mma, the `step`th of its slab.
-constexpr Place a_fragment_source(int lane, int step) {
-  return {lane % 16, step * 32 + lane / 16 * 16};
-}
+// Where a lane points ldmatrix.x4 for the A operand of an mma, which is 32 bytes of 16 rows.
+constexpr Place a_fragment_source(int lane) { return {lane % 16, lane / 16 * 16}; }
 
-// Likewise for the B operands of steps 2 * half and the next.
-constexpr Place b_fragment_source(int lane, int half) {
-  return {lane % 8, half * 64 + lane / 8 * 16};
-}
+// Likewise for the B operands of two, which are 64 bytes of 8 rows.
+constexpr Place b_fragment_source(int lane) { return {lane % 8, lane / 8 * 16}; }
 
-// Where operands are widened, a lane takes 16 consecutive elements of each row, four to a step.
+// Where operands are widened, a lane takes 16 consecutive elements of a row's slab, four to an mma.
 // That is not the order in which the mma counts K, but it is the same one for both operands.
 constexpr Place run_source(int lane, int bits) { return {lane / 4, lane % 4 * 2 * bits}; }
-
-// The row of w and the token, within a fragment of 16 by 8, of a lane's sum `index`.
-constexpr int sum_row(int lane, int index) { return lane / 4 + index / 2 * 8; }
-constexpr int sum_token(int lane, int index) { return lane % 4 * 2 + index % 2; }
-
-struct WarpPlace {
-  int row;
-  int way;  // Its turn along K.
-};
 
 struct Variant : TileShape {
   Recipe recipe;
@@ -106,23 +102,23 @@ struct Variant : TileShape {
   constexpr bool bf16() const { return recipe == Recipe::kBf16 || recipe == Recipe::kNvfp4AsBf16; }
   constexpr bool widens() const { return nvfp4() || recipe == Recipe::kE4m3AsF16; }
 
-  constexpr int w_bits() const { return nvfp4() ? 4 : fp8() ? 8 : 16; }
-  // Every warp would widen the same tokens again, so many tokens are widened once, beforehand.
-  constexpr int x_bits() const { return fp8() && (!widens() || tokens <= 16) ? 8 : 16; }
+  constexpr int warp_rows() const { return rows < kWarpRows ? rows : kWarpRows; }
+  constexpr int team_warps() const { return rows / warp_rows(); }
+  // A block of this variant is several teams of one warp, its ways, which take turns along K.
+  constexpr bool streams() const { return team_warps() == 1; }
 
-  constexpr int threads() const { return 32 * warps; }
-  constexpr int ways() const { return warps * kWarpRows / rows; }
-  // Enough for 128 bytes of each row of w, where the tile allows it.
-  constexpr int warp_slabs() const { return std::min(max_slabs, 16 / w_bits()); }
-  constexpr int slabs() const { return ways() * warp_slabs(); }
+  constexpr int w_bits() const { return nvfp4() ? 4 : fp8() ? 8 : 16; }
+  // A team's warps would each widen the same tokens, so those are widened once, beforehand.
+  constexpr int x_bits() const { return fp8() && (!widens() || streams()) ? 8 : 16; }
+
+  // That copy is [stage][token][depth], so that a thread's copies need only one address.
+  constexpr bool x_in_stages() const { return fp8() && x_bits() == 16; }
+
+  constexpr int slabs() const { return w_bits() == 16 ? 1 : 2; }
   constexpr int depth() const { return slabs() * kSlab; }
 
-  constexpr WarpPlace place_of(int warp) const {
-    return {warp * kWarpRows % rows, warp * kWarpRows / rows};
-  }
-
-  // A stage holds w, x, and then for each of them a word of scales for each slab and row.
-  constexpr OperandLayout w() const { return {w_bits(), rows, slabs()}; }
+  // A stage holds w, x, a word of scales for each slab and row of w, and one for each token.
+  constexpr OperandLayout w() const { return {w_bits(), rows, slabs(), warp_rows() / 8}; }
   constexpr OperandLayout x() const { return {x_bits(), tokens, slabs()}; }
   constexpr int x_start() const { return w().bytes(); }
   constexpr int w_scale_start() const { return x_start() + x().bytes(); }
@@ -130,16 +126,15 @@ struct Variant : TileShape {
     return w_scale_start() + (w_bits() < 16 ? 4 * slabs() * rows : 0);
   }
   constexpr int stage_bytes() const {
-    return round_up(x_scale_start() + (fp8() ? 4 * slabs() * tokens : 0), 128);
+    return round_up(x_scale_start() + (fp8() ? 4 * tokens : 0), 128);
+  }
+  constexpr int shared_bytes(int stages, int ways) const {
+    return (streams() ? 0 : kHeaderBytes) + ways * stages * stage_bytes();
   }
 
-  // The finished sums reuse the stages, as [way][token][row], some tokens at a time. With this
-  // pitch the lanes of a warp write to different banks.
-  constexpr int sum_tokens() const { return std::min(tokens, 64); }
-  constexpr int sum_pitch() const { return rows + 4; }
-  constexpr int shared_bytes(int stages) const {
-    return kHeaderBytes + std::max(stages * stage_bytes(), 4 * ways() * sum_tokens() * sum_pitch());
-  }
+  // A way leaves its finished sums in a stage, as [token][row]. With this pitch the lanes write to
+  // different banks.
+  constexpr int sum_pitch() const { return rows + (rows == kWarpRows ? 4 : 8); }
 };
 
 inline constexpr int kVariantCount = kRecipeCount * static_cast<int>(kShapes.size());
@@ -147,8 +142,17 @@ inline constexpr int kVariantCount = kRecipeCount * static_cast<int>(kShapes.siz
 constexpr Variant variant_at(int index) {
   Variant variant{kShapes[index / kRecipeCount], static_cast<Recipe>(index % kRecipeCount)};
   // Where the FP8 instruction is emulated, each product takes more registers.
-  if (variant.recipe == Recipe::kE4m3) variant.token_group = std::min(variant.token_group, 16);
+  if (variant.recipe == Recipe::kE4m3) {
+    if (variant.tokens == 96) variant.tokens = 32, variant.rows = 128;
+    if (variant.tokens == 128) variant.tokens = 64;
+    if (variant.tokens == 16 && variant.rows == 32) variant.warps_per_sm = 12;
+  }
   return variant;
 }
+
+// The variants that stream come first.
+inline constexpr int kStreamVariants =
+    kRecipeCount * static_cast<int>(std::ranges::count_if(
+                       kShapes, [](const TileShape& shape) { return shape.rows <= kWarpRows; }));
 
 }  // namespace ng::portable

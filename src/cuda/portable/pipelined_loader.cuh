@@ -1,105 +1,202 @@
-// Each thread's share of the copies that fill a stage of the pipelined GEMM.
+// Each thread's share of the copies that fill the stages of the pipelined GEMM.
 //
-// Past the end of K the stage gets zeros. Rows past the tile's edge are left as they are, since
-// they reach only sums that are never stored.
+// Past the end of K a stage gets zeros. Rows past the tile's edge are left as they are, since they
+// reach only sums that are never stored.
 #pragma once
 
 #include <cstdint>
 
-#include "core/matrix.hpp"
-#include "cuda/portable/pipelined_layout.hpp"
+#include "core/nvfp4.hpp"
+#include "cuda/portable/pipelined_params.cuh"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
 
 namespace ng::portable {
 
+// The block scale of an FP8 product that has none.
+static __device__ const float kUnitScale = 1;
+
 // A thread copies the same 16 bytes of every few rows.
-template <int kBits, int kRows, int kSlabs, int kThreads>
+template <OperandLayout kLayout, int kThreads, bool kInStages = false>
 class OperandLoader {
  public:
-  __device__ __forceinline__ OperandLoader(const Matrix& matrix, int64_t group, int64_t row,
-                                           int rows, int k)
-      : source_(static_cast<const char*>(matrix.data) +
-                matrix.offset(group, row + first_row(), 0) * kElementBytes +
-                int64_t{k / 8} * kBits + chunk() * 16),
-        pass_bytes_(matrix.row_stride * kElementBytes * kPassRows),
-        rows_(rows - first_row()) {}
+  static constexpr int kPassRows = kThreads / kLayout.row_chunks();
+  static_assert(kLayout.bytes() % (16 * kThreads) == 0);
 
-  // Copies the next stage's worth of K.
-  __device__ __forceinline__ void copy(uint32_t target) {
-    constexpr OperandLayout kLayout{kBits, kRows, kSlabs};
-    const char* source = source_;
+  OperandLoader() = default;
+  __device__ __forceinline__ OperandLoader(const Matrix& matrix, int64_t group, int64_t row,
+                                           int rows, int64_t k)
+      : source_(static_cast<const char*>(matrix.data) +
+                matrix.offset(group, row + source_row(place().row), 0) * kElementBytes +
+                (k >> 3) * kLayout.bits + place().byte),
+        rows_(rows - source_row(place().row)) {}
+
+  // With kWhole, the tile has all of its rows.
+  template <bool kWhole>
+  __device__ __forceinline__ void copy(const Matrix& matrix, uint32_t target) const {
+    constexpr OperandLayout layout = kLayout;
 #pragma unroll
-    for (int row = 0; row < kRows; row += kPassRows, source += pass_bytes_) {
-      const int offset =
-          kLayout.chunk_offset(first_row() + row % 8, chunk()) + row / 8 * 8 * kLayout.row_bytes();
-      if (row < rows_) ptx::cp_async_16(target + offset, source);
+    for (int first = 0; first < layout.rows; first += kPassRows) {
+      const int row = source_row(first);
+      const uint32_t to = address_of(layout, target, place(), {first, 0});
+      if (kWhole || row < rows_) ptx::cp_async_16(to, source_ + row * pitch(matrix));
     }
-    source_ += 16 * kRowChunks;
   }
 
   // The same for a last stage with only `left` of K. A copy of any length takes twice the
   // instructions, so the others avoid it.
-  __device__ __forceinline__ void copy_last(uint32_t target, int left) const {
-    constexpr OperandLayout kLayout{kBits, kRows, kSlabs};
-    constexpr int kChunkElements = 128 / kBits;
-    const int bytes = min(max(left - chunk() * kChunkElements, 0), kChunkElements) * kBits / 8;
-    const char* source = source_;
+  __device__ __forceinline__ void copy_last(const Matrix& matrix, uint32_t target, int left) const {
+    constexpr OperandLayout layout = kLayout;
+    const int bytes = min(max(left * layout.bits / 8 - place().byte, 0), 16);
 #pragma unroll 1
-    for (int row = 0; row < rows_; row += kPassRows, source += pass_bytes_) {
-      ptx::cp_async_16(target + kLayout.chunk_offset(first_row() + row, chunk()), source, bytes);
+    for (int first = 0; first < layout.rows; first += kPassRows) {
+      const int row = source_row(first);
+      if (row >= rows_) continue;
+      ptx::cp_async_16(target + layout.offset({first + place().row, place().byte}),
+                       source_ + row * pitch(matrix), bytes);
     }
   }
 
+  __device__ bool has_row(int row) const { return row - source_row(place().row) < rows_; }
+
+  __device__ __forceinline__ void advance(int64_t stages) { source_ += stages * kRowBytes; }
+
  private:
-  static constexpr int kElementBytes = kBits == 16 ? 2 : 1;
-  static constexpr int kRowChunks = OperandLayout{kBits, kRows, kSlabs}.row_chunks();
-  static constexpr int kPassRows = kThreads / kRowChunks;
-  static_assert(kThreads % kRowChunks == 0);
+  __device__ static int64_t pitch(const Matrix& matrix) {
+    return kInStages ? kRowBytes : matrix.row_stride * kElementBytes;
+  }
 
-  __device__ static int first_row() { return threadIdx.x % kThreads / kRowChunks; }
-  __device__ static int chunk() { return threadIdx.x % kRowChunks; }
+  static constexpr int kElementBytes = kLayout.bits == 16 ? 2 : 1;
+  static constexpr int kRowBytes = kLayout.row_bytes();
 
-  const char* source_;
-  int64_t pass_bytes_;
-  int rows_;
+  __device__ static Place place() {
+    const unsigned byte = threadIdx.x % kThreads * 16;
+    return {static_cast<int>(byte / kRowBytes), static_cast<int>(byte % kRowBytes)};
+  }
+
+  __device__ static int source_row(int row) {
+    constexpr OperandLayout layout = kLayout;
+    return layout.source_row(row);
+  }
+
+  const char* source_ = nullptr;
+  int rows_ = 0;
 };
 
-// Every format has the scales of a row's slab in one aligned word, ((k + offset) >> shift) steps
-// along the row.
-struct ScaleSteps {
-  int bytes = 0;
-  int shift = 0;
-  int offset = 0;
-};
-
-// A thread copies the words of one row, for every few slabs.
-template <int kRows, int kSlabs, int kThreads, bool kNvfp4>
-class ScaleLoader {
+// Walks a job's K, a stage at a time.
+template <int kIndex>
+class StageLoader {
  public:
-  __device__ static int row() { return threadIdx.x % kRows; }
+  StageLoader() = default;
 
-  // Null if nobody reads this row's words.
-  __device__ explicit ScaleLoader(const void* first_word)
-      : source_(static_cast<const char*>(first_word)) {}
+  // It starts `skipped` stages into the job.
+  __device__ __forceinline__ StageLoader(const LoopParams& params, const Job& job, int skipped)
+      : k_(job.begin + skipped * kDepth),
+        left_(job.depth - skipped * kDepth),
+        all_rows_(job.tile.rows == kTokens && job.tile.cols == kRows) {
+    constexpr Variant v = kVariant;
+    const GemmProblem& problem = params.problem;
+    const OutputTile& tile = job.tile;
+    w_ = {problem.w, tile.group, tile.col, tile.cols, k_};
+    x_ = {problem.x, tile.group, tile.row, tile.rows, k_ * x_stride(params)};
 
-  __device__ __forceinline__ void copy(uint32_t target, const ScaleSteps& steps, int k,
-                                       int left) const {
-#pragma unroll
-    for (int first = 0; first < kSlabs; first += kThreads / kRows) {
-      const int slab = first + threadIdx.x % kThreads / kRows;
-      const int start = slab * kSlab;
-      if (source_ == nullptr || slab >= kSlabs || start >= left) continue;
-      // The padding after the last NVFP4 scale may be NaN.
-      ptx::cp_async_4(target + 4 * (slab * kRows + row()),
-                      source_ + int64_t{(k + start + steps.offset) >> steps.shift} * steps.bytes,
-                      kNvfp4 ? min((left - start) >> 4, 4) : 4);
+    const auto block_scales = [&](const Matrix& scales, int64_t row) -> const void* {
+      return problem.scaling == Scaling::kBlock ? scales.at<float>(tile.group, row, 0)
+                                                : &kUnitScale;
+    };
+    const int64_t w_row = tile.col + min(thread(), tile.cols - 1);
+    if constexpr (v.nvfp4()) {
+      w_words_ = scale_address(problem.w_scale, problem.w_scale_layout, tile.group, w_row, 0);
+    }
+    if constexpr (v.fp8()) {
+      w_words_ = block_scales(problem.w_scale, problem.w_scale_row(w_row));
+      x_words_ = block_scales(problem.x_scale, tile.row + min(thread(), tile.rows - 1));
     }
   }
 
- private:
-  static_assert(kThreads % kRows == 0);
+  __device__ bool has_more() const { return left_ > 0; }
 
-  const char* source_;
+  // Whether the next stage has all of its rows and its depth.
+  __device__ bool is_whole() const { return all_rows_ && left_ >= kDepth; }
+
+  // Starts the copies of the next stage. kPlain promises a whole one, without `any_scales`.
+  template <bool kPlain>
+  __device__ __forceinline__ void copy(const LoopParams& params, uint32_t stage) const {
+    constexpr Variant v = kVariant;
+    const GemmProblem& problem = params.problem;
+    if (kPlain || left_ >= kDepth) {
+      w_.template copy<kPlain>(problem.w, stage);
+      x_.template copy<kPlain>(problem.x, stage + v.x_start());
+    } else {
+      w_.copy_last(problem.w, stage, left_);
+      x_.copy_last(problem.x, stage + v.x_start(), left_);
+    }
+
+    const uint32_t target = ptx::opaque(stage + 4 * thread());
+    const auto word = [](const void* first, uint32_t index, const ScaleSteps& steps) {
+      return static_cast<const char*>(first) + uint64_t{index} * steps.bytes;
+    };
+    const auto copy_w_word = [&](int slab, uint32_t index, int bytes) {
+      ptx::cp_async_4(target + v.w_scale_start() + 4 * slab * kRows,
+                      word(w_words_, index, params.w_steps), bytes);
+    };
+    if constexpr (v.nvfp4()) {
+#pragma unroll
+      for (int slab = 0; slab < v.slabs() && thread() < kRows; ++slab) {
+        // The padding after the last scale may be NaN.
+        const int bytes = kPlain ? 4 : min(max((left_ - slab * kSlab) >> 4, 0), 4);
+        copy_w_word(slab, k_ / kSlab + slab, bytes);
+      }
+    }
+    if constexpr (v.fp8()) {
+      const bool any = !kPlain && params.any_scales;
+#pragma unroll
+      for (int slab = 0; slab < v.slabs(); ++slab) {
+        if (!any || thread() >= kRows || left_ <= slab * kSlab) continue;
+        copy_w_word(slab, (k_ + slab * kSlab + problem.k_offset) >> params.w_steps.shift, 4);
+      }
+      // Lanes that copy the same word would do so one after another.
+      if (!any && thread() % 32 == 0) copy_w_word(0, k_ / kScaleBlock, 4);
+      if (kPlain ? thread() < kTokens : x_.has_row(thread())) {
+        const uint32_t index = kPlain ? k_ / kScaleBlock : k_ >> params.x_steps.shift;
+        ptx::cp_async_4(target + v.x_scale_start(), word(x_words_, index, params.x_steps));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void advance(const LoopParams& params, int stages) {
+    w_.advance(stages);
+    x_.advance(stages * x_stride(params));
+    k_ += stages * kDepth;
+    left_ -= stages * kDepth;
+  }
+
+ private:
+  static constexpr Variant kVariant = variant_at(kIndex);
+  static constexpr int kDepth = kVariant.depth();
+  static constexpr int kTokens = kVariant.tokens;
+  static constexpr int kRows = kVariant.rows;
+  static constexpr int kThreads = 32 * kVariant.team_warps();
+  static_assert(kVariant.tokens <= kThreads, "a thread copies the scales of one token");
+
+  using W = OperandLoader<kVariant.w(), kThreads>;
+  using X = OperandLoader<kVariant.x(), kThreads, kVariant.x_in_stages()>;
+
+  __device__ static int thread() { return threadIdx.x % kThreads; }
+
+  __device__ static int64_t x_stride(const LoopParams& params) {
+    constexpr Variant v = kVariant;
+    return v.x_in_stages() ? params.problem.m : 1;
+  }
+
+  uint32_t k_ = 0;
+  int left_ = 0;
+  bool all_rows_ = false;
+  W w_;
+  X x_;
+  // The first words of scales of this thread's rows.
+  const void* w_words_ = nullptr;
+  const void* x_words_ = nullptr;
 };
 
 }  // namespace ng::portable

@@ -1,4 +1,5 @@
 // The small kernels before and after the pipelined GEMM.
+#include "core/divisor.hpp"
 #include "core/grouping.hpp"
 #include "core/nvfp4.hpp"
 #include "cuda/launch.cuh"
@@ -11,41 +12,64 @@ namespace ng::portable {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRunLength = 16;
+// A block widens a patch of x at a time, in which a thread has eight elements of each stage.
+constexpr int kPatchStages = 4;
+constexpr int kPatchRows = kThreads * 8 / kWideDepth;
 
-__device__ __forceinline__ Run load_run(const GemmProblem& problem, int64_t group, int64_t row,
-                                        int64_t k) {
-  if (problem.x.dtype == NG_UINT8) {
-    return widen_nvfp4_run<false>(
-        *reinterpret_cast<const uint2*>(problem.x.at<uint8_t>(group, row, k / 2)),
-        *scale_address(problem.x_scale, problem.x_scale_layout, group, row, k / kNvfp4Block));
+// Eight elements, with the scale of NVFP4 ones as the second word.
+template <bool kNvfp4>
+__device__ __forceinline__ uint2 load_eight(const GemmProblem& problem, int64_t group, int row,
+                                            int k) {
+  if (k >= problem.k) return {};
+  const uint8_t* const codes = problem.x.at<uint8_t>(group, row, 0) + (kNvfp4 ? k / 2 : k);
+  if constexpr (kNvfp4) {
+    return {*reinterpret_cast<const uint32_t*>(codes),
+            *scale_address(problem.x_scale, problem.x_scale_layout, group, row, k / kNvfp4Block)};
+  } else {
+    if (k + 8 <= problem.k) return *reinterpret_cast<const uint2*>(codes);
+    uint64_t some = 0;
+#pragma unroll 1
+    for (int i = 0; k + i < problem.k; ++i) some |= uint64_t{codes[i]} << 8 * i;
+    return {static_cast<uint32_t>(some), static_cast<uint32_t>(some >> 32)};
   }
-  const uint8_t* codes = problem.x.at<uint8_t>(group, row, k);
-  if (k + kRunLength <= problem.k) return widen_e4m3_run(*reinterpret_cast<const uint4*>(codes));
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < kRunLength; ++i) {
-    if (k + i < problem.k) words[i / 4] |= uint32_t{codes[i]} << i % 4 * 8;
-  }
-  return widen_e4m3_run({words[0], words[1], words[2], words[3]});
 }
 
-// A block takes a row at a time. `pieces` blocks share one where the rows are few.
+// The patches, in the order of their numbers.
+struct Patches {
+  int64_t count;
+  Divisor along_k;
+  Divisor along_m;
+};
+
+template <bool kNvfp4>
 __global__ void __launch_bounds__(kThreads)
-    widen_x(const __grid_constant__ GemmProblem problem, const Matrix wide, int pieces) {
-  ptx::follow_earlier_grid();
+    widen_x(const __grid_constant__ GemmProblem problem, const Matrix wide, int64_t stage_stride,
+            Patches patches, bool releases_early) {
+  ptx::griddepcontrol_wait();
+  if (releases_early) ptx::griddepcontrol_launch_dependents();
   const int m = static_cast<int>(problem.m);
-  for (int64_t item = blockIdx.x; item < x_matrices(problem) * m * pieces; item += gridDim.x) {
-    const int64_t group = item / pieces / m;
-    const int64_t row = item / pieces % m;
+  const int within = threadIdx.x * 8 % kWideDepth;
+  for (int64_t item = blockIdx.x; item < patches.count; item += gridDim.x) {
+    // No memory holds a copy with 2^31 patches.
+    const int band = static_cast<int>(item) / patches.along_k;
+    const int first = static_cast<int>(item) % patches.along_k * kPatchStages;
+    const int group = band / patches.along_m;
+    const int row = band % patches.along_m * kPatchRows + threadIdx.x * 8 / kWideDepth;
     const Grouping& grouping = problem.grouping;
-    if (grouping.layout == GroupLayout::kMasked && row >= group_limit(grouping, m, group)) continue;
-    for (int64_t k = (item % pieces * kThreads + threadIdx.x) * kRunLength; k < problem.k;
-         k += int64_t{pieces} * kThreads * kRunLength) {
-      const auto [pairs] = load_run(problem, group, row, k);
-      auto* target = reinterpret_cast<uint4*>(wide.at<uint16_t>(group, row, k));
-      target[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      target[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+    if (row >= (grouping.layout == GroupLayout::kMasked ? group_limit(grouping, m, group) : m)) {
+      continue;
+    }
+    uint2 codes[kPatchStages];
+#pragma unroll
+    for (int i = 0; i < kPatchStages; ++i) {
+      codes[i] = load_eight<kNvfp4>(problem, group, row, (first + i) * kWideDepth + within);
+    }
+#pragma unroll
+    for (int i = 0; i < kPatchStages && (first + i) * kWideDepth < problem.k; ++i) {
+      const auto [pairs] = kNvfp4 ? widen_nvfp4_run<false>({codes[i].x, 0}, codes[i].y)
+                                  : widen_e4m3_run({codes[i].x, codes[i].y, 0, 0});
+      uint16_t* const target = wide.at<uint16_t>(group, row, within) + (first + i) * stage_stride;
+      *reinterpret_cast<uint4*>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 }
@@ -75,13 +99,22 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status launch_widen_x(const GemmProblem& problem, const Matrix& wide, const Launch& launch) {
-  const int64_t resident = 16 * launch.target.sms();
-  const int64_t rows = x_matrices(problem) * problem.m;
-  const auto pieces = static_cast<int>(
-      std::min(ceil_div(problem.k, kThreads * kRunLength), ceil_div(resident, rows)));
-  const int64_t blocks = cuda::blocks_for(std::min(rows * pieces, 4 * resident), launch.target);
-  return cuda::launch_kernel<widen_x>({blocks, kThreads}, launch, problem, wide, pieces);
+Status launch_widen_x(const GemmProblem& problem, const Matrix& wide, const Variant& variant,
+                      const Launch& launch) {
+  const auto along_k = static_cast<int>(ceil_div(problem.k, kPatchStages * kWideDepth));
+  const auto along_m = static_cast<int>(ceil_div(problem.m, kPatchRows));
+  const Patches patches{x_matrices(problem) * along_m * along_k, Divisor(along_k),
+                        Divisor(along_m)};
+  const int64_t stage_stride = kWideDepth * (variant.x_in_stages() ? problem.m : 1);
+  const cuda::Grid grid{cuda::blocks_for(patches.count, launch.target), kThreads};
+  // Blocks of the stream loop that start beside these are spread unevenly over the SMs.
+  const bool releases_early = !variant.streams();
+  if (problem.x.dtype == NG_UINT8) {
+    return cuda::launch_kernel<widen_x<true>>(grid, launch, problem, wide, stage_stride, patches,
+                                              releases_early);
+  }
+  return cuda::launch_kernel<widen_x<false>>(grid, launch, problem, wide, stage_stride, patches,
+                                             releases_early);
 }
 
 Status launch_add_parts(const GemmProblem& problem, const float* parts, int split,

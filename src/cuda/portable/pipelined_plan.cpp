@@ -1,6 +1,8 @@
 #include "cuda/portable/pipelined_plan.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 
 #include "core/grouping.hpp"
 #include "cuda/portable/tile_order.hpp"
@@ -55,67 +57,93 @@ int64_t tile_count(const GemmProblem& problem, const Variant& variant) {
 // Of one scheduler, for an mma.sync of 16x8x16 with FP32 sums or its FP8 twin of twice the depth.
 double mma_cycles(const Variant& variant, int capability) {
   // These GPUs run the FP8 instruction as conversions, two FP16 ones and additions.
-  if (capability >= 90 && capability < 120) return variant.recipe == Recipe::kE4m3 ? 12 : 3.3;
+  if (capability >= 90 && capability < 120) return variant.recipe == Recipe::kE4m3 ? 16 : 6;
   return capability == 80 ? 8 : 12;
 }
 
-// Of one scheduler, for a warp's slab.
-double slab_cycles(const Variant& variant, int tokens, int capability) {
-  const double sums = kWarpRows * tokens / 32.0;
-  const double products = variant.recipe == Recipe::kE4m3 ? sums / 2 : sums;
-  double instructions = 40 + 110.0 / variant.warp_slabs() + products + 1.6 * sums;
+// What differs between the two loops. These and the other constants are fitted to an H200.
+struct LoopCosts {
+  double control;  // The instructions of a stage that neither widen nor multiply.
+  // A scheduler takes this many times a warp's work for each of its warps, but at least `alone`.
+  double busy;
+  double alone;
+  double job_cycles;
+};
+constexpr LoopCosts kStreamCosts{115, 1.75, 2.6, 1290};
+constexpr LoopCosts kTileCosts{79, 1.38, 2.07, 2210};
+
+// Of one scheduler, for a warp's stage. Other instructions do not hide behind the mmas.
+double stage_cycles(const Variant& variant, const LoopCosts& costs, int tokens, int capability) {
+  const double products = variant.warp_rows() * tokens * variant.depth() / (16.0 * 8 * 16);
+  double others = costs.control + 0.95 * products;
+  // A tile that lacks tokens takes the loader's longer way.
+  if (!variant.streams() && tokens < variant.tokens) others += 150;
   if (variant.widens()) {
-    instructions += kWarpRows * (variant.nvfp4() ? 6.5 : 4);
-    if (variant.x_bits() == 8) instructions += 4 * tokens;
+    others += variant.warp_rows() * (variant.nvfp4() ? 12 : 8);
+    if (variant.x_bits() == 8) others += 8 * tokens;
   }
-  const double tensor = products * mma_cycles(variant, capability);
-  return std::max(instructions, tensor) + 0.2 * std::min(instructions, tensor);
+  const double mmas = variant.recipe == Recipe::kE4m3 ? products / 2 : products;
+  return mmas * mma_cycles(variant, capability) + 0.8 * others;
 }
 
 // The busiest SM is bound by its schedulers, its path from L2 or the loads that it keeps in flight,
 // unless all are bound by the memory.
 double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
-  constexpr double kLaunchUs = 1.5;
-  constexpr double kLoadLatencyUs = 0.8;
-  constexpr double kL2BytesPerCycle = 32;
-  constexpr double kStoreCycles = 0.1;  // For each element of a tile.
+  constexpr double kLaunchUs = 1.35;
+  constexpr double kCrowdedUs = 0.25;  // Where the next kernel cannot start beside this one.
+  constexpr double kLoadLatencyUs = 0.65;
+  constexpr double kL2BytesPerCycle = 52;
+  constexpr double kStoreCycles = 0.065;  // For each element of a tile.
+  constexpr double kWayCycles = 5;
+  constexpr double kWidenUs = 2.7;
+  constexpr double kAddPartsUs = 1.5;
   const Variant variant = variant_at(tuning.variant);
+  const LoopCosts& costs = variant.streams() ? kStreamCosts : kTileCosts;
   const DeviceInfo& device = *target.device;
-  const double bytes_per_us = 0.88e3 * device.memory_gb_per_s;
+  const double bytes_per_us = 0.82e3 * device.memory_gb_per_s;
   const auto real = [](int64_t value) { return static_cast<double>(value); };
 
-  const int64_t blocks = ceil_div(tile_count(problem, variant) * tuning.split, target.sms());
-  const int64_t together =
-      target.limits_sms() ? 1 : std::min<int64_t>(blocks, resident_blocks(tuning, device));
-  const double rounds = real(ceil_div(blocks, together));
+  const int64_t jobs = ceil_div(tile_count(problem, variant) * tuning.split, target.sms());
+  const int resident = resident_blocks(tuning, device);
+  const int64_t together = target.limits_sms() ? 1 : std::min<int64_t>(jobs, resident);
+  const double rounds = real(ceil_div(jobs, together));
   const int depth = part_depth(problem, tuning);
+  const int turns = ceil_div(depth / variant.depth(), tuning.ways);
   const auto tokens = static_cast<int>(std::min<int64_t>(expected_rows(problem), variant.tokens));
 
-  const double warp_slabs = real(blocks * variant.warps) * real(depth / kSlab) / variant.ways();
-  const double warps_per_scheduler = real(together * variant.warps) / 4;
+  const auto slowdown = [&](int64_t blocks) {
+    const double warps = real(ceil_div(blocks * block_warps(tuning), 4));
+    return blocks == 0 ? 0 : std::max(warps * costs.busy, costs.alone);
+  };
   const double multiply_cycles =
-      warp_slabs / 4 * (1 + 0.6 / warps_per_scheduler) *
-      slab_cycles(variant, round_up(tokens, variant.token_group), device.capability);
-  const double load_cycles = real(blocks) * depth / 8 / kL2BytesPerCycle *
+      (real(jobs / together) * slowdown(together) + slowdown(jobs % together)) * turns *
+      stage_cycles(variant, costs, std::min(round_up(tokens, 16), variant.tokens),
+                   device.capability);
+  const double load_cycles = real(jobs) * depth / 8 / kL2BytesPerCycle *
                              (variant.rows * variant.w_bits() + tokens * variant.x_bits());
-  const double store_cycles = real(blocks) * tokens * variant.rows * kStoreCycles;
-  const double latency_us =
-      rounds * kLoadLatencyUs * depth / (variant.depth() * (tuning.stages - 1));
-  const double memory_us = real(expected_groups(problem) * problem.n) *
-                           real(problem.k * variant.w_bits()) / 8 / bytes_per_us;
-  const double bounds[] = {multiply_cycles / device.clock_mhz, load_cycles / device.clock_mhz,
-                           latency_us, memory_us};
+  const int in_flight = variant.streams() ? tuning.stages : tuning.stages - 1;
+  const double weight_bytes =
+      real(expected_groups(problem) * problem.n) * real(problem.k * variant.w_bits()) / 8;
 
   // The bounds overlap imperfectly, which also ranks configurations that share the greatest.
-  double us = kLaunchUs + rounds * kLoadLatencyUs + store_cycles / device.clock_mhz +
-              0.9 * std::ranges::max(bounds);
-  for (const double bound : bounds) us += 0.1 * bound;
+  double cubes = 0;
+  for (const double us :
+       {multiply_cycles / device.clock_mhz, load_cycles / device.clock_mhz,
+        rounds * turns / in_flight * kLoadLatencyUs, weight_bytes / bytes_per_us}) {
+    cubes += us * us * us;
+  }
+  const double job_cycles =
+      rounds * (costs.job_cycles + kWayCycles * tuning.ways) +
+      real(jobs) * tokens * variant.rows * kStoreCycles * (tuning.split > 1 ? 2 : 1);
+  double us = kLaunchUs + std::cbrt(cubes) + job_cycles / device.clock_mhz;
+  if (2 * together > resident) us += kCrowdedUs;
+
   const double all_tokens = real(expected_groups(problem) * expected_rows(problem));
   if (widens_x_first(problem, variant)) {
-    us += kLaunchUs + all_tokens * real(3 * problem.k) / bytes_per_us;
+    us += kWidenUs + all_tokens * real(3 * problem.k) / bytes_per_us;
   }
   if (tuning.split > 1) {
-    us += kLaunchUs + all_tokens * real(problem.n * 8 * tuning.split) / bytes_per_us;
+    us += kAddPartsUs + all_tokens * real(problem.n * 4 * tuning.split) / bytes_per_us;
   }
   return us;
 }
@@ -123,41 +151,46 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
 bool is_worth_splitting(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
   const Variant variant = variant_at(tuning.variant);
   const int depth = part_depth(problem, tuning);
+  const int blocks_per_sm = std::min(2, variant.warps_per_sm / variant.team_warps());
   return !target.options.batch_invariant && !problem.grouping.present() && depth >= kMinPartDepth &&
          ceil_div(problem.k, depth) == tuning.split &&
-         tile_count(problem, variant) * (tuning.split - 1) <
-             int64_t{target.sms()} * variant.blocks_per_sm;
+         tile_count(problem, variant) * (tuning.split - 1) < int64_t{target.sms()} * blocks_per_sm;
 }
 
-// For each number of blocks on an SM, the deepest ring that fits and that the part can fill.
+// For each number of ways, the ring that should be fastest among those that fit.
 void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
                std::vector<Config>& configs) {
   const Variant variant = variant_at(tuning.variant);
-  const DeviceInfo& device = *target.device;
-  const int useful = std::min(kMaxStages, part_depth(problem, tuning) / variant.depth() + 1);
-  tuning.stages = 0;
-  for (int blocks = 1; blocks <= variant.blocks_per_sm; ++blocks) {
-    const int room = std::min(device.shared_bytes_per_block,
-                              device.shared_bytes_per_sm / blocks - kReservedSharedBytes);
-    const int stages = std::min(useful, (room - kHeaderBytes) / variant.stage_bytes());
-    if (stages < 2 || stages == tuning.stages || variant.shared_bytes(stages) > room) continue;
-    tuning.stages = stages;
-    configs.push_back({.values = {variant.tokens, variant.rows, tuning.split, stages},
-                       .estimated_us = estimate_us(problem, tuning, target),
-                       .scratch_bytes = scratch_layout(problem, tuning).total,
-                       .tile_tokens = variant.tokens});
+  const int steps = part_depth(problem, tuning) / variant.depth();
+  // Where one warp has all of K, every tile adds the same products in the same order.
+  const bool shares_k = variant.streams() && !target.options.batch_invariant;
+  const int most_ways = shares_k ? std::min(steps, variant.warps_per_sm) : 1;
+  const int least = variant.streams() ? 1 : 2;
+  for (tuning.ways = 1; tuning.ways <= most_ways; tuning.ways *= 2) {
+    const int useful = std::min(kMaxStages, ceil_div(steps, tuning.ways) + least - 1);
+    std::optional<Config> best;
+    for (tuning.stages = least; tuning.stages <= useful; ++tuning.stages) {
+      const int bytes = variant.shared_bytes(tuning.stages, tuning.ways);
+      if (bytes > target.device->shared_bytes_per_block) break;
+      const double us = estimate_us(problem, tuning, target);
+      if (best && best->estimated_us <= us) continue;
+      best = {.values = {variant.tokens, variant.rows, tuning.split, tuning.stages, tuning.ways},
+              .estimated_us = us,
+              .scratch_bytes = scratch_layout(problem, tuning).total,
+              .tile_tokens = variant.tokens};
+    }
+    if (best) configs.push_back(*best);
   }
 }
 
 }  // namespace
 
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config) {
-  const auto shape = std::ranges::find_if(kShapes, [&](const TileShape& each) {
-    return each.tokens == config.values[0] && each.rows == config.values[1];
-  });
-  return {static_cast<int>(shape - kShapes.begin()) * kRecipeCount +
-              static_cast<int>(recipe_of(problem, form)),
-          config.values[2], config.values[3]};
+  const auto [tokens, rows, split, stages, ways, unused] = config.values;
+  auto index = static_cast<int>(recipe_of(problem, form));
+  while (variant_at(index).tokens != tokens || variant_at(index).rows != rows)
+    index += kRecipeCount;
+  return {index, split, stages, ways};
 }
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
@@ -165,8 +198,6 @@ const char* configure_pipelined(const GemmProblem& problem, Form form, const Tar
   if (const char* reason = refusal(problem, form)) return reason;
   for (auto index = static_cast<int>(recipe_of(problem, form)); index < kVariantCount;
        index += kRecipeCount) {
-    // Where one warp has all of K, every tile adds the same slabs in the same order.
-    if (target.options.batch_invariant && variant_at(index).ways() > 1) continue;
     for (const int split : {1, 2, 3, 4, 7, 14}) {
       const Tuning tuning{.variant = index, .split = split};
       if (split == 1 || is_worth_splitting(problem, tuning, target)) {
@@ -184,9 +215,8 @@ int part_depth(const GemmProblem& problem, const Tuning& tuning) {
 
 int resident_blocks(const Tuning& tuning, const DeviceInfo& device) {
   const Variant variant = variant_at(tuning.variant);
-  return std::min(
-      variant.blocks_per_sm,
-      device.shared_bytes_per_sm / (variant.shared_bytes(tuning.stages) + kReservedSharedBytes));
+  const int bytes = variant.shared_bytes(tuning.stages, tuning.ways) + kReservedSharedBytes;
+  return std::min(variant.warps_per_sm / block_warps(tuning), device.shared_bytes_per_sm / bytes);
 }
 
 ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning) {

@@ -17,9 +17,10 @@ struct Tuning {
   int variant = 0;  // For `variant_at`.
   int split = 1;    // The blocks that share a tile's K. None of them is idle.
   int stages = 2;
+  int ways = 1;  // The teams of a block that streams.
 };
 
-// A configuration's values are the tile's tokens and rows, the split and the stages.
+// A configuration's values are the tile's tokens and rows, the split, the stages and the ways.
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config);
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
@@ -27,6 +28,10 @@ const char* configure_pipelined(const GemmProblem& problem, Form form, const Tar
 
 // The K of each part of a split but the last.
 int part_depth(const GemmProblem& problem, const Tuning& tuning);
+
+constexpr int block_warps(const Tuning& tuning) {
+  return tuning.ways * variant_at(tuning.variant).team_warps();
+}
 
 int resident_blocks(const Tuning& tuning, const DeviceInfo& device);
 
@@ -45,12 +50,17 @@ constexpr int64_t x_matrices(const GemmProblem& problem) {
                                                                          : 1;
 }
 
-constexpr int64_t wide_x_pitch(const GemmProblem& problem) { return round_up(problem.k, 16); }
+// Of a stage, in the variants whose x may be widened first.
+inline constexpr int kWideDepth = 2 * kSlab;
+
+constexpr int64_t wide_x_pitch(const GemmProblem& problem) {
+  return round_up(problem.k, kWideDepth);
+}
 constexpr int64_t part_pitch(const GemmProblem& problem) { return round_up(problem.n, 4); }
 
 // Byte offsets. The list of token tiles comes first.
 struct ScratchLayout {
-  size_t wide_x = 0;  // FP16 [matrix][m][wide_x_pitch].
+  size_t wide_x = 0;  // FP16 [matrix][m][wide_x_pitch], or each matrix in stages.
   size_t parts = 0;   // FP32 [split][m][part_pitch].
   size_t total = 0;
 };

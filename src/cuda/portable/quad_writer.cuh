@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/epilogue.hpp"
+#include "cuda/ptx/access.cuh"
 
 namespace ng::portable {
 
@@ -16,6 +17,10 @@ inline bool takes_whole_quads(const Epilogue& epilogue) {
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+__device__ __forceinline__ float4 operator*(float4 a, float b) {
+  return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
 
 // It gives the bits of `finish_element`: an absent step multiplies by 1 or adds -0.
@@ -36,41 +41,81 @@ class QuadWriter {
     }
   }
 
-  __device__ __forceinline__ void write(int64_t row, float4 sums) const {
-    if (!whole_) {
-#pragma unroll 1
-      for (int64_t col = col_; col < min(col_ + 4, problem_.n); ++col) {
-        finish_element(problem_, group_, row, col, sums.x);
-        sums = {sums.y, sums.z, sums.w, 0};
-      }
-      return;
-    }
-    float values[] = {sums.x, sums.y, sums.z, sums.w};
-    if (problem_.scaling == Scaling::kRowColumn) {
-      const float x_scale = *problem_.x_scale.at<float>(group_, row, 0);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = rounded_product(rounded_product(values[i], w_scale_[i]), x_scale);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = rounded_product(values[i], alpha_) + bias_[i];
+  // Whether a quad is one store. Otherwise only `write` and `write_elements` may be called.
+  __device__ bool whole() const { return whole_; }
 
-    const Matrix& out = problem_.epilogue.out;
-    const int64_t quad = (out.offset(group_, row, 0) + col_) >> 2;
-    if (out.dtype == NG_FLOAT32) {
-      static_cast<float4*>(out.data)[quad] = {values[0], values[1], values[2], values[3]};
-    } else {
-      const auto pack = [&](float low, float high) {
-        return out.dtype == NG_BFLOAT16 ? bits_of(__floats2bfloat162_rn(low, high))
-                                        : bits_of(__floats2half2_rn(low, high));
-      };
-      static_cast<uint2*>(out.data)[quad] = {pack(values[0], values[1]),
-                                             pack(values[2], values[3])};
+  __device__ __forceinline__ void write(int64_t row, float4 sums) const {
+    if (!whole_) return write_elements(row, sums);
+    if (problem_.scaling == Scaling::kRowColumn) sums = scaled(row, sums);
+    const ng_dtype dtype = problem_.epilogue.out.dtype;
+    store(dtype, address_of(dtype, row), sums, true);
+  }
+
+  __device__ __forceinline__ void write_elements(int64_t row, float4 sums) const {
+#pragma unroll 1
+    for (int64_t col = col_; col < min(col_ + 4, problem_.n); ++col) {
+      finish_element(problem_, group_, row, col, sums.x);
+      sums = {sums.y, sums.z, sums.w, 0};
     }
   }
 
+  // For unrolled code, which should neither ask about the format nor branch at each row.
+  // `each(use)` calls `use(i, sums)` with a reference to the sums of row `first + i`. The first
+  // `rows` exist.
+  template <class Each>
+  __device__ __forceinline__ void write_all(int64_t first, int rows, Each each) const {
+    if (problem_.scaling == Scaling::kRowColumn) {
+      each([&](int i, float4& sums) { sums = scaled(first + min(i, rows - 1), sums); });
+    }
+    const Matrix& out = problem_.epilogue.out;
+    const auto store_all = [&](ng_dtype dtype) {
+      char* target = address_of(dtype, first);
+      int row = 0;
+      each([&](int i, float4 sums) {
+        target += (i - row) * element_bytes(dtype) * out.row_stride;
+        row = i;
+        store(dtype, target, sums, i < rows);
+      });
+    };
+    if (out.dtype == NG_BFLOAT16) return store_all(NG_BFLOAT16);
+    out.dtype == NG_FLOAT16 ? store_all(NG_FLOAT16) : store_all(NG_FLOAT32);
+  }
+
  private:
+  __device__ char* address_of(ng_dtype dtype, int64_t row) const {
+    const Matrix& out = problem_.epilogue.out;
+    return static_cast<char*>(out.data) +
+           (out.offset(group_, row, 0) + col_) * (dtype == NG_FLOAT32 ? 4 : 2);
+  }
+
+  __device__ __forceinline__ float4 scaled(int64_t row, float4 sums) const {
+    const float x_scale = *problem_.x_scale.at<float>(group_, row, 0);
+    float values[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i] = rounded_product(rounded_product(values[i], w_scale_[i]), x_scale);
+    }
+    return {values[0], values[1], values[2], values[3]};
+  }
+
+  __device__ __forceinline__ void store(ng_dtype dtype, void* target, float4 sums,
+                                        bool wanted) const {
+    float values[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = rounded_product(values[i], alpha_) + bias_[i];
+
+    if (dtype == NG_FLOAT32) {
+      ptx::st_global_if(wanted, target, float4{values[0], values[1], values[2], values[3]});
+    } else {
+      const auto pack = [&](float low, float high) {
+        return dtype == NG_BFLOAT16 ? bits_of(__floats2bfloat162_rn(low, high))
+                                    : bits_of(__floats2half2_rn(low, high));
+      };
+      ptx::st_global_if(wanted, target,
+                        uint2{pack(values[0], values[1]), pack(values[2], values[3])});
+    }
+  }
+
   template <class Pair>
   __device__ static uint32_t bits_of(Pair pair) {
     return reinterpret_cast<const uint32_t&>(pair);

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/formats.hpp"
+#include "cuda/ptx/lop3.cuh"
 #include "cuda/ptx/prmt.cuh"
 
 namespace ng::portable {
@@ -22,8 +23,9 @@ NG_HOST_DEVICE uint32_t widen_e4m3(uint32_t codes, int pair) {
   constexpr uint32_t kFields = 0xBF80BF80;
   const uint32_t moved = ptx::prmt(codes, 0, pair == 0 ? 0x9180 : 0xB3A2) << 7;
   // Adding one to the magnitude carries into the exponent's top bit for NaN alone.
-  const uint32_t carries = moved ^ (moved + 0x00800080);
-  return (moved & kFields) | (carries & ~kFields);
+  // Written with operators, the choice of bits compiles to two instructions.
+  using ptx::kLopA, ptx::kLopB, ptx::kLopC;
+  return ptx::lop3<kLopA ^ (kLopB & ~kLopC)>(moved, moved + 0x00800080, kFields);
 }
 
 // The two codes in one byte of a word, as FP16 times 2^-14 or BF16 times 2^-126.

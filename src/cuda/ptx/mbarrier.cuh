@@ -1,4 +1,5 @@
-// mbarrier instructions (SM90). Barriers are named by their 32-bit shared-memory address.
+// mbarrier instructions. Barriers are named by their 32-bit shared-memory address. Clusters, byte
+// counts and `mbarrier_wait` need SM90, and the rest SM80.
 #pragma once
 
 #include <cstdint>
@@ -70,6 +71,15 @@ __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t pa
       : "r"(barrier), "r"(parity)
       : "memory");
   return over != 0;
+}
+
+// The wait for SM80, which cannot sleep on a barrier. It traps after 2^30 tries, some 15 seconds.
+__device__ __forceinline__ void mbarrier_poll(uint32_t barrier, uint32_t parity) {
+  if (mbarrier_test_wait(barrier, parity)) return;
+#pragma unroll 1
+  for (uint32_t tries = 0; !mbarrier_test_wait(barrier, parity); ++tries) {
+    if (tries == 1U << 30) __trap();
+  }
 }
 
 // Gives one of the barrier's expected arrivals once this thread's earlier copies have landed.

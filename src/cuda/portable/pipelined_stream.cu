@@ -1,0 +1,210 @@
+// The pipelined GEMM's loop for few tokens, which is bound by memory.
+//
+// A block's warps take turns along K, a stage at a time. Each fills a ring of its own, so none
+// waits for another, and it refills a stage as soon as that is in its registers, so the whole ring
+// is in flight while it multiplies. At the end the warps' sums are added in order through shared
+// memory.
+#include <array>
+#include <utility>
+
+#include "cuda/portable/pipelined_fragments.cuh"
+#include "cuda/portable/pipelined_loader.cuh"
+#include "cuda/portable/quad_writer.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace ng::portable {
+namespace {
+
+// Waits until no more than `pending` of this thread's groups of copies are unfinished.
+template <int kPending = 0>
+__device__ __forceinline__ void wait_for_all_but(int pending) {
+  if constexpr (kPending < kMaxStages - 1) {
+    if (pending > kPending) return wait_for_all_but<kPending + 1>(pending);
+  }
+  ptx::cp_async_wait<kPending>();
+}
+
+template <int kIndex>
+class Way {
+ public:
+  __device__ __forceinline__ Way(const LoopParams& params, uint32_t shared)
+      : params_(params),
+        shared_(shared),
+        way_(uniform(threadIdx.x / 32)),
+        ring_(shared + way_ * ring_bytes()) {}
+
+  __device__ __forceinline__ void multiply(const Job& job) {
+    StageLoader<kIndex> loader(params_, job, way_);
+    ptx::follow_earlier_grid();
+#pragma unroll 1
+    for (int at = 0; at < ring_bytes(); at += kStageBytes) fill(loader, at);
+
+    int at = 0;
+#pragma unroll 1
+    for (int left = job.depth - way_ * kDepth; left > 0; left -= ways() * kDepth) {
+      wait_for_all_but(params_.stages - 1);
+      __syncwarp();
+      const Stage stage = read(ring_ + at, job.begin + job.depth - left);
+      __syncwarp();
+      fill(loader, at);
+      add(stage, params_.any_scales && left > kSlab);
+      at = at + kStageBytes == ring_bytes() ? 0 : at + kStageBytes;
+    }
+  }
+
+  // A thread adds up four columns of one token.
+  __device__ __forceinline__ void store(const Job& job) {
+    constexpr Variant v = kVariant;
+    constexpr int kRowQuads = v.rows / 4;
+    static_assert(4 * v.tokens * v.sum_pitch() <= kStageBytes);
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int token = i / 2 * 8 + F::first_token() + i % 2;
+      auto* const first = pointer<Run>(ring_ + 4 * (token * v.sum_pitch() + F::first_row()));
+      Run run;
+#pragma unroll
+      for (int row = 0; row < F::kLaneRows; ++row) run.sums[row] = sums_[i / 2].at(row, i % 2);
+      *first = run;
+    }
+    const int col = threadIdx.x % kRowQuads * 4;
+    const QuadWriter writer(params_.problem, params_.whole_quads, job.tile.group,
+                            job.tile.col + col);
+    __syncthreads();
+
+    const int tokens = col < job.tile.cols ? job.tile.rows : 0;
+#pragma unroll 1
+    for (int token = threadIdx.x / kRowQuads; token < tokens; token += blockDim.x / kRowQuads) {
+      const uint32_t first = shared_ + 4 * (token * v.sum_pitch() + col);
+      float4 quad = *pointer<float4>(first);
+#pragma unroll 4
+      for (int way = 1; way < ways(); ++way) {
+        quad = quad + *pointer<float4>(first + way * ring_bytes());
+      }
+      if constexpr (v.widens()) quad = quad * params_.deficit;
+      if (params_.parts == nullptr) {
+        writer.write(job.tile.row + token, quad);
+      } else {
+        part_quad(params_, job, col)[token * (part_pitch(params_.problem) / 4)] = quad;
+      }
+    }
+  }
+
+ private:
+  using F = Fragments<kIndex>;
+  static constexpr Variant kVariant = variant_at(kIndex);
+  static constexpr int kStageBytes = kVariant.stage_bytes();
+  static constexpr int kDepth = kVariant.depth();
+  static constexpr int kSlabs = kVariant.slabs();
+  static constexpr int kGroups = kVariant.tokens / 8;
+
+  struct Stage {
+    typename F::WCodes w[kSlabs];
+    typename F::XCodes x[kSlabs][F::kXChunks][kGroups];
+    float w_scales[kSlabs][F::kLaneRows];
+    float x_scales[kGroups][2];
+  };
+
+  struct alignas(4 * F::kLaneRows) Run {
+    float sums[F::kLaneRows];
+  };
+
+  __device__ static int ways() { return blockDim.x / 32; }
+  __device__ int ring_bytes() const { return params_.stages * kStageBytes; }
+
+  __device__ __forceinline__ void fill(StageLoader<kIndex>& loader, int at) const {
+    if (loader.has_more()) {
+      loader.template copy<false>(params_, ring_ + at);
+      loader.advance(params_, ways());
+    }
+    ptx::cp_async_commit();
+  }
+
+  __device__ __forceinline__ Stage read(uint32_t source, int k) const {
+    constexpr Variant v = kVariant;
+    Stage stage = {};
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      stage.w[slab] = F::read_w(source, 0, slab);
+#pragma unroll
+      for (int i = 0; i < F::kXChunks * kGroups; ++i) {
+        stage.x[slab][i / kGroups][i % kGroups] =
+            F::read_x(source, i % kGroups * 8, slab, i / kGroups);
+      }
+    }
+    const auto read_scales = [&](bool any) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        F::read_w_scales(params_, any, source, 0, slab, k + slab * kSlab, stage.w_scales[slab]);
+      }
+#pragma unroll
+      for (int j = 0; j < kGroups; ++j) {
+        F::read_x_scales(params_, any, source, 8 * j, k, stage.x_scales[j]);
+      }
+    };
+    if constexpr (v.fp8()) params_.any_scales ? read_scales(true) : read_scales(false);
+    return stage;
+  }
+
+  // With `by_slab`, the second slab has scales of its own.
+  __device__ __forceinline__ void add(Stage stage, bool by_slab) {
+    constexpr Variant v = kVariant;
+    typename F::Sums products[kGroups];
+    const auto promote = [&] {
+#pragma unroll
+      for (int j = 0; j < kGroups; ++j) {
+        F::promote(products[j], stage.w_scales[0], stage.x_scales[j], sums_[j]);
+        products[j] = {};
+      }
+    };
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (v.fp8() && slab > 0 && by_slab) {
+        promote();
+#pragma unroll
+        for (int i = 0; i < F::kLaneRows; ++i) stage.w_scales[0][i] = stage.w_scales[slab][i];
+      }
+      const auto weights = F::widen(stage.w[slab]);
+#pragma unroll
+      for (int i = 0; i < F::kXChunks; ++i) F::multiply(weights, i, stage.x[slab][i], products);
+    }
+    promote();
+  }
+
+  const LoopParams& params_;
+  const uint32_t shared_;
+  const int way_;
+  const uint32_t ring_;
+  typename F::Sums sums_[kGroups];
+};
+
+template <int kIndex>
+__global__ void __launch_bounds__(32 * variant_at(kIndex).warps_per_sm, 1)
+    stream_loop(const __grid_constant__ LoopParams params) {
+  constexpr Variant v = variant_at(kIndex);
+  require_instructions<kIndex>();
+  // Without a list of tiles, a block finds its addresses before it waits.
+  if (params.list.size != nullptr) ptx::follow_earlier_grid();
+  const Jobs<v.tokens, v.rows> jobs(params);
+  for (int64_t item = blockIdx.x; item < jobs.count(); item += gridDim.x) {
+    const Job job = jobs[item];
+    Way<kIndex> way(params, shared_start());
+    way.multiply(job);
+    way.store(job);
+    __syncthreads();
+  }
+}
+
+template <int... kIndices>
+constexpr auto launchers(std::integer_sequence<int, kIndices...> /*indices*/) {
+  return std::array{&cuda::launch_kernel<stream_loop<kIndices>, LoopParams>...};
+}
+
+}  // namespace
+
+Status launch_stream_loop(int variant, const cuda::Grid& grid, const LoopParams& params,
+                          const Launch& launch) {
+  static constexpr auto kLaunchers = launchers(std::make_integer_sequence<int, kStreamVariants>{});
+  return kLaunchers[variant](grid, launch, params);
+}
+
+}  // namespace ng::portable

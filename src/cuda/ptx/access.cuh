@@ -1,0 +1,47 @@
+// Addresses, loads and stores that the compiler should leave as they are written.
+#pragma once
+
+#include <cstdint>
+
+namespace ng::ptx {
+
+// Hides how a value was made. Constants that are added to it then stay immediate offsets, where the
+// compiler would fold each into the value's own terms.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// These are volatile, so they stay ahead of one another and of a branch. A plain load sinks to its
+// first use, which then waits for it.
+__device__ __forceinline__ void ld_shared(uint32_t (&words)[2], uint32_t shared) {
+  asm volatile("ld.volatile.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(shared)
+               : "memory");
+}
+
+__device__ __forceinline__ void ld_shared(uint32_t (&words)[4], uint32_t shared) {
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared)
+               : "memory");
+}
+
+// Under an `if`, the arithmetic before a store would move into a branch with it.
+__device__ __forceinline__ void st_global_if(bool wanted, void* global, uint2 value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.v2.b32 [%1], {%2, %3};\n}"
+               :
+               : "r"(uint32_t{wanted}), "l"(global), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void st_global_if(bool wanted, void* global, float4 value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.v4.f32 [%1], {%2, %3, %4, %5};\n}"
+      :
+      : "r"(uint32_t{wanted}), "l"(global), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+}  // namespace ng::ptx

@@ -134,7 +134,7 @@ struct Variant : TileShape {
 
   // A way leaves its finished sums in a stage, as [token][row]. With this pitch the lanes write to
   // different banks.
-  constexpr int sum_pitch() const { return rows + (rows == kWarpRows ? 4 : 8); }
+  constexpr int sum_pitch() const { return rows + 4; }
 };
 
 inline constexpr int kVariantCount = kRecipeCount * static_cast<int>(kShapes.size());

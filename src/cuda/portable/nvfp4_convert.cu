@@ -65,9 +65,10 @@ template <ng_dtype kType, int kBlocks>
 __global__ void __launch_bounds__(kMaxThreads)
     quantize_nvfp4_kernel(const Nvfp4Problem problem, const Places places) {
   using Element = typename Chunk<kType>::Element;
-  places.for_each([&](int group, int row, int first) {
-    const int step = places.row_threads.value();
-    const int filled = row < problem.rows ? static_cast<int>(problem.blocks) : 0;
+  // Unsigned indices take fewer instructions to widen, and a third of them all go to the set-up.
+  places.for_each([&](uint32_t group, uint32_t row, uint32_t first) {
+    const uint32_t step = places.row_threads.value();
+    const auto filled = static_cast<uint32_t>(row < problem.rows ? problem.blocks : 0);
     const auto* values = problem.values.at<Element>(group, row, 0) + first * kNvfp4Block;
     auto* codes = problem.codes.at<uint8_t>(group, row, 0) + first * kBlockBytes;
     uint8_t* scales = problem.scale_of(group, row, first);
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       held[i][1].load_whole(values + i * step * kNvfp4Block + kChunk);
     }
     const Nvfp4Scaler scaler(filled > 0 ? *problem.global_scale.at<float>(group, row, 0) : 1);
-    const auto padded = static_cast<int>(padded_scale_cols(problem.layout, problem.blocks));
+    const auto padded = static_cast<uint32_t>(padded_scale_cols(problem.layout, problem.blocks));
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       uint8_t scale = 0;

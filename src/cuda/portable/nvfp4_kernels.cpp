@@ -11,11 +11,13 @@ bool rows_are_aligned(const Nvfp4Problem& problem, const Matrix& matrix, int byt
 }
 
 // A launch, a thread's serial work, and the traffic, which a thread's own set-up slows down.
+// Fitted to an H200.
 double estimate_us(const Nvfp4Problem& problem, const Target& target, int blocks_each) {
   const double bytes = static_cast<double>(problem.groups * problem.rows * problem.blocks) *
                        (kNvfp4Block * element_bytes(problem.values.dtype) + 9);
-  return 1.5 + 0.15 * blocks_each +
-         (1 + 0.3 / blocks_each) * bytes / (1e3 * target.device->memory_gb_per_s);
+  return 1.5 + 0.7 * blocks_each +
+         (1.15 + 0.28 / (blocks_each * blocks_each)) * bytes /
+             (1e3 * target.device->memory_gb_per_s);
 }
 
 const char* configure_vector(const Nvfp4Problem& problem, const Target& target,

@@ -1,7 +1,8 @@
 """Runs every GPU kernel variant under compute-sanitizer's tools, and fails on any finding.
 
 A variant is a kernel with the types and the parameters that select its compiled code. Each runs
-once, and once more with K split and with multicast where it can. Results are checked as well.
+once, and once more with K split, with multicast and with its operands swapped where it can.
+Results are checked as well.
 """
 
 import argparse
@@ -104,6 +105,8 @@ def _classify(form, label):
     feature = "split" if values.get("split", 1) > 1 else ""
     if values.get("cluster_m", 1) * values.get("cluster_n", 1) > 1:
         feature = "multicast"
+    if values.get("swapped"):
+        feature = "swapped"
     if form >= len(EVERY_VARIANT):
         return f"{'_'.join(kernel.split('_')[:2])} {operator} {choices}", "", 0
     if tile := re.search(r"_(\d+)x\d+$", kernel):

@@ -35,6 +35,7 @@ CASES = {
     "half_a_word": {"m": 7, "n": 131, "k": 464, "strides": "padded", "out_layout": "odd_pitch"},
     "few_tokens": {"m": 17, "n": 136, "k": 2336, "bias": BF16, "out_dtype": FP16},
     "many_tokens": {"m": 261, "n": 264, "k": 160, "bias": FP32, "out_layout": "padded"},
+    "more_tokens_than_rows": {"m": 389, "n": 280, "k": 288, "layouts": ("8x4", "128x4")},
     "long_tiles": {"m": 130, "n": 72, "k": 1312, "out_dtype": FP32},
     "linear": {"m": 33, "n": 70, "k": 320, "layouts": ("linear", "linear")},
     "linear_ragged": {"m": 9, "n": 70, "k": 96, "layouts": ("linear", "linear")},
@@ -43,6 +44,7 @@ CASES = {
     "8x4_weights": {"m": 70, "n": 29, "k": 224, "layouts": ("linear", "8x4")},
     "batch": {"m": 5, "n": 136, "k": 288, "batch": (3,), "alpha": "each", "bias": FP16},
     "tall_batch": {"m": 131, "n": 40, "k": 160, "batch": (2,), "layouts": ("128x4", "8x4")},
+    "tall_shared": {"m": 150, "n": 152, "k": 96, "batch": (2,), "shared": True, "alpha": "each"},
     "shared_weight": {"m": 18, "n": 72, "k": 352, "batch": (3,), "shared": True},
     "misaligned": {"m": 5, "n": 33, "k": 96, "strides": "misaligned"},
     "strided": {"m": 20, "n": 33, "k": 48, "strides": "strided", "out_layout": "strided"},
@@ -104,6 +106,18 @@ def test_the_cases_reach_every_kernel():
         with ng.configure(kernel="sm120_nvfp4"), contextlib.suppress(RuntimeError):
             reached.add(problem.explain("rtx5090").kernel)
     assert reached == names - {"sm120_nvfp4_model"}
+
+
+@pytest.mark.parametrize("case", ["more_tokens_than_rows", "tall_shared"])
+def test_hopper_may_widen_the_weights_where_they_are_the_smaller_operand(case):
+    def swaps(**change):
+        candidates = build("cpu", "w4a4", **CASES[case] | change).explain("h200").candidates
+        return any("swapped=1" in each.label for each in candidates)
+
+    assert swaps()
+    assert not any((swaps(m=8), swaps(bias=FP32), swaps(out_dtype=FP32)))
+    ng.configure(batch_invariant=True)
+    assert not swaps()
 
 
 @pytest.mark.parametrize("operand", ["x", "w"])

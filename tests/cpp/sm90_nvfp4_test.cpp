@@ -1,11 +1,11 @@
-// The index arithmetic and the conversions of Hopper's NVFP4 loop.
+// The index arithmetic and the conversions of Hopper's NVFP4 loops.
 #include <gtest/gtest.h>
 
-#include <cstring>
 #include <set>
-#include <vector>
+#include <tuple>
 
 #include "cuda/sm90/nvfp4_layout.hpp"
+#include "cuda/sm90/nvfp4_stream_layout.hpp"
 #include "cuda/sm90/nvfp4_widen.hpp"
 
 namespace ng::sm90::nvfp4 {
@@ -52,81 +52,76 @@ TEST(Sm90Nvfp4, ALaneGathersItsByteOfEachWord) {
   }
 }
 
-// Each element holds its own token and k, and is read back as wgmma would read it.
+TEST(Sm90Nvfp4, TokensArePairedAsWeightsAre) {
+  const uint32_t words[] = {0x00010000, 0x00030002, 0x00050004, 0x00070006};
+  for (int pair = 0; pair < 4; ++pair) {
+    EXPECT_EQ(pair_apart(words, pair), 0x00040000U + 0x00010001U * pair);
+  }
+}
+
+// wgmma takes a step's columns from two chunks in a row, and lane q's from word q of each.
 TEST(Sm90Nvfp4, PermutedTokensMeetTheirWeights) {
-  constexpr Design kDesign = permuted(kBf16, 64);
-  std::vector<uint16_t> slot(kDesign.slot_bytes() / 2, 0xFFFF);
-  for (int thread = 0; thread < 32 * kDesign.token_warps(); ++thread) {
-    const PermutedShare share(thread);
-    for (int span = 0; span < kSpans; ++span) {
-      const auto first = static_cast<uint32_t>(share.token * kStageK + share.first_k(span));
-      uint32_t words[4];
-      for (uint32_t i = 0; i < 4; ++i) words[i] = (first + 2 * i) * 0x10001 + 0x10000;
-      for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t both = pair_apart(words, pair);
-        std::memcpy(&slot.at(share.chunk_offset(kDesign.span_bytes(), pair) / 2 + 2 * span), &both,
-                    4);
-      }
-    }
-  }
-  for (int token = 0; token < kDesign.shape.tokens; ++token) {
-    for (int column = 0; column < kStageK; ++column) {
-      const int step = column / 16;
-      const int lane = column % 8 / 2;
-      const int pair = step % 2 * 2 + column / 8 % 2;
-      const int k = lane * kSpanK + step / 2 * 8 + pair + column % 2 * 4;
-      const uint32_t offset =
-          column / kSpanK * kDesign.span_bytes() + swizzled_offset(token, column % kSpanK * 2);
-      ASSERT_EQ(slot.at(offset / 2), token * kStageK + k) << "column " << column;
+  for (int step = 0; step < kStageK / 16; ++step) {
+    for (int half = 0; half < 2; ++half) {
+      EXPECT_EQ(permuted_chunk(step / 2, step % 2 * 2 + half), 2 * step + half);
     }
   }
 }
 
-// Copies one stage as the loader does, with each byte standing for its offset in memory.
-void expect_scales_arrive(const GemmProblem& problem, const Design& design, int first_row,
-                          int stage) {
-  const ScaleLayout layout = problem.w_scale_layout;
-  const int64_t pitch = problem.w_scale.row_stride;
-  const auto cols = static_cast<int>(problem.k / kNvfp4Block);
-  const int64_t size =
-      (padded_scale_rows(layout, problem.n) - 1) * pitch + padded_scale_cols(layout, cols);
-  const ScaleCopy copy(problem, first_row);
-  std::vector<int64_t> shared(design.stage_bytes() - design.code_bytes(), -1);
-  for (int piece = 0; piece < copy.pieces(design.shape.rows); ++piece) {
-    for (int i = 0; i < std::min(16, copy.bytes(piece, stage)); ++i) {
-      ASSERT_LT(copy.source(piece, stage) + i, size);
-      shared.at(16 * piece + i) = copy.source(piece, stage) + i;
-    }
-  }
-  for (int row = 0; row < design.shape.rows; ++row) {
-    for (int i = 0; i < kStageScales; ++i) {
-      const int col = stage * kStageScales + i;
-      const int64_t found = shared.at(copy.word_offset(row, i / 4) + i % 4);
-      ASSERT_EQ(scale_mask(cols - col / 4 * 4) >> i % 4 * 8 & 0xFF, col < cols ? 0x7FU : 0U);
-      if (col < cols && first_row + row < problem.n) {
-        ASSERT_EQ(found, scale_offset(layout, pitch, first_row + row, col));
-      }
-    }
-  }
-}
-
-TEST(Sm90Nvfp4, ScalesArriveFromInsideTheirTensorInEveryLayout) {
-  for (const ScaleLayout layout : {ScaleLayout::k128x4, ScaleLayout::k8x4, ScaleLayout::kLinear}) {
-    for (const auto& [n, k] : {std::pair{1, 16}, {131, 464}, {600, 512}, {389, 800}}) {
-      GemmProblem problem;
-      problem.n = n;
-      problem.k = k;
-      problem.w_scale_layout = layout;
-      problem.w_scale.row_stride = round_up(k / kNvfp4Block, 4);
-      for (const Design& design : kDesigns) {
-        for (int row = 0; row < n; row += design.shape.rows) {
-          for (int stage = 0; stage * kStageK < k; ++stage) {
-            expect_scales_arrive(problem, design, row, stage);
-          }
+TEST(Sm90Nvfp4, GatheredScalesLandWhereBulkCopiesPutThem) {
+  for (const Design& design : kDesigns) {
+    for (int first = 0; first < 1000; first += design.shape.rows) {
+      for (int row = 0; row < design.shape.rows; ++row) {
+        for (int span = 0; span < kSpans; ++span) {
+          const int offset = scale_word_offset(first, row, span);
+          ASSERT_EQ(offset,
+                    scale_offset(ScaleLayout::k128x4, kStageScales, first % 128 + row, 4 * span));
+          ASSERT_LT(offset, design.stage_bytes() - design.code_bytes());
         }
       }
     }
   }
+}
+
+TEST(Sm90Nvfp4, ScalesPastTheEndOfKAreCleared) {
+  EXPECT_EQ(scale_mask(-3), 0U);
+  EXPECT_EQ(scale_mask(3), 0x007F7F7FU);
+  EXPECT_EQ(scale_mask(9), 0x7F7F7F7FU);
+}
+
+TEST(Sm90Nvfp4, HalfAWarpReadsItsBlocksFromDifferentBanks) {
+  for (int span = 0; span < kSpans; ++span) {
+    std::set<std::tuple<int, uint32_t>> banks;
+    for (int lane = 0; lane < 32; ++lane) {
+      banks.emplace(lane / 16, swizzled_offset(quad_row(lane / 4), 32 * span + lane % 4 * 8) % 128);
+    }
+    EXPECT_EQ(banks.size(), 32U);
+  }
+}
+
+TEST(Sm90Nvfp4, TheInboxLiesPastTheRingAndTheSumsAndHoldsEveryRank) {
+  for (const StreamDesign& design : kStreamDesigns) {
+    for (int split = 2; split <= NG_MAX_CLUSTER; ++split) {
+      const StreamTuning tuning{.rows = kSlab, .teams = 2, .split = split, .stages = 2};
+      const StreamLayout layout = stream_layout(design, tuning);
+      EXPECT_EQ(design.token_bytes() % 1024, 0);
+      EXPECT_EQ(layout.stage_bytes % 1024, 0);
+      EXPECT_GE(layout.inbox, kStreamRing + tuning.stages * layout.stage_bytes);
+      EXPECT_GT(
+          static_cast<uint32_t>(layout.inbox),
+          sums_offset(design.tokens, tuning.consumer_warps() - 1, design.tokens - 1, kSlab - 1));
+      const int last = design.tokens - 1;
+      EXPECT_EQ(layout.inbox + (last - last % split + split) * kInboxPitch, layout.total);
+    }
+  }
+}
+
+TEST(Sm90Nvfp4, AWarpLeavesItsSumsInDifferentBanks) {
+  std::set<uint32_t> banks;
+  for (int lane = 0; lane < 32; ++lane) {
+    banks.insert(sums_offset(16, 0, lane % 4 * 2, quad_row(lane / 4)) / 4 % 32);
+  }
+  EXPECT_EQ(banks.size(), 32U);
 }
 
 // Matrix i of a store holds the rows 8 * (i % 2) on, and the tokens 8 * (i / 2) on.
@@ -144,11 +139,25 @@ TEST(Sm90Nvfp4, TransposedStoresFillTheOutputBox) {
   EXPECT_EQ(offsets.size(), 128U * 8);
 }
 
+TEST(Sm90Nvfp4, SwappedStoresFillTheBuffer) {
+  for (const Design& design : kDesigns) {
+    if (!design.can_swap()) continue;
+    std::set<uint32_t> offsets;
+    for (int thread = 0; thread < 128; ++thread) {
+      for (int token = 0; token < design.buffer_tokens(); token += 16) {
+        offsets.insert(swapped_output_offset(design.box_cols(), thread / 32, thread % 32, token));
+      }
+    }
+    EXPECT_EQ(16 * offsets.size(), static_cast<size_t>(design.buffer_bytes()));
+    EXPECT_EQ(*offsets.rbegin() + 16, static_cast<uint32_t>(design.buffer_bytes()));
+  }
+}
+
 TEST(Sm90Nvfp4, SwizzledTilesAreAligned) {
   for (const Design& design : kDesigns) {
     const SharedLayout layout = shared_layout(design, {.rows = design.shape.rows, .stages = 3});
     for (const int bytes : {design.token_ring(), design.span_bytes(), design.weight_ring(),
-                            design.stage_bytes(), layout.output}) {
+                            design.stage_bytes(), design.buffer_bytes(), layout.output}) {
       EXPECT_EQ(bytes % 1024, 0);
     }
   }

@@ -126,10 +126,12 @@ NG_DEFINE_WGMMA(256)
     }                                                                                            \
   }
 
-NG_DEFINE_WGMMA_REGISTERS(16, "%11,%12,%13,%14")
-NG_DEFINE_WGMMA_REGISTERS(32, "%19,%20,%21,%22")
 NG_DEFINE_WGMMA_REGISTERS(64, "%35,%36,%37,%38")
+NG_DEFINE_WGMMA_REGISTERS(96, "%51,%52,%53,%54")
 NG_DEFINE_WGMMA_REGISTERS(128, "%67,%68,%69,%70")
+NG_DEFINE_WGMMA_REGISTERS(144, "%75,%76,%77,%78")
+NG_DEFINE_WGMMA_REGISTERS(176, "%91,%92,%93,%94")
+NG_DEFINE_WGMMA_REGISTERS(256, "%131,%132,%133,%134")
 
 template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {

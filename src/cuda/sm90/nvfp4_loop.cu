@@ -1,7 +1,7 @@
-// The NVFP4 loop: out^T = w * x^T, with weights widened in registers into wgmma's first operand.
+// The NVFP4 tile loop: out^T = w * x^T, with weights widened in registers for wgmma.
 //
 // Each consumer warpgroup owns 64 weight rows, and widens a batch of steps while the tensor cores
-// run the batch before. With few tokens the time is that of issuing those instructions.
+// run the batch before.
 //
 // Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
 // (split.cuh).
@@ -11,6 +11,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/nvfp4_loaders.cuh"
+#include "cuda/sm90/nvfp4_widen.hpp"
 #include "cuda/sm90/split.cuh"
 
 namespace ng::sm90::nvfp4 {
@@ -24,10 +25,9 @@ class Consumer {
 
   __device__ __forceinline__ void compute(const Tile& tile) {
     const float alpha = alpha_of(params_.epilogue, tile.tokens.group);
-    const ScaleCopy copy(params_.problem, tile.col);
-    const int scale_words[] = {copy.word_offset(row(), quad_lane()),
-                               copy.word_offset(row() + 8, quad_lane())};
-    const int scale_cols = static_cast<int>(params_.problem.k) / kNvfp4Block - 4 * quad_lane();
+    const int scale_words[] = {scale_word_offset(tile.col, row(), quad_lane()),
+                               scale_word_offset(tile.col, row() + 8, quad_lane())};
+    const int scale_cols = params_.w.scale_cols - 4 * quad_lane();
 #pragma unroll
     for (float& sum : total_) sum = 0;
 #pragma unroll 1
@@ -39,20 +39,17 @@ class Consumer {
 
   // The block must outlive TMA's reads of its output buffers.
   __device__ __forceinline__ void end() const {
-    if (kStagesOutput && leads_warpgroup()) ptx::tma_store_wait_read();
+    if (leads_warpgroup()) ptx::tma_store_wait_read();
   }
 
  private:
   static constexpr Variant kShape = kDesign.shape;
   static constexpr ng_dtype kType = kDesign.operand();
-  static constexpr bool kPermutes = kDesign.permutes();
-  static constexpr bool kStagesOutput = kDesign.can_stage_output();
-  static constexpr int kSpanBytes = kDesign.span_bytes();
+  static constexpr bool kPermutes = kDesign.packed();
   static constexpr int kSums = kShape.tokens / 2;
   static constexpr int kSpanSteps = 4;
   static constexpr int kSteps = kSpans * kSpanSteps;
-  static constexpr int kSlotSteps = kDesign.spans_per_slot() * kSpanSteps;
-  static constexpr int kBatchSteps = kPermutes && kShape.consumers != 2 ? 4 : 2;
+  static constexpr int kBatchSteps = 2;
 
   // What a thread holds of one of its two rows.
   struct Row {
@@ -85,12 +82,12 @@ class Consumer {
       for (int i = 0; i < kBatchSteps; i += 2) widen(rows, (first + i) / 2, a[i], a[i + 1]);
 #pragma unroll
       for (auto& operand : a) ptx::pin(operand);
-      if (first + kBatchSteps == kSteps) arrive_as_warp(weights_.barriers().empty());
-      if (first % kSlotSteps == 0) tokens_.barriers().wait_full();
-      start(a, first % kSlotSteps);
+      if (first + kBatchSteps == kSteps) ptx::mbarrier_arrive(weights_.barriers().empty());
+      if (first % kSpanSteps == 0) tokens_.barriers().wait_full();
+      start(a, first % kSpanSteps);
       ptx::wgmma_wait_group<1>();
-      if (first % kSlotSteps == 0 && first > 0) arrive_as_warp(previous_slot);
-      if ((first + kBatchSteps) % kSlotSteps == 0) {
+      if (first % kSpanSteps == 0 && first > 0) arrive_as_warp(previous_slot);
+      if ((first + kBatchSteps) % kSpanSteps == 0) {
         previous_slot = tokens_.barriers().empty();
         tokens_.advance();
       }
@@ -134,8 +131,7 @@ class Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBatchSteps; ++i) {
-      const int step = first_step + i;
-      const int offset = step / kSpanSteps * kSpanBytes + step % kSpanSteps * 32;
+      const int offset = (first_step + i) * 32;
       ptx::wgmma<kType>(total_, a[i],
                         matrix_descriptor(tokens_.descriptor() + offset / kDescriptorUnit));
     }
@@ -143,7 +139,8 @@ class Consumer {
   }
 
   __device__ __forceinline__ float scaled(float sum, float alpha) const {
-    return __fmul_rn(__fmul_rn(sum, params_.deficit), alpha);
+    constexpr float kDeficit = deficit(kType) * (kPermutes ? deficit(kType) : 1);
+    return __fmul_rn(__fmul_rn(sum, kDeficit), alpha);
   }
 
   __device__ __forceinline__ void store(const Tile& tile, float alpha) {
@@ -157,9 +154,7 @@ class Consumer {
             });
       }
     }
-    if constexpr (kStagesOutput) {
-      if (params_.staged_output) return store_staged(tile, alpha);
-    }
+    if (params_.staged_output) return store_staged(tile, alpha);
     in_batches(total_, ceil_div(tile.tokens.count, 2),
                [&](int first, float(&sums)[kBatchSums<kSums>]) {
                  store_direct(tile, warp_, 2 * first, alpha, sums);
@@ -197,22 +192,58 @@ class Consumer {
     uint32_t pairs[kSums / 2];
     round_pairs(epilogue.out.dtype, total_, pairs);
 
-    const uint32_t buffer = shared_address(params_.layout.output + warpgroup * kSpanBytes);
-    if (leads_warpgroup()) ptx::tma_store_wait_read();
-    __syncwarp();
-    ptx::warpgroup_sync(warpgroup);
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBufferBytes = kDesign.buffer_bytes();
+    const uint32_t buffer = shared_address(params_.layout.output + warpgroup * kBufferBytes);
+    const int layer = layer_of(epilogue.out, tile);
 #pragma unroll
-    for (int i = 0; i < kSums / 2; i += 4) {
-      ptx::stmatrix_x4_trans(buffer + output_offset(warp_ % 4, lane_index(), 4 * i),
-                             {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]});
+    for (int first = 0; first < kShape.tokens; first += kBufferTokens) {
+      if (leads_warpgroup()) ptx::tma_store_wait_read();
+      __syncwarp();
+      ptx::warpgroup_sync(warpgroup);
+      fill_buffer(buffer, pairs + first / 4);
+      ptx::fence_proxy_async();
+      ptx::warpgroup_sync(warpgroup);
+      if (leads_warpgroup()) send_buffer(buffer, first_col, tile.tokens.row + first, layer);
+      __syncwarp();
     }
-    ptx::fence_proxy_async();
-    ptx::warpgroup_sync(warpgroup);
-    if (leads_warpgroup()) {
-      ptx::tma_store(params_.out_map, {first_col, tile.tokens.row, layer_of(epilogue.out, tile)},
-                     buffer);
+  }
+
+  __device__ bool swapped() const {
+    constexpr bool kCanSwap = kDesign.can_swap();
+    return kCanSwap && params_.swapped;
+  }
+
+  __device__ __forceinline__ void fill_buffer(uint32_t buffer, const uint32_t* pairs) const {
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBoxCols = kDesign.box_cols();
+    const auto of = [&](int token) {
+      const uint32_t* four = pairs + token / 4;
+      return uint4{four[0], four[1], four[2], four[3]};
+    };
+    if (swapped()) {
+#pragma unroll
+      for (int token = 0; token < kBufferTokens; token += 16) {
+        ptx::stmatrix_x4(buffer + swapped_output_offset(kBoxCols, warp_ % 4, lane_index(), token),
+                         of(token));
+      }
+    } else {
+#pragma unroll
+      for (int token = 0; token < kBufferTokens; token += 16) {
+        ptx::stmatrix_x4_trans(buffer + output_offset(warp_ % 4, lane_index(), token), of(token));
+      }
     }
-    __syncwarp();
+  }
+
+  __device__ __forceinline__ void send_buffer(uint32_t buffer, int col, int token,
+                                              int layer) const {
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBoxCols = kDesign.box_cols();
+    if (!swapped()) return ptx::tma_store(params_.out_map, {col, token, layer}, buffer);
+#pragma unroll
+    for (int i = 0; i < kBufferTokens; i += kBoxCols) {
+      ptx::tma_store(params_.out_map, {token + i, col, layer}, buffer + 2 * kSlab * i);
+    }
   }
 
   const LoopParams& params_;
@@ -224,7 +255,7 @@ class Consumer {
 };
 
 template <size_t kIndex>
-__global__ void __launch_bounds__(kDesigns[kIndex].threads(), kDesigns[kIndex].blocks_per_sm())
+__global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
     nvfp4_kernel(const __grid_constant__ LoopParams params) {
   constexpr Design kDesign = kDesigns[kIndex];
   const int warp = uniform(threadIdx.x / 32);
@@ -232,16 +263,15 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), kDesigns[kIndex].b
   const Place place = place_of(params.schedule, blockIdx.x);
   __syncthreads();
 
-  // Five warpgroups start with 96 registers each.
-  static_assert(!kDesign.trades_registers() || kDesign.threads() == 5 * 128);
   if (const int loader = warp - kDesign.shape.consumer_warps(); loader >= 0) {
-    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<32>();
-    fill_rings<kDesign>(params, place, loader);
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<kDesign.loader_registers()>();
+    if (loader == 0) load_spans<kDesign>(params, place);
+    if (loader == 1) load_codes_and_scales<kDesign>(params, place);
     if constexpr (kDesign.can_split()) attend_split<kDesign.shape>(params);
   } else {
-    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<112>();
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<kDesign.consumer_registers()>();
     Consumer<kDesign> consumer(params, place, warp);
-    for_each_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
+    for_each_whole_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
     consumer.end();
   }
 }

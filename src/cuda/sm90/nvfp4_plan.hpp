@@ -1,9 +1,11 @@
-// The host's side of the NVFP4 loop.
+// The host's side of the NVFP4 tile loop.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "core/kernel.hpp"
+#include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/nvfp4_layout.hpp"
 #include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/scratch.hpp"
@@ -12,16 +14,30 @@ namespace ng::sm90::nvfp4 {
 
 std::vector<Kernel<GemmProblem>> gemm_kernels();
 
-// Whether NVFP4 tokens go through the scratch, after the list of tiles.
-constexpr bool widens_first(const GemmProblem& problem, const Design& design) {
-  return problem.x.dtype == NG_UINT8 && !design.permutes();
+// The problem whose product is the transpose. The epilogue stays as it is.
+constexpr GemmProblem with_roles_swapped(GemmProblem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.x, problem.w);
+  std::swap(problem.x_scale, problem.w_scale);
+  std::swap(problem.x_scale_layout, problem.w_scale_layout);
+  return problem;
+}
+
+// Whether TMA can store the output.
+inline bool suits_staging(const GemmProblem& problem) {
+  return problem.epilogue.out.dtype != NG_FLOAT32 && stores_vectors(problem, 8);
+}
+
+// Widened tokens follow the list of tiles in the scratch, and start on a line of the cache.
+constexpr size_t widened_offset(const GemmProblem& problem, const Design& design) {
+  return round_up(tile_list_bytes(problem, design.shape.tokens), 128);
 }
 
 Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tuning& tuning,
                      const Target& target);
 
 // `design` indexes kDesigns.
-Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning,
+Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning, bool swapped,
                    const Launch& launch);
 
 }  // namespace ng::sm90::nvfp4

@@ -1,4 +1,4 @@
-// From a word of E2M1 codes to wgmma's pairs of 16-bit numbers, exactly.
+// From a word of E2M1 codes to the tensor cores' pairs of 16-bit numbers, exactly.
 //
 // As in the portable kernels, the fields only move, and one packed multiplication by a raised scale
 // leaves each element too small by `deficit`.
@@ -13,6 +13,7 @@
 #include <type_traits>
 
 #include "cuda/portable/widen.hpp"
+#include "cuda/ptx/lop3.cuh"
 
 namespace ng::sm90::nvfp4 {
 
@@ -25,18 +26,25 @@ NG_HOST_DEVICE constexpr float scale_gain(ng_dtype type) {
   return (type == NG_BFLOAT16 ? 0x1p126F : 0x1p14F) / deficit(type);
 }
 
-// Codes `pair` and `pair + 4`, which are 16 bits apart already.
+// The bits of `a` where `mask` is set, and else those of `b`. Written with operators, it would be
+// folded into the masks that follow, and cost an instruction more for each of them.
+NG_HOST_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  using ptx::kLopA, ptx::kLopB, ptx::kLopC;
+  return ptx::lop3<(kLopA & kLopB) | (kLopC & ~kLopB)>(a, mask, b);
+}
+
+// Codes `pair` and `pair + 4`, which are 16 bits apart already. Two pairs share the work of moving
+// signs and magnitudes apart, so all four take 11 instructions.
 template <ng_dtype kType>
 NG_HOST_DEVICE uint32_t widen_apart(uint32_t codes, int pair) {
   if constexpr (kType == NG_BFLOAT16) {
-    // The product holds two copies of each code: one for the sign, and one for the rest.
-    const uint32_t bytes = pair < 2 ? codes : codes >> 8;
-    return (pair % 2 == 0 ? (bytes & 0x000F000F) * 0x1040 : (bytes & 0x00F000F0) * 0x0104) &
-           0x81C081C0;
+    const uint32_t two = pair < 2 ? select_bits(0x88008800, codes << 8, codes << 2)
+                                  : select_bits(0x88008800, codes, codes >> 6);
+    return (pair % 2 == 0 ? two << 4 : two) & 0x81C081C0;
   } else {
-    const uint32_t high_bytes = pair % 2 == 0 ? (codes & 0x07070707) * 2 + (codes & 0x08080808) * 16
-                                              : (codes >> 3 & 0x0E0E0E0E) | (codes & 0x80808080);
-    return pair < 2 ? ptx::prmt(high_bytes, 0, 0x2404) : high_bytes & 0xFF00FF00;
+    const uint32_t two = pair % 2 == 0 ? select_bits(0x80808080, codes << 4, codes << 1)
+                                       : select_bits(0x80808080, codes, codes >> 3);
+    return (pair < 2 ? two << 8 : two) & 0x8E008E00;
   }
 }
 
@@ -60,8 +68,9 @@ __device__ __forceinline__ uint32_t widen_scales(uint32_t codes) {
   constexpr float kGain = scale_gain(kType);
   const __half2 scales = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(codes), __NV_E4M3);
   if constexpr (kType == NG_BFLOAT16) {
-    return ptx::prmt(__float_as_uint(__low2float(scales) * kGain),
-                     __float_as_uint(__high2float(scales) * kGain), 0x7632);
+    const __nv_bfloat162 raised =
+        __hmul2(__float22bfloat162_rn(__half22float2(scales)), __float2bfloat162_rn(kGain));
+    return reinterpret_cast<const uint32_t&>(raised);
   } else {
     const __half2 raised = __hmul2(scales, __float2half2_rn(kGain));
     return reinterpret_cast<const uint32_t&>(raised);

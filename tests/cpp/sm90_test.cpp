@@ -165,27 +165,58 @@ TEST(Sm90Schedule, BlocksThatShareLoadsWalkInStep) {
   });
 }
 
-TEST(Sm90Schedule, PartialSumsHaveSlotsOfTheirOwnAndAreAllExpected) {
+TEST(Sm90Schedule, EveryDenseTileHasABoxOfItsOwnHeight) {
+  for_each_launch(
+      [](const GemmProblem& problem, const Variant&, const Target&, const Schedule& schedule) {
+        const BoxHeights heights = token_box_heights(problem, schedule);
+        for (int block = 0; block < grid_size(schedule); ++block) {
+          for (const Tile& tile : tiles_of(schedule, place_of(schedule, block))) {
+            if (tile.tokens.count == 0) continue;
+            ASSERT_EQ(heights.at(box_for(heights, tile.tokens.count)), tile.tokens.count);
+          }
+        }
+      });
+}
+
+TEST(Sm90Schedule, ABlockLoadsForThoseThatShareItsTile) {
+  for_each_launch([](const GemmProblem&, const Variant&, const Target&, const Schedule& schedule) {
+    if (schedule.tuning.split > 1) return;
+    for (int pair = 0; pair < schedule.sharers * schedule.sharers; ++pair) {
+      const Place own = place_of(schedule, pair / schedule.sharers);
+      const Place other = place_of(schedule, pair % schedule.sharers);
+      ASSERT_EQ((own.w_ranks >> other.rank & 1) != 0, own.rank_n == other.rank_n);
+      ASSERT_EQ((own.x_ranks >> other.rank & 1) != 0, own.rank_m == other.rank_m);
+    }
+  });
+}
+
+TEST(Sm90Layout, AStepAlongARowFindsTheSamePlace) {
+  for (const int box_cols : {64, 112}) {
+    for (int i = 0; i < kSlab * 2; ++i) {
+      for (int col = 0; col < 112; col += 16) {
+        ASSERT_EQ(along_row(box_cols, buffer_offset(box_cols, i / 2, i % 2 * 8), col),
+                  buffer_offset(box_cols, i / 2, i % 2 * 8 + col));
+      }
+    }
+  }
+}
+
+TEST(Sm90Schedule, PartialSumsHaveSlotsOfTheirOwn) {
   for_each_launch(
       [](const GemmProblem&, const Variant& variant, const Target&, const Schedule& schedule) {
         const int split = schedule.tuning.split;
         if (split == 1) return;
         const SharedLayout layout = shared_layout(variant, schedule.tuning);
-        const int sums = (variant.streams() ? variant.tokens : variant.rows) / 2;
-        for (const int pieces : {1, sums / variant.unit_sums()}) {
-          const UnitDeal deal(schedule, pieces);
-          if (variant.sends_in_bulk()) {
-            ASSERT_LE(layout.output + deal.units * unit_bytes(variant), layout.total);
-          }
-          std::vector<std::set<int>> slots(split);
-          for (int i = 0; i < deal.units * split; ++i) {
-            const int slot = deal.slot(i / split, i % split);
-            ASSERT_TRUE(slots[deal.owner(i / split)].insert(slot).second);
-            ASSERT_LE(ring_offset(variant) + (slot + 1) * unit_bytes(variant), layout.output);
-          }
-          for (int rank = 0; rank < split; ++rank) {
-            ASSERT_EQ(deal.owned_by(rank) * split, static_cast<int>(slots[rank].size()));
-          }
+        const int bytes = variant.warp_sum_bytes();
+        if (variant.sends_in_bulk()) {
+          ASSERT_LE(layout.output + schedule.tile_warps * bytes, layout.total);
+        }
+        std::set<std::pair<int, int>> slots;
+        for (int i = 0; i < schedule.tile_warps * split; ++i) {
+          const int owner = owner_of(schedule, i / split);
+          const int slot = inbox_slot(i / split, owner, i % split);
+          ASSERT_TRUE(slots.emplace(owner, slot).second);
+          ASSERT_LE(ring_offset(variant) + (slot + 1) * bytes, layout.output);
         }
       });
 }

@@ -14,4 +14,10 @@ __device__ __forceinline__ void ldmatrix_x4(uint32_t (&pairs)[4], const void* sh
                : "memory");
 }
 
+// Transposes an 8 x 8 matrix of halves, of which lane l holds the pair l % 4 of row l / 4.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 }  // namespace ng::ptx

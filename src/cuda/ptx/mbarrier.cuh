@@ -60,6 +60,20 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
       : "memory");
 }
 
+// The same with no branch taken on the usual path, for a loop where one counts. Its bound is the
+// `mbarrier_wait` of another thread of the block, which must depend on this one's progress.
+__device__ __forceinline__ void mbarrier_wait_watched(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred p;\n"
+      "RETRY:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "@!p bra RETRY;\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
 // Whether that phase is over, without waiting.
 __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {
   uint32_t over;

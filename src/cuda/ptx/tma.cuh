@@ -14,12 +14,14 @@ struct BoxCorner {
   int group;
 };
 
+// The policy of a load that gives no hint. createpolicy's evict_normal is another: on an H200 it
+// keeps the requests of neighbouring SMs for one line from being merged on their way to L2.
+inline constexpr uint64_t kDefaultPolicy = 0x1000000000000000;
+
 __device__ __forceinline__ uint64_t createpolicy(bool evict_first) {
   uint64_t first;
-  uint64_t normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return evict_first ? first : normal;
+  return evict_first ? first : uint64_t{kDefaultPolicy};
 }
 
 __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {

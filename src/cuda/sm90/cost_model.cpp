@@ -16,39 +16,47 @@ namespace {
 // In µs, and fitted to `narrowgemm bench --variants` on an H200. An output is one element of a
 // tile.
 struct Model {
-  double launch = 0.794;
-  double tile_launch = 0.777;       // More, for the tile loop.
-  double crowded_launch = 0.84;     // More, if the next launch's blocks cannot start beside these.
-  double multicast_launch = 0.014;  // More, with multicast.
-  double split = 0.62;
-  double split_per_block = 0.0664;
-  double split_per_output = 0.000327;
+  double launch = 1.13;
+  double tile_launch = 0.107;       // More, for the tile loop.
+  double crowded_launch = 0.476;     // More, if the next launch's blocks cannot start beside these.
+  double multicast_launch = 0.0267;  // More, with multicast.
+  double split = 0.522;
+  double split_per_block = 0.02;
+  double split_per_output = 4.47e-5;   // Of a tile, which each block writes out.
+  double split_per_received = 0.000126; // Of those that the busiest block receives.
 
-  double tensor_per_output = 1.78e-5;  // One stage, with the tensor cores never idle.
-  double chain = 0.104;                // One stage of a warpgroup of the tile loop, apart from:
-  double chain_per_output = 4.66e-6;
-  double unscaled_promotion = 0.395;  // The share of that which is left without block scales.
-  double stream_chain = 0.0387;       // The same in the stream loop.
-  double stream_per_token = 0.00166;
-  double stream_per_warpgroup = 0.0407;
-  double unscaled_stream = 0.792;
-  double sm_per_byte = 7.79e-6;   // Into one SM.
-  double memory_latency = 0.934;  // Over which the ring must keep it supplied.
+  double tensor_per_output = 1.6e-5;  // One stage, with the tensor cores never idle.
+  double tensor_per_slab = 0.00987;       // More, for each slab of tokens.
+  double unrolled = 0.389;              // The share of both which is left in an unrolled loop.
+  double chain = 0.0173;                // One stage of a warpgroup of the tile loop, apart from:
+  double chain_per_output = 2.97e-5;
+  double unscaled_promotion = 0.153;  // The share of that which is left without block scales.
+  double stream_chain = 0.019;       // The same in the stream loop.
+  double stream_per_token = 0.0012;
+  double stream_per_warpgroup = 0.0652;
+  double unscaled_stream = 0.611;
+  double sm_per_byte = 6.86e-6;   // Into one SM.
+  double shared_load = 1.14;  // The share of that which is left under multicast.
+  double memory_latency = 0.91;  // Over which the ring must keep it supplied.
 
-  double tile = 0.621;  // Each tile's epilogue, apart from:
-  double staged_per_output = 1.95e-5;
-  double direct_per_output = 0.000108;
-  double tail_per_output = 9.11e-5;  // The last tile's, which nothing hides.
+  double tile = 0.457;  // Each tile's epilogue, apart from:
+  double stream_tile = 0.637;
+  double staged_per_output = 2.74e-5;
+  double direct_per_output = 3.56e-5;
+  double tail_per_output = 7.61e-5;  // The last tile's, which nothing hides.
 
-  double l2_per_byte = 1.43e-7;
-  double memory_efficiency = 1.14;
-  double write_cost = 0.383;          // Of a byte, beside a read's.
-  double reread_cost = 0.0242;        // Likewise, of weights that each token tile reads again.
-  double power_per_output = 7.14e-6;  // One stage on every SM, at the clock that the power allows.
-  double power_per_l2_byte = 3.69e-9;
+  double stream_tail_per_output = 9.95e-5;
 
-  double stage_blend = 2.69;
-  double blend = 4.24;
+  double l2_per_byte = 7.41e-8;
+  double merged_tokens = 0.17;  // The share of token loads that L2 sees, once neighbours' have merged.
+  double memory_efficiency = 1;
+  double write_cost = 0.108;          // Of a byte, beside a read's.
+  double reread_cost = 0.00927;        // Likewise, of weights that each token tile reads again.
+  double power_per_output = 1.33e-5;  // One stage on every SM, at the clock that the power allows.
+  double power_per_l2_byte = 7.86e-9;
+
+  double stage_blend = 4.5;
+  double blend = 2.46;
 };
 constexpr Model kModel;
 
@@ -80,7 +88,8 @@ TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
 // One stage of each of the `sharing` blocks on an SM, for tiles of this many tokens.
 double stage_us(const Variant& variant, const Tuning& tuning, double tokens, double sharing) {
   const Recipe recipe = variant.recipe();
-  const double load = sharing * (tokens + tuning.rows) * kStageRowBytes * kModel.sm_per_byte;
+  const double load = sharing * (tokens + tuning.rows) * kStageRowBytes * kModel.sm_per_byte *
+                      (tuning.cluster_m * tuning.cluster_n > 1 ? kModel.shared_load : 1);
   const double supply = kModel.memory_latency / (tuning.stages - 1);
   if (variant.streams()) {
     const double math = (kModel.stream_per_warpgroup + kModel.stream_per_token * variant.tokens) *
@@ -90,11 +99,21 @@ double stage_us(const Variant& variant, const Tuning& tuning, double tokens, dou
   }
   const double slab = kSlab * variant.rows;
   const double chain =
-      std::max(1.0, tokens / kSlab / variant.consumers) *
+      std::ceil(tokens / kSlab / variant.consumers) *
       (kModel.chain +
        slab * kModel.chain_per_output * (variant.scales_stages() ? 1 : kModel.unscaled_promotion));
-  return blend(kModel.stage_blend, {load, supply, recipe.fast_accumulation ? 0 : chain,
-                                    tokens * variant.rows * kModel.tensor_per_output});
+  const double tensor = tokens / kSlab * (slab * kModel.tensor_per_output + kModel.tensor_per_slab) *
+                        (variant.unrolls_slots() ? kModel.unrolled : 1);
+  return blend(kModel.stage_blend, {load, supply, recipe.fast_accumulation ? 0 : chain, tensor});
+}
+
+// Adding up a tile of this many tokens. Whole warps' sums travel.
+double split_us(const Variant& variant, const Tuning& tuning, double tokens) {
+  const double warps = (variant.streams() ? tuning.rows : tokens) / kWarpRows;
+  const double outputs = variant.warp_sum_bytes() / 4.0;
+  const double received = std::ceil(warps / tuning.split) * (tuning.split - 1);
+  return kModel.split + tuning.split * kModel.split_per_block +
+         outputs * (warps * kModel.split_per_output + received * kModel.split_per_received);
 }
 
 // How many tiles' time the busiest cluster spends.
@@ -130,13 +149,14 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   const double alone = resident_clusters(tuning.cluster(), 1, target);
   const double sharing = std::ceil(clusters / alone);
   const double per_output = variant.streams() ? kModel.direct_per_output : kModel.staged_per_output;
-  const double epilogue = tuning.split > 1 ? 0 : kModel.tile + outputs * per_output;
+  const double epilogue =
+      (variant.streams() ? kModel.stream_tile : kModel.tile) + outputs * per_output;
   const auto stages = static_cast<double>(ceil_div(tiling.k_blocks, tuning.split));
   const double sm = waves(problem, variant, items, alone) / sharing *
                     (stages * stage_us(variant, tuning, tokens, sharing) + epilogue);
 
   const double l2_bytes =
-      items * k_bytes * (loaded * tuning.cluster_m + tuning.rows * tuning.cluster_n);
+      items * k_bytes * (loaded * tuning.cluster_m * kModel.merged_tokens + tuning.rows * tuning.cluster_n);
   const double memory_bytes =
       groups * (n * k_bytes * (1 + kModel.reread_cost * std::log2(work.tiles)) + rows * k_bytes +
                 rows * n * 2 * kModel.write_cost);
@@ -151,9 +171,9 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   double ends = kModel.launch + (variant.streams() ? 0 : kModel.tile_launch);
   if (2 * clusters > cluster_capacity(variant, tuning, target)) ends += kModel.crowded_launch;
   if (tuning.cluster_m * tuning.cluster_n > 1) ends += kModel.multicast_launch;
-  if (tuning.split == 1) return body + ends + outputs * kModel.tail_per_output;
-  return body + ends + kModel.split + tuning.split * kModel.split_per_block +
-         sharing * outputs * kModel.split_per_output;
+  ends += outputs / tuning.split *
+          (variant.streams() ? kModel.stream_tail_per_output : kModel.tail_per_output);
+  return body + ends + (tuning.split > 1 ? split_us(variant, tuning, tokens) : 0);
 }
 
 }  // namespace ng::sm90

@@ -7,6 +7,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/sm90/ring.cuh"
 
 namespace ng::sm90 {
@@ -162,6 +163,26 @@ __device__ __forceinline__ void finish_transposed(const Params& params, const Ti
   }
   const Corner corner = corner_of<StreamFragment>(params, tile, token, warp * kWarpRows);
   finish<StreamFragment>(params, corner, traded);
+}
+
+// The same for all of the warp's sums and a plain output, in far fewer instructions.
+template <int kSums>
+__device__ __forceinline__ void store_transposed(const Params& params, const Tile& tile, int warp,
+                                                 const float (&sums)[kSums]) {
+  const Matrix& out = params.problem.epilogue.out;
+  const Corner corner = corner_of<TileFragment>(params, tile, 0, warp * kWarpRows);
+  uint16_t* row = out.at<uint16_t>(corner.group, corner.row, 0) + corner.col;
+  uint32_t pairs[kSums / 2];
+  round_pairs(out.dtype, sums, pairs);
+#pragma unroll
+  for (uint32_t& pair : pairs) pair = ptx::movmatrix_trans(pair);
+#pragma unroll
+  for (int i = 0; i < kSums / 2; ++i) {
+    if (i / 2 * 8 < corner.rows_left && i % 2 * 8 < corner.cols_left) {
+      *reinterpret_cast<uint32_t*>(row + i % 2 * 8) = pairs[i];
+    }
+    if (i % 2 == 1) row += 8 * out.row_stride;
+  }
 }
 
 template <int kSums>

@@ -39,15 +39,6 @@ Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, cons
   return {};
 }
 
-// The fewer boxes the better, but rows that a box brings in vain still cost their time.
-int x_box_rows(const GemmProblem& problem, const Variant& variant, const Schedule& schedule) {
-  if (variant.streams()) return std::min(variant.tokens, schedule.m);
-  const int tile = schedule.halve_last_wave ? variant.tokens / 2 : variant.tokens;
-  const int piece =
-      problem.grouping.present() ? kSlab : std::min(round_up(schedule.m, kSlab), tile);
-  return piece / schedule.tuning.cluster_n;
-}
-
 Status encode_maps(const Variant& variant, Params& params) {
   const GemmProblem& problem = params.problem;
   const Tuning& tuning = params.schedule.tuning;
@@ -55,9 +46,13 @@ Status encode_maps(const Variant& variant, Params& params) {
   const int64_t groups = problem.grouping.groups;
   NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k},
                            tuning.rows / tuning.cluster_m, stage_cols, params.w_map));
-  NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, params.x_box_rows, stage_cols,
-                           params.x_map));
-  if (!params.staged_output) return {};
+  for (int box = 0; box < kTokenBoxes; ++box) {
+    const int rows = params.x_box_rows[box];
+    if (box_for(params.x_box_rows, rows) != box) continue;
+    NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, rows, stage_cols,
+                             params.x_maps[box]));
+  }
+  if (!params.stores_by_tma) return {};
   return encode_tensor_map(problem.epilogue.out, {groups, problem.m, problem.n}, kSlab,
                            variant.box_cols(), params.out_map);
 }
@@ -74,14 +69,22 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.schedule =
       make_schedule(problem, variant, tuning, cluster_capacity(variant, tuning, launch.target));
   params.layout = shared_layout(variant, tuning);
-  params.x_box_rows = x_box_rows(problem, variant, params.schedule);
+  params.x_box_rows = token_box_heights(problem, params.schedule);
   if (options.dependent_launch) {
     params.early_stages = options.constant_weights ? tuning.stages : 0;
   }
-  params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m;
-  params.staged_output = !variant.streams() && tuning.split == 1 &&
-                         problem.epilogue.out.dtype != NG_FLOAT32 &&
+  params.w_layers = problem.w.group_stride != 0;
+  params.x_layers = problem.x.group_stride != 0;
+  // They are read once, or else make way for tokens that outweigh the output.
+  params.evict_weights =
+      expected_rows(problem) <= variant.tokens * tuning.cluster_m || problem.k >= problem.n;
+  params.staged_output = problem.epilogue.out.dtype != NG_FLOAT32 &&
                          !problem.epilogue.addend.present() && stores_vectors(problem, 8);
+  params.plain_output =
+      params.staged_output && !problem.epilogue.bias.present() && problem.epilogue.alpha == 1;
+  params.stores_by_tma =
+      params.staged_output && !variant.streams() &&
+      tiling_of(problem, variant, tuning).items() > params.schedule.clusters.value();
   params.paired_output = stores_vectors(problem, 2);
   NG_TRY(encode_maps(variant, params));
 

@@ -28,6 +28,12 @@ constexpr uint32_t buffer_offset(int box_cols, uint32_t row, uint32_t col) {
                         : 2 * (row * box_cols + col);
 }
 
+// The place of the element `col` columns further on, from one in the first 16. `col` is a multiple
+// of 16.
+constexpr uint32_t along_row(int box_cols, uint32_t place, uint32_t col) {
+  return box_cols == 64 ? (place ^ col % 64 * 2) + col / 64 * kSlab * 128 : place + 2 * col;
+}
+
 // A thread's sums, as offsets in tokens and output columns from its first. In both fragments the
 // registers 2i and 2i + 1 are neighbours in a row of the output.
 struct TileFragment {
@@ -46,8 +52,6 @@ struct StreamFragment {
   static constexpr int col(int i) { return i % 2; }
 };
 
-constexpr int unit_bytes(const Variant& variant) { return variant.unit_sums() * 32 * 4; }
-
 // The run-time parameters of a launch.
 struct Tuning {
   int rows = 0;       // Weight rows of a tile.
@@ -60,10 +64,9 @@ struct Tuning {
 };
 
 // Shared memory starts with the barrier for partial sums. Pairs of a `full` and an `empty` barrier
-// follow, for the output buffers, the slots of scales and the stages, and then the scales.
+// follow, for the slots of scales and the stages, and then the scales.
 inline constexpr int kPairBytes = 16;
-inline constexpr int kOutputBarriers = kPairBytes;
-inline constexpr int kScaleBarriers = kOutputBarriers + 4 * kPairBytes;
+inline constexpr int kScaleBarriers = kPairBytes;
 inline constexpr int kStageBarriers = kScaleBarriers + 3 * kPairBytes;
 
 constexpr int max_stages(const Variant& variant) { return variant.streams() ? 24 : 12; }
@@ -103,7 +106,7 @@ constexpr SharedLayout shared_layout(const Variant& variant, const Tuning& tunin
   }
   // Partial sums take the ring's place once it is idle: those received, then those to send.
   const int sum_bytes = tuning.rows * variant.tokens * 4;
-  const int received = ring + round_up(sum_bytes, tuning.split * unit_bytes(variant));
+  const int received = ring + round_up(sum_bytes, tuning.split * variant.warp_sum_bytes());
   return {tuning.stages, stage_bytes, received,
           std::max(end, received + (variant.sends_in_bulk() ? sum_bytes : 0))};
 }

@@ -11,14 +11,18 @@ namespace ng::sm90 {
 
 struct Params {
   CUtensorMap w_map;
-  CUtensorMap x_map;
-  CUtensorMap out_map;  // Set if `staged_output` is.
+  CUtensorMap x_maps[kTokenBoxes];  // One for each of `x_box_rows`.
+  CUtensorMap out_map;              // Set if `stores_by_tma` is.
   Schedule schedule;
   SharedLayout layout;
-  int x_box_rows;
-  int early_stages;    // Of weights, loaded before the earlier grid ends.
-  bool evict_weights;  // They are read only once.
-  bool staged_output;  // Tile: 16-bit rows of whole 16-byte vectors, and no addend.
+  BoxHeights x_box_rows;
+  int early_stages;  // Of weights, loaded before the earlier grid ends.
+  bool w_layers;     // Whether each group has a layer of its own in the map.
+  bool x_layers;
+  bool evict_weights;  // L2 drops them first.
+  bool staged_output;  // 16-bit rows of whole 16-byte vectors, and no addend.
+  bool plain_output;   // That, and no bias or alpha.
+  bool stores_by_tma;  // Tile: a staged output, and blocks with several tiles.
   bool paired_output;  // Neighbouring columns can be stored together.
   GemmProblem problem;
 };

@@ -3,11 +3,15 @@
 // A stage's `full` barrier takes one arrival from the weight loader and one from the token loader,
 // each with its bytes. Its `empty` barrier takes one from every consumer warp of every block that
 // shares the loads. A slot of scales is filled by the lanes of the scale loader, and emptied by the
-// block's own consumer warps.
+// block's own consumer warps. They say so on a named barrier, which covers every lane's reads at
+// the price of one arrival.
 #pragma once
+
+#include <bit>
 
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/named_barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/params.cuh"
 
@@ -24,15 +28,31 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 // The shuffle shows the compiler that the whole warp holds one value.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// The same as shared_address(0). ptxas would work that out anew inside a loop, from a special
+// register that is slow to read.
+__device__ __forceinline__ uint32_t kept_base() { return uniform(shared_address(0)); }
+
+// The named barriers: one of a kind, or the first of one for each buffer.
+enum NamedBarrier {
+  kConsumersBarrier = 0,
+  kLoaderStart = 1,
+  kScalesRead = kLoaderStart + kLoaderWarps,
+  kOutputFull = kScalesRead + 3,
+  kOutputEmpty = kOutputFull + 4,
+};
+
 // Guards one buffer. `parity` is that of the buffer's present use.
 struct BarrierPair {
   int offset;
   int parity;
+  uint32_t base = shared_address(0);
 
-  __device__ uint32_t full() const { return shared_address(offset); }
+  __device__ uint32_t full() const { return base + offset; }
   __device__ uint32_t empty() const { return full() + 8; }
   __device__ bool is_full() const { return ptx::mbarrier_test_wait(full(), parity); }
   __device__ void wait_full() const { ptx::mbarrier_wait(full(), parity); }
+  // For the tile loop's consumers, whom the weight loader watches.
+  __device__ void wait_full_watched() const { ptx::mbarrier_wait_watched(full(), parity); }
   __device__ void wait_empty() const { ptx::mbarrier_wait(empty(), parity ^ 1); }
 };
 
@@ -47,8 +67,11 @@ template <int kFirstPair>
 struct Position {
   int index = 0;
   int parity = 0;
+  uint32_t base = shared_address(0);
 
-  __device__ BarrierPair barriers() const { return {kFirstPair + index * kPairBytes, parity}; }
+  __device__ BarrierPair barriers() const {
+    return {kFirstPair + index * kPairBytes, parity, base};
+  }
   __device__ void advance(int size) {
     if (++index == size) {
       index = 0;
@@ -65,20 +88,20 @@ struct Stage : Position<kStageBarriers> {
   const SharedLayout& layout;
   uint32_t descriptor = first_descriptor();  // Kept ready, since a wgmma's issue waits on it.
 
-  __device__ explicit Stage(const SharedLayout& layout) : layout(layout) {}
+  __device__ Stage(const SharedLayout& layout, uint32_t base)
+      : Position{.base = base}, layout(layout) {}
   __device__ void advance() {
     Position::advance(layout.stages);
-    descriptor = first_descriptor() + index * (bytes() / kDescriptorUnit);
+    descriptor += (index == 0 ? 1 - layout.stages : 1) * (bytes() / kDescriptorUnit);
   }
 
   __device__ static uint32_t first_descriptor() {
     return descriptor_address(shared_address(kRing));
   }
-  __device__ int bytes() const {
+  __device__ int bytes() const { return bytes(layout); }
+  __device__ static int bytes(const SharedLayout& layout) {
     return kVariant.streams() ? layout.stage_bytes : kTokenBytes + kVariant.rows * kStageRowBytes;
   }
-  __device__ uint32_t x() const { return shared_address(kRing + index * bytes()); }
-  __device__ uint32_t w() const { return x() + kTokenBytes; }
   __device__ uint32_t x_descriptor(int row) const {
     return descriptor + row * (kStageRowBytes / kDescriptorUnit);
   }
@@ -102,16 +125,18 @@ struct ScaleSlot : Position<kScaleBarriers> {
 template <Variant kVariant>
 class ScaleReader {
  public:
-  // Returns their offset.
-  __device__ int acquire() const {
+  __device__ explicit ScaleReader(uint32_t base) : slot_{{.base = base}} {}
+
+  // Returns their address.
+  __device__ uint32_t acquire() const {
     if (stage_ == 0) slot_.barriers().wait_full();
-    return slot_.offset(stage_);
+    return slot_.base + slot_.offset(stage_);
   }
 
   __device__ void release(bool ends_tile, int stages = 1) {
     stage_ += stages;
     if (stage_ < ScaleSlot<kVariant>::kStages && !ends_tile) return;
-    arrive_as_warp(slot_.barriers().empty());
+    ptx::bar_arrive<kVariant.consumer_warps() + 1>(kScalesRead + slot_.index);
     slot_.advance();
     stage_ = 0;
   }
@@ -121,31 +146,89 @@ class ScaleReader {
   int stage_ = 0;
 };
 
+// The same for the tile loop, whose sizes are powers of two, so that it moves without a branch.
+template <Variant kVariant>
+class ScaleCursor {
+ public:
+  __device__ explicit ScaleCursor(uint32_t base) : base_(base) {}
+
+  __device__ uint32_t address() const {
+    return base_ + Slot::kFirst + stage_ % kSize * Slot::kStageBytes;
+  }
+  __device__ BarrierPair barriers() const {
+    return {kScaleBarriers + slot() * kPairBytes, static_cast<int>(stage_ / kSize % 2), base_};
+  }
+
+  __device__ int slot() const { return stage_ % kSize / Slot::kStages; }
+
+  // The stages lie in one slot.
+  __device__ void advance(int stages, bool ends_tile) {
+    stage_ = ((stage_ + stages - 1) | (ends_tile ? Slot::kStages - 1 : 0)) + 1;
+  }
+  __device__ void release_if_left(int slot) const {
+    ptx::bar_arrive<kVariant.consumer_warps() + 1>(kScalesRead + slot, stage_ % Slot::kStages == 0);
+  }
+  __device__ void release(int stages, bool ends_tile) {
+    const int read = slot();
+    advance(stages, ends_tile);
+    release_if_left(read);
+  }
+
+ private:
+  using Slot = ScaleSlot<kVariant>;
+  static constexpr unsigned kSize = std::max(1, Slot::kSlots* Slot::kStages);
+  static_assert(std::has_single_bit(kSize));
+
+  const uint32_t base_;
+  unsigned stage_ = 0;
+};
+
 __device__ __forceinline__ uint32_t partial_sums_barrier() { return shared_address(0); }
 
-// Run by all warps, since each can initialise only one barrier at a time. The block or cluster
-// synchronises afterwards.
+template <Variant kVariant>
+__device__ __forceinline__ bool shares_loads(const Params& params) {
+  return !kVariant.streams() && params.schedule.sharers > 1;
+}
+
+// Run by the consumer warps, each of which can initialise only one barrier at a time. The loaders
+// meanwhile find their first tile, and none waits for another.
 template <Variant kVariant>
 __device__ __forceinline__ void initialise_barriers(const Params& params, int warp) {
-  constexpr int kWarps = kVariant.threads() / 32;
-  constexpr int kConsumerWarps = kVariant.consumer_warps();
-  const auto initialise = [](int first, int index, int fillers, int emptiers) {
-    const BarrierPair pair{first + index * kPairBytes, 0};
-    ptx::mbarrier_init(pair.full(), fillers);
-    ptx::mbarrier_init(pair.empty(), emptiers);
-  };
-  const Tuning& tuning = params.schedule.tuning;
+  constexpr int kWarps = kVariant.consumer_warps();
   if (ptx::elect_sync()) {
+    const int emptiers = kWarps * (kVariant.streams() ? 1 : params.schedule.sharers);
 #pragma unroll 1
     for (int stage = kWarps - 1 - warp; stage < params.layout.stages; stage += kWarps) {
-      initialise(kStageBarriers, stage, 2, kConsumerWarps * tuning.cluster_m * tuning.cluster_n);
+      const BarrierPair pair{kStageBarriers + stage * kPairBytes, 0};
+      ptx::mbarrier_init(pair.full(), 2);
+      ptx::mbarrier_init(pair.empty(), emptiers);
     }
-    if (warp < kVariant.scale_slots()) initialise(kScaleBarriers, warp, 32, kConsumerWarps);
-    if (!kVariant.streams() && warp < kVariant.slabs()) initialise(kOutputBarriers, warp, 4, 1);
-    if (warp == 3) ptx::mbarrier_init(partial_sums_barrier(), kConsumerWarps);
+    if (warp < 3) ptx::mbarrier_init(shared_address(kScaleBarriers + warp * kPairBytes), 32);
+    if (warp == 3) ptx::mbarrier_init(partial_sums_barrier(), kWarps);
     ptx::fence_mbarrier_init();
   }
   __syncwarp();
+#pragma unroll
+  for (int loader = 0; loader < kVariant.loaders(); ++loader) {
+    ptx::bar_arrive<kWarps + 1>(kLoaderStart + loader);
+  }
+  if (shares_loads<kVariant>(params)) ptx::cluster_sync_relaxed();
+  ptx::bar_sync<kWarps>(kConsumersBarrier);
+}
+
+// The other warps' part in that. Each begins with `expect_barriers`, and calls `await_barriers`
+// before it uses one.
+template <Variant kVariant>
+__device__ __forceinline__ void expect_barriers(const Params& params) {
+  if (shares_loads<kVariant>(params)) ptx::cluster_arrive_relaxed();
+}
+
+template <Variant kVariant>
+__device__ __forceinline__ void await_barriers(const Params& params, int helper) {
+  if (helper < kVariant.loaders()) {
+    ptx::bar_sync<kVariant.consumer_warps() + 1>(kLoaderStart + helper);
+  }
+  if (shares_loads<kVariant>(params)) ptx::cluster_wait();
 }
 
 // Starts sum = a * b^T over one part of a stage, or adds that to `sum`.
@@ -168,6 +251,11 @@ __device__ __forceinline__ void start_product(float (&sum)[kCount], uint32_t a, 
 template <class T>
 __device__ __forceinline__ T read_shared(int offset) {
   return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+
+template <class T>
+__device__ __forceinline__ T read_at(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
 // Offset, from a stage's scales, of the one for weight row `row` of the tile.

@@ -1,9 +1,9 @@
 // Adds up a tile whose K is split across a cluster, with no atomics and no scratch.
 //
-// After a cluster barrier, which says that every ring is idle, each block puts its partial sums
-// into the ring of their owner. The owner's barrier counts its own warps and its peers' bytes, and
-// it then adds the sums in rank order. Bulk copies read the sender's memory, so they need a second
-// cluster barrier, at which each block arrives once its bytes are in, before any may exit.
+// The consumer warps are dealt to the blocks, and a warp's sums go whole to the same warp of its
+// owner, which adds them in rank order. They land in the owner's ring, after a cluster barrier has
+// said that every ring is idle. Bulk copies read the sender's memory, so they need a second cluster
+// barrier, at which each block arrives once its bytes are in, before any may exit.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -19,93 +19,89 @@ __device__ __forceinline__ void attend_split(const Params& params) {
   if constexpr (kVariant.sends_in_bulk()) ptx::cluster_sync_relaxed();
 }
 
-inline constexpr int kVectorBytes = 32 * 16;  // Four sums from each lane.
+// The offset of a thread's sums i to i + 3 among its warp's.
+__device__ __forceinline__ int sums_offset(int i) { return i * 128 + 16 * lane_index(); }
 
-template <Variant kVariant, int kSums>
-__device__ __forceinline__ void send_partial_sums(const Params& params, const UnitDeal& deal,
-                                                  int rank, int warp, int pieces,
-                                                  const float (&partial)[kSums]) {
-  constexpr int kUnitSums = kVariant.unit_sums();
-  constexpr int kUnitBytes = unit_bytes(kVariant);
-  const auto slot = [&](int unit) {
-    return Stage<kVariant>::kRing + deal.slot(unit, rank) * kUnitBytes;
-  };
-  const auto outbox = [&](int unit) { return params.layout.output + unit * kUnitBytes; };
+// A vector fixes its registers' banks. With neighbours exchanged, a total lies in the other bank
+// than the partial sum that is added to it, which makes the tile loop 3% faster.
+template <int kSums>
+__device__ __forceinline__ float4 four_sums(const float (&sums)[kSums], int i) {
+  return {sums[i + 1], sums[i], sums[i + 3], sums[i + 2]};
+}
+
+template <int kSums>
+__device__ __forceinline__ void write_sums(int offset, const float (&sums)[kSums]) {
 #pragma unroll
   for (int i = 0; i < kSums; i += 4) {
-    if (i / kUnitSums >= pieces) break;
-    const int unit = deal.unit(warp, i / kUnitSums);
-    const int owner = deal.owner(unit);
-    const int within = i % kUnitSums / 4 * kVectorBytes + 16 * lane_index();
-    const float4 sums{partial[i], partial[i + 1], partial[i + 2], partial[i + 3]};
-    if (owner == rank || kVariant.sends_in_bulk()) {
-      *reinterpret_cast<float4*>(shared_memory + (owner == rank ? slot(unit) : outbox(unit)) +
-                                 within) = sums;
-    } else {
-      ptx::st_async(ptx::mapa(shared_address(slot(unit) + within), owner), sums,
-                    ptx::mapa(partial_sums_barrier(), owner));
-    }
+    *reinterpret_cast<float4*>(shared_memory + offset + sums_offset(i)) = four_sums(sums, i);
   }
-  if constexpr (kVariant.sends_in_bulk()) {
-    ptx::fence_proxy_async();
-    __syncwarp();
-#pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) {
-      const int unit = deal.unit(warp, piece);
-      const int owner = deal.owner(unit);
-      if (owner != rank && ptx::elect_sync()) {
-        ptx::cp_async_bulk_to_peer(ptx::mapa(shared_address(slot(unit)), owner),
-                                   shared_address(outbox(unit)), kUnitBytes,
-                                   ptx::mapa(partial_sums_barrier(), owner));
-      }
+}
+
+template <int kSums>
+__device__ __forceinline__ void add_sums(int offset, int count, float (&sums)[kSums]) {
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll(kSums <= 8 ? 2 : 1)
+  for (int source = 0; source < count; ++source, offset += kSums * 128) {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      const float4 part = read_shared<float4>(offset + sums_offset(i));
+      sums[i + 1] += part.x;
+      sums[i] += part.y;
+      sums[i + 3] += part.z;
+      sums[i + 2] += part.w;
     }
   }
 }
 
-// Every consumer thread calls it. The first `pieces` units of each working warp's sums count, and
-// `finish(warp, piece, sums)` gets those that this warp has added up.
-template <Variant kVariant, int kSums, class Finish>
-__device__ __forceinline__ void add_across_cluster(const Params& params, int rank, int warp,
-                                                   int pieces, const float (&partial)[kSums],
-                                                   Finish&& finish) {
-  constexpr int kUnitSums = kVariant.unit_sums();
-  constexpr int kUnitBytes = unit_bytes(kVariant);
-  const UnitDeal deal(params.schedule, pieces);
-  const int split = deal.split.value();
+// Where a warp's sums wait to be sent. An owner may use the place as it likes.
+template <Variant kVariant>
+__device__ __forceinline__ int outbox_of(const Params& params, int warp) {
+  return params.layout.output + warp * kVariant.warp_sum_bytes();
+}
+
+// Every consumer thread calls it. Returns whether this warp's `sums` have become the whole.
+template <Variant kVariant, int kSums>
+__device__ __forceinline__ bool add_across_cluster(const Params& params, int rank, int warp,
+                                                   float (&sums)[kSums]) {
+  constexpr int kBytes = kVariant.warp_sum_bytes();
+  static_assert(kBytes == kSums * 128);
+  ptx::cluster_arrive_relaxed();
+  const int split = params.schedule.tuning.split;
+  const int owner = owner_of(params.schedule, warp);
+  const bool owns = warp < params.schedule.tile_warps && owner == rank;
+  const bool sends = warp < params.schedule.tile_warps && owner != rank;
+  const int inbox = Stage<kVariant>::kRing + inbox_slot(warp, owner, 0) * kBytes;
+  const int slot = inbox + rank * kBytes;
   const uint32_t barrier = partial_sums_barrier();
-  const int lane_offset = Stage<kVariant>::kRing + 16 * lane_index();
+  const uint32_t target = ptx::mapa(shared_address(slot), owner);
+  const uint32_t target_barrier = ptx::mapa(barrier, owner);
+  if (ptx::elect_sync()) ptx::mbarrier_arrive_expect_tx(barrier, owns ? (split - 1) * kBytes : 0);
 
-  ptx::cluster_sync_relaxed();
-  if (warp < deal.warps.value())
-    send_partial_sums<kVariant>(params, deal, rank, warp, pieces, partial);
-  __syncwarp();
-  if (ptx::elect_sync()) {
-    ptx::mbarrier_arrive_expect_tx(barrier,
-                                   warp == 0 ? deal.owned_by(rank) * (split - 1) * kUnitBytes : 0);
-  }
-  ptx::mbarrier_wait(barrier, 0);
-  if constexpr (kVariant.sends_in_bulk()) ptx::cluster_arrive_relaxed();
-
-#pragma unroll 1
-  for (int slot = warp * split; slot + rank < deal.units;
-       slot += kVariant.consumer_warps() * split) {
-    float sums[kUnitSums] = {};
-#pragma unroll
-    for (int source = 0; source < NG_MAX_CLUSTER; ++source) {
-      if (source % 4 == 0 && source >= split) break;
-#pragma unroll
-      for (int i = 0; i < kUnitSums; i += 4) {
-        const int offset = lane_offset + (slot + source) * kUnitBytes + i / 4 * kVectorBytes;
-        const float4 part = source < split ? read_shared<float4>(offset) : float4{};
-        sums[i] += part.x;
-        sums[i + 1] += part.y;
-        sums[i + 2] += part.z;
-        sums[i + 3] += part.w;
-      }
+  if constexpr (kVariant.sends_in_bulk()) {
+    const int outbox = outbox_of<kVariant>(params, warp);
+    ptx::bar_sync<kVariant.consumer_warps()>(kConsumersBarrier);
+    if (owns || sends) write_sums(owns ? slot : outbox, sums);
+    ptx::fence_proxy_async();
+    __syncwarp();
+    ptx::cluster_wait();
+    if (sends && ptx::elect_sync()) {
+      ptx::cp_async_bulk_to_peer(target, shared_address(outbox), kBytes, target_barrier);
     }
-    finish((slot + rank) % deal.warps, (slot + rank) / deal.warps, sums);
+  } else {
+    ptx::cluster_wait();
+    if (owns) write_sums(slot, sums);
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      if (sends) ptx::st_async(target + sums_offset(i), four_sums(sums, i), target_barrier);
+    }
   }
+
+  if (owns) ptx::mbarrier_wait(barrier, 0);
+  if constexpr (kVariant.sends_in_bulk()) ptx::cluster_arrive_relaxed();
+  if (owns) add_sums(inbox, split, sums);
   if constexpr (kVariant.sends_in_bulk()) ptx::cluster_wait();
+  return owns;
 }
 
 }  // namespace ng::sm90

@@ -8,7 +8,7 @@
 // (split.cuh).
 #include "cuda/sm90/dispatch.cuh"
 #include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/scale_loader.cuh"
 #include "cuda/sm90/split.cuh"
 
 namespace ng::sm90 {
@@ -18,7 +18,11 @@ template <Variant kVariant>
 class StreamConsumer {
  public:
   __device__ StreamConsumer(const Params& params, const Place& place, int warp)
-      : params_(params), place_(place), warp_(warp), stage_{params.layout} {}
+      : params_(params),
+        place_(place),
+        warp_(warp),
+        stage_(params.layout, kept_base()),
+        scales_(stage_.base) {}
 
   __device__ __forceinline__ void compute(const Tile& tile) {
 #pragma unroll
@@ -33,17 +37,14 @@ class StreamConsumer {
     }
     if constexpr (kVariant.scales_tiles()) apply_tile_scales();
 
-    if (params_.schedule.tuning.split == 1) {
-      return in_batches(total_, ceil_div(tile.tokens.count, 2), [&](int first, const float* sums) {
-        finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first, sums);
-      });
+    if (params_.schedule.tuning.split > 1 &&
+        !add_across_cluster<kVariant>(params_, place_.rank, warp_, total_)) {
+      return;
     }
-    constexpr int kUnitSums = kVariant.unit_sums();
-    add_across_cluster<kVariant>(
-        params_, place_.rank, warp_, ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
-        [&](int warp, int piece, const float* sums) {
-          finish_transposed<kUnitSums>(params_, tile, warp, piece * 2 * kUnitSums, sums);
-        });
+    if (params_.plain_output) return store_transposed(params_, tile, warp_, total_);
+    in_batches(total_, ceil_div(tile.tokens.count, 2), [&](int first, const float* sums) {
+      finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first, sums);
+    });
   }
 
  private:
@@ -59,18 +60,18 @@ class StreamConsumer {
     __device__ float w(int i) const { return rows[i / 2 % 2]; }
   };
 
-  __device__ __forceinline__ Scales read_scales(int first, int part) const {
+  __device__ __forceinline__ Scales read_scales(uint32_t first, int part) const {
     constexpr bool kPerRow = kVariant.w_scale_step() == 1;
     const int row = warp_ * kWarpRows + (kPerRow ? lane_index() / 4 : 0);
     Scales scales;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int offset = w_scale_offset<kVariant>(part, row + (kPerRow ? 8 * i : 0));
-      scales.rows[i] = read_shared<float>(first + offset);
+      scales.rows[i] = read_at<float>(first + offset);
     }
 #pragma unroll
     for (int i = 0; i < kSums / 4; ++i) {
-      scales.tokens[i] = read_shared<float2>(first + i * 32 + lane_index() % 4 * 8);
+      scales.tokens[i] = read_at<float2>(first + i * 32 + lane_index() % 4 * 8);
     }
     return scales;
   }
@@ -84,7 +85,7 @@ class StreamConsumer {
     constexpr int kSteps = kStages * kParts;
     float partial[kLag + 1][kSums];
     Stage<kVariant> ahead = stage_;
-    int first_scales = 0;
+    uint32_t first_scales = 0;
 #pragma unroll
     for (int step = 0; step < kSteps + kLag; ++step) {
       if (step < kSteps) {
@@ -148,14 +149,12 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), kVariants[kIndex]
     stream_kernel(const __grid_constant__ Params params) {
   constexpr Variant kVariant = kVariants[kIndex];
   const int warp = uniform(threadIdx.x / 32);
-  initialise_barriers<kVariant>(params, warp);
   const Place place = place_of(params.schedule, blockIdx.x);
-  __syncthreads();
-
   if (warp >= kVariant.consumer_warps()) {
     run_loader<kVariant>(params, place, warp - kVariant.consumer_warps());
     attend_split<kVariant>(params);
   } else {
+    initialise_barriers<kVariant>(params, warp);
     StreamConsumer<kVariant> consumer(params, place, warp);
     for_each_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
   }

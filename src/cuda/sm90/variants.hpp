@@ -64,6 +64,7 @@ struct Variant {
   constexpr bool streams() const { return loop == Loop::kStream; }
   constexpr bool scales_stages() const { return recipe().scaling == Scaling::kBlock; }
   constexpr bool scales_tiles() const { return recipe().scaling == Scaling::kRowColumn; }
+  constexpr int loaders() const { return scale_slots() > 0 ? kLoaderWarps : kLoaderWarps - 1; }
   constexpr int consumer_warps() const { return 4 * consumers; }
   // The tile loop has one more warp, which stores its output.
   constexpr int threads() const { return 32 * (consumer_warps() + (streams() ? kLoaderWarps : 4)); }
@@ -96,11 +97,16 @@ struct Variant {
   constexpr int slabs() const { return tokens / kSlab; }
   constexpr int slabs_per_consumer() const { return tokens / kSlab / consumers; }
   constexpr bool halves_last_wave() const { return !streams() && slabs_per_consumer() == 2; }
-  constexpr bool can_split() const { return streams() || tokens * rows <= 128 * 128; }
-  // When K is split, partial sums travel in units of this many registers of each lane of a warp.
-  constexpr int unit_sums() const { return streams() && tokens <= 16 ? 4 : 8; }
-  // Small units go straight from registers. For many, that costs a cycle for each 16 bytes.
-  constexpr bool sends_in_bulk() const { return unit_sums() > 4; }
+  // It gains 2% in wide tiles. Narrow ones run for too short a time to pay for the longer code,
+  // and three consumers lack the registers.
+  constexpr bool unrolls_slots() const {
+    return recipe_id == kBlock && rows >= 128 && consumers == 2;
+  }
+  constexpr bool can_split() const { return streams() || tokens * rows <= 128 * 144; }
+  // When K is split, a warp's partial sums travel together.
+  constexpr int warp_sum_bytes() const { return kWarpRows * (streams() ? tokens : rows) * 4; }
+  // Few go straight from registers, which costs a cycle for each 16 bytes.
+  constexpr bool sends_in_bulk() const { return warp_sum_bytes() > 1024; }
 };
 
 constexpr Variant stream(RecipeId recipe, int tokens, int rows) {

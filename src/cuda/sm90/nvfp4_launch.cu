@@ -14,8 +14,9 @@ Status encode_maps(const Design& design, LoopParams& params) {
   NG_TRY(encode_operand(problem.w, problem.w_scale, problem.w_scale_layout,
                         {groups, problem.n, problem.k}, design.shape.rows, params.w));
   const int64_t k = design.packed() ? problem.x.row_stride : problem.k;
-  NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, k}, params.x_box_rows, kSpanK,
-                           params.x_map));
+  NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, k},
+                           std::min(design.shape.tokens, params.schedule.m), kSpanK,
+                           params.x_maps[0]));
   if (!params.staged_output) return {};
   const Matrix& out = problem.epilogue.out;
   return params.swapped ? encode_tensor_map(out, {groups, problem.n, problem.m}, kSlab,
@@ -41,7 +42,6 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
   params.swapped = swapped;
   params.schedule = schedule_of(problem, design, tuning, launch.target);
   params.layout = shared_layout(design, tuning);
-  params.x_box_rows = static_cast<int>(std::min<int64_t>(tokens, problem.m));
   params.early_stages =
       options.dependent_launch && options.constant_weights && !swapped ? tuning.stages : 0;
   params.evict_weights =

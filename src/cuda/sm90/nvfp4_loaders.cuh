@@ -86,7 +86,7 @@ __device__ __forceinline__ void load_codes_and_scales(const LoopParams& params,
 
 template <Design kDesign>
 __device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place) {
-  ptx::prefetch_tensormap(params.x_map);
+  ptx::prefetch_tensormap(params.x_maps[0]);
   TokenSlot<kDesign> slot;
   for_each_whole_tile(params, place, [&](const Tile& tile) {
 #pragma unroll 1
@@ -94,7 +94,7 @@ __device__ __forceinline__ void load_spans(const LoopParams& params, const Place
       slot.barriers().wait_empty();
       if (ptx::elect_sync()) {
         const uint32_t full = slot.barriers().full();
-        ptx::tma_load(shared_address(slot.offset()), params.x_map,
+        ptx::tma_load(shared_address(slot.offset()), params.x_maps[0],
                       {span * kSpanK, tile.tokens.row, layer_of(params.problem.x, tile)}, full,
                       ptx::createpolicy(false));
         ptx::mbarrier_arrive_expect_tx(full, tile.tokens.count * kStageRowBytes);

@@ -145,28 +145,24 @@ class Consumer {
 
   __device__ __forceinline__ void store(const Tile& tile, float alpha) {
     if constexpr (kDesign.can_split()) {
-      constexpr int kUnitSums = kShape.unit_sums();
-      if (params_.schedule.tuning.split > 1) {
-        return add_across_cluster<kShape>(
-            params_, place_.rank, warp_, ceil_div(tile.tokens.count, 2 * kUnitSums), total_,
-            [&](int warp, int piece, float(&sums)[kUnitSums]) {
-              store_direct(tile, warp, piece * 2 * kUnitSums, alpha, sums);
-            });
+      if (params_.schedule.tuning.split > 1 &&
+          !add_across_cluster<kShape>(params_, place_.rank, warp_, total_)) {
+        return;
       }
     }
     if (params_.staged_output) return store_staged(tile, alpha);
     in_batches(total_, ceil_div(tile.tokens.count, 2),
                [&](int first, float(&sums)[kBatchSums<kSums>]) {
-                 store_direct(tile, warp_, 2 * first, alpha, sums);
+                 store_direct(tile, 2 * first, alpha, sums);
                });
   }
 
   template <int kCount>
-  __device__ __forceinline__ void store_direct(const Tile& tile, int warp, int token, float alpha,
+  __device__ __forceinline__ void store_direct(const Tile& tile, int token, float alpha,
                                                float (&sums)[kCount]) const {
 #pragma unroll
     for (float& sum : sums) sum = scaled(sum, alpha);
-    finish_transposed<kCount>(params_, tile, warp, token, sums);
+    finish_transposed<kCount>(params_, tile, warp_, token, sums);
   }
 
   // Through the warpgroup's buffer to TMA, which clips at the output's edges.

@@ -7,7 +7,7 @@
 // Nothing hides these instructions' latencies, so the usual path is short and has few branches.
 #pragma once
 
-#include "cuda/ptx/bar_sync.cuh"
+#include "cuda/ptx/named_barrier.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/nvfp4_stream_params.cuh"
 

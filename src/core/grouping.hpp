@@ -26,6 +26,11 @@ NG_HOST_DEVICE int group_of_row(const Grouping& grouping, int64_t row) {
   return group_or_none(load_index(grouping.index, 0, row), grouping.groups);
 }
 
+// `row` if it has no group, and otherwise -1.
+NG_HOST_DEVICE int row_without_group(const Grouping& grouping, int64_t row) {
+  return group_of_row(grouping, row) == kNoGroup ? static_cast<int>(row) : -1;
+}
+
 // Any other layout: the group's count or end, held to [0, m].
 NG_HOST_DEVICE int group_limit(const Grouping& grouping, int m, int64_t group) {
   const int64_t limit = grouping.index.present() ? load_index(grouping.index, 0, group) : m;

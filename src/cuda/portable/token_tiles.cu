@@ -7,6 +7,7 @@
 #include "core/grouping.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/block_scan.cuh"
+#include "cuda/portable/zero_rows.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace ng::portable {
@@ -24,7 +25,8 @@ struct Listing {
   int m;
   int n;
   int height;
-  int row_vectors;  // The 16-byte vectors in a row of `out`, or 0 if it is not made of them.
+  int row_vectors;   // The 16-byte vectors in a row of `out`, or 0 if it is not made of them.
+  bool zeroes_rows;  // Those of no group.
 };
 
 // Zeroes `row_of(i)` for each i below `count`, unless it is negative. Padding comes in runs, so
@@ -35,21 +37,11 @@ __device__ void write_zeros(const Listing& job, int64_t count, RowOf row_of) {
   if (blockIdx.x < first_block) return;
   const int blocks = gridDim.x - first_block;
   const int64_t warps = blocks * (blockDim.x / 32);
-  const int lane = threadIdx.x % 32;
-  for (int64_t first = threadIdx.x / 32 * blocks + blockIdx.x - first_block; first < count;
-       first += 32 * warps) {
-    const int own = first + lane * warps < count ? row_of(first + lane * warps) : -1;
-    for (unsigned lanes = __ballot_sync(kWholeWarp, own >= 0); lanes != 0; lanes &= lanes - 1) {
-      const int row = __shfl_sync(kWholeWarp, own, __ffs(lanes) - 1);
-      if (job.row_vectors == 0) {
-        for (int col = lane; col < job.n; col += 32) store_float(job.out, 0, row, col, 0);
-        continue;
-      }
-      char* start = static_cast<char*>(job.out.data) +
-                    job.out.offset(0, row, 0) * element_bytes(job.out.dtype);
-      for (int i = lane; i < job.row_vectors; i += 32) reinterpret_cast<uint4*>(start)[i] = {};
-    }
-  }
+  const int64_t first = threadIdx.x / 32 * blocks + blockIdx.x - first_block;
+  for_each_row(first, warps, count, row_of, [&](int row) {
+    if (job.row_vectors > 0) return zero_vectors(job.out, row, job.row_vectors);
+    for (int col = threadIdx.x % 32; col < job.n; col += 32) store_float(job.out, 0, row, col, 0);
+  });
 }
 
 __global__ void __launch_bounds__(kMaxThreads) list_groups_kernel(const Listing job) {
@@ -148,9 +140,8 @@ template <class Index>
 __global__ void __launch_bounds__(kMaxThreads) list_rows_kernel(const Listing job) {
   ptx::follow_earlier_grid();
   if (blockIdx.x == 0) list_runs<Index>(job);
-  write_zeros(job, job.m, [&](int64_t row) {
-    return group_of_row(job.grouping, row) == kNoGroup ? static_cast<int>(row) : -1;
-  });
+  if (!job.zeroes_rows) return;
+  write_zeros(job, job.m, [&](int64_t row) { return row_without_group(job.grouping, row); });
 }
 
 int row_vectors(const Matrix& out, int64_t n) {
@@ -163,7 +154,7 @@ int row_vectors(const Matrix& out, int64_t n) {
 }  // namespace
 
 Status prepare_token_tiles(const GemmProblem& problem, int height, void* scratch,
-                           const Launch& launch, TokenTileList& list) {
+                           const Launch& launch, TokenTileList& list, bool zeroes_rows) {
   const Grouping& grouping = problem.grouping;
   list = grouping.list;
   if (!grouping.present() || list.size != nullptr) return {};
@@ -175,11 +166,12 @@ Status prepare_token_tiles(const GemmProblem& problem, int height, void* scratch
                     static_cast<int>(problem.m),
                     static_cast<int>(problem.n),
                     height,
-                    row_vectors(out, problem.n)};
+                    row_vectors(out, problem.n),
+                    zeroes_rows};
 
   // A small block fits beside those of the kernels before and after it.
   const bool by_row = grouping.layout == GroupLayout::kRowIndices;
-  const bool zeroes = by_row || grouping.zero_gaps;
+  const bool zeroes = by_row ? zeroes_rows : grouping.zero_gaps;
   const int64_t wanted = by_row ? ceil_div(problem.m, kLoadsInFlight) : grouping.groups;
   const auto threads = static_cast<int>(
       std::clamp<int64_t>(round_up(wanted, 32), zeroes ? kMinZeroingThreads : 32, kMaxThreads));

@@ -76,8 +76,8 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.w_layers = problem.w.group_stride != 0;
   params.x_layers = problem.x.group_stride != 0;
   // They are read once, or else make way for tokens that outweigh the output.
-  params.evict_weights =
-      expected_rows(problem) <= variant.tokens * tuning.cluster_m || problem.k >= problem.n;
+  params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m ||
+                         (!problem.grouping.present() && problem.k >= problem.n);
   params.staged_output = problem.epilogue.out.dtype != NG_FLOAT32 &&
                          !problem.epilogue.addend.present() && stores_vectors(problem, 8);
   params.plain_output =
@@ -85,6 +85,8 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.stores_by_tma =
       params.staged_output && !variant.streams() &&
       tiling_of(problem, variant, tuning).items() > params.schedule.clusters.value();
+  params.zeroes_rows = params.stores_by_tma && problem.grouping.list.size == nullptr &&
+                       problem.grouping.layout == GroupLayout::kRowIndices;
   params.paired_output = stores_vectors(problem, 2);
   NG_TRY(encode_maps(variant, params));
 
@@ -97,7 +99,7 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
       {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
       scratch.w_scale, launch));
   NG_TRY(portable::prepare_token_tiles(problem, variant.tokens, launch.scratch, launch,
-                                       params.schedule.list));
+                                       params.schedule.list, !params.zeroes_rows));
   return (variant.streams() ? launch_stream : launch_tile)(index, params, launch);
 }
 

@@ -23,6 +23,7 @@ struct Params {
   bool staged_output;  // 16-bit rows of whole 16-byte vectors, and no addend.
   bool plain_output;   // That, and no bias or alpha.
   bool stores_by_tma;  // Tile: a staged output, and blocks with several tiles.
+  bool zeroes_rows;    // Tile: the storing warp fills those of no group, beside the product.
   bool paired_output;  // Neighbouring columns can be stored together.
   GemmProblem problem;
 };

@@ -9,6 +9,8 @@ namespace {
 // which makes a wave's patch of the output about square.
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMinBandTokens = 2048;
+// Groups share no weights, so a band gains nothing by holding several.
+constexpr int64_t kMinGroupedBandTokens = 512;
 
 Share share_of(const Tuning& tuning, int k_blocks, int rank) {
   if (tuning.split > 1) {
@@ -53,7 +55,9 @@ Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const
                        int capacity) {
   const Tiling tiling = tiling_of(problem, variant, tuning);
   const int64_t band_tokens =
-      std::max(kMinBandTokens, kBandBytes / (tiling.k_blocks * kStageRowBytes));
+      std::min(std::max(kMinBandTokens, kBandBytes / (tiling.k_blocks * kStageRowBytes)),
+               problem.grouping.present() ? std::max(kMinGroupedBandTokens, expected_rows(problem))
+                                          : INT64_MAX);
   const int64_t bands = ceil_div(tiling.item_rows * tuning.cluster_m * variant.tokens, band_tokens);
   const auto band = static_cast<int>(ceil_div(tiling.item_rows, bands));
 

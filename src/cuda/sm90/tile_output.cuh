@@ -5,6 +5,8 @@
 // nothing to hide behind, so there each warp takes the shortest way and stores its own rows.
 #pragma once
 
+#include "core/grouping.hpp"
+#include "cuda/portable/zero_rows.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/split.cuh"
@@ -52,6 +54,7 @@ class OutputBuffers {
 #pragma unroll
     for (int slab = 0; slab < kVariant.slabs(); ++slab)
       ptx::bar_arrive<kUsers>(kOutputEmpty + slab);
+    if (params_.zeroes_rows) zero_rows();
     Tile earlier{};
     for_each_tile(params_, place, [&](const Tile& tile) {
       drain(earlier);
@@ -65,6 +68,17 @@ class OutputBuffers {
   static constexpr int kBoxCols = kVariant.box_cols();
   static constexpr int kScratchBytes = kWarpRows * 128;
   static_assert(4 * kScratchBytes <= kVariant.buffer_bytes());
+
+  __device__ __forceinline__ void zero_rows() const {
+    const GemmProblem& problem = params_.problem;
+    ptx::griddepcontrol_wait();
+    portable::for_each_row(
+        blockIdx.x, gridDim.x, static_cast<unsigned>(params_.schedule.m),
+        [&](int64_t row) { return row_without_group(problem.grouping, row); },
+        [&](int row) {
+          portable::zero_vectors(problem.epilogue.out, row, params_.schedule.n / 8);
+        });
+  }
 
   __device__ __forceinline__ void drain(const Tile& tile) const {
     if (tile.col >= params_.problem.n) return;

@@ -13,51 +13,55 @@
 namespace ng::sm90 {
 namespace {
 
-// In µs, and fitted to `narrowgemm bench --variants` on an H200. An output is one element of a
-// tile.
+// In µs, and fitted to `narrowgemm bench --variants` on an H200, above all for the order that it
+// gives the configurations. An output is one element of a tile. A name with `stream` in front is
+// the stream loop's value of the one without.
 struct Model {
-  double launch = 1.13;
-  double tile_launch = 0.107;        // More, for the tile loop.
-  double crowded_launch = 0.476;     // More, if the next launch's blocks cannot start beside these.
-  double multicast_launch = 0.0267;  // More, with multicast.
-  double split = 0.522;
-  double split_per_block = 0.02;
-  double split_per_output = 4.47e-5;     // Of a tile, which each block writes out.
-  double split_per_received = 0.000126;  // Of those that the busiest block receives.
+  double launch = 1.63;
+  double tile_launch = 0.303;       // More, for the tile loop.
+  double crowded_stream = 0.375;    // More, if the next launch's blocks cannot start beside these.
+  double multicast_launch = 0.453;  // More, with multicast.
+  double split = 0.173;
+  double stream_split = 0.388;
+  double split_per_block = 0.0235;
+  double split_per_output = 2.1e-5;      // Of a tile, which each block writes out.
+  double split_per_received = 0.000135;  // Of those that the busiest block receives.
 
-  double tensor_per_output = 1.6e-5;  // One stage, with the tensor cores never idle.
-  double tensor_per_slab = 0.00987;   // More, for each slab of tokens.
-  double unrolled = 0.389;            // The share of both which is left in an unrolled loop.
-  double chain = 0.0173;              // One stage of a warpgroup of the tile loop, apart from:
-  double chain_per_output = 2.97e-5;
-  double unscaled_promotion = 0.153;  // The share of that which is left without block scales.
-  double stream_chain = 0.019;        // The same in the stream loop.
-  double stream_per_token = 0.0012;
-  double stream_per_warpgroup = 0.0652;
-  double unscaled_stream = 0.611;
-  double sm_per_byte = 6.86e-6;  // Into one SM.
-  double shared_load = 1.14;     // The share of that which is left under multicast.
-  double memory_latency = 0.91;  // Over which the ring must keep it supplied.
+  double tensor_per_output = 1.25e-5;  // One stage, with the tensor cores never idle.
+  double tensor_per_slab = 0.0438;     // More, for each slab of tokens.
+  double three_consumers = 0.167;      // The share that a third warpgroup adds to both.
+  double unaligned_scales = 0.197;     // Likewise, weight rows that are no multiple of 64.
+  double chain = 0.0131;               // One stage of a warpgroup, apart from:
+  double chain_per_output = 3.03e-5;
+  double unscaled_promotion = 0.191;  // The share of that which is left without block scales.
+  double stream_chain = 0.0245;
+  double stream_per_token = 0.00157;
+  double stream_per_warpgroup = 0.0495;
+  double unscaled_stream = 0.548;
+  double sm_per_byte = 6.94e-6;   // Into one SM.
+  double memory_latency = 0.627;  // Over which the ring must keep it supplied.
+  double stream_latency = 0.364;
 
-  double tile = 0.457;  // Each tile's epilogue, apart from:
-  double stream_tile = 0.637;
-  double staged_per_output = 2.74e-5;
-  double direct_per_output = 3.56e-5;
-  double tail_per_output = 7.61e-5;  // The last tile's, which nothing hides.
+  double tile = 0.696;  // Each tile's epilogue, apart from:
+  double stream_tile = 0.618;
+  double staged_per_output = 2.26e-5;
+  double direct_per_output = 2.85e-5;
+  double shared_epilogue = 0.0813;   // The share of another block's that delays this one.
+  double tail_per_output = 2.43e-5;  // The last tile's, which nothing hides.
+  double stream_tail_per_output = 5.13e-5;
 
-  double stream_tail_per_output = 9.95e-5;
+  double l2_per_byte = 1.16e-7;  // Of weights. Neighbours' requests for tokens are merged.
+  double memory_efficiency = 0.926;
+  double idle_cost = 0.204;  // Of the share of the SMs' time that the last wave leaves unused.
+  double stream_idle_cost = 0.227;
+  double write_cost = 0.675;           // Of a byte, beside a read's.
+  double stream_reread_cost = 0.0212;  // Likewise, of weights that each token tile reads again.
+  double power_per_output = 1.51e-5;   // One stage on every SM, at the clock that the power allows.
+  double power_per_l2_byte = 1.92e-8;
 
-  double l2_per_byte = 7.41e-8;
-  double merged_tokens =
-      0.17;  // The share of token loads that L2 sees, once neighbours' have merged.
-  double memory_efficiency = 1;
-  double write_cost = 0.108;          // Of a byte, beside a read's.
-  double reread_cost = 0.00927;       // Likewise, of weights that each token tile reads again.
-  double power_per_output = 1.33e-5;  // One stage on every SM, at the clock that the power allows.
-  double power_per_l2_byte = 7.86e-9;
-
-  double stage_blend = 4.5;
-  double blend = 2.46;
+  double stage_blend = 6.4;
+  double stream_blend = 10.4;
+  double blend = 3.53;
 };
 constexpr Model kModel;
 
@@ -89,13 +93,13 @@ TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
 // One stage of each of the `sharing` blocks on an SM, for tiles of this many tokens.
 double stage_us(const Variant& variant, const Tuning& tuning, double tokens, double sharing) {
   const Recipe recipe = variant.recipe();
-  const double load = sharing * (tokens + tuning.rows) * kStageRowBytes * kModel.sm_per_byte *
-                      (tuning.cluster_m * tuning.cluster_n > 1 ? kModel.shared_load : 1);
-  const double supply = kModel.memory_latency / (tuning.stages - 1);
+  const double load = sharing * (tokens + tuning.rows) * kStageRowBytes * kModel.sm_per_byte;
+  const double supply =
+      (variant.streams() ? kModel.stream_latency : kModel.memory_latency) / (tuning.stages - 1);
   if (variant.streams()) {
     const double math = (kModel.stream_per_warpgroup + kModel.stream_per_token * variant.tokens) *
                         (variant.scales_stages() ? 1 : kModel.unscaled_stream);
-    return blend(kModel.stage_blend,
+    return blend(kModel.stream_blend,
                  {load, supply, kModel.stream_chain + math, sharing * variant.consumers * math});
   }
   const double slab = kSlab * variant.rows;
@@ -105,7 +109,8 @@ double stage_us(const Variant& variant, const Tuning& tuning, double tokens, dou
        slab * kModel.chain_per_output * (variant.scales_stages() ? 1 : kModel.unscaled_promotion));
   const double tensor = tokens / kSlab *
                         (slab * kModel.tensor_per_output + kModel.tensor_per_slab) *
-                        (variant.unrolls_slots() ? kModel.unrolled : 1);
+                        (1 + (variant.consumers == 3 ? kModel.three_consumers : 0) +
+                         (variant.rows % 64 != 0 ? kModel.unaligned_scales : 0));
   return blend(kModel.stage_blend, {load, supply, recipe.fast_accumulation ? 0 : chain, tensor});
 }
 
@@ -114,7 +119,8 @@ double split_us(const Variant& variant, const Tuning& tuning, double tokens) {
   const double warps = (variant.streams() ? tuning.rows : tokens) / kWarpRows;
   const double outputs = variant.warp_sum_bytes() / 4.0;
   const double received = std::ceil(warps / tuning.split) * (tuning.split - 1);
-  return kModel.split + tuning.split * kModel.split_per_block +
+  return (variant.streams() ? kModel.stream_split : kModel.split) +
+         tuning.split * kModel.split_per_block +
          outputs * (warps * kModel.split_per_output + received * kModel.split_per_received);
 }
 
@@ -124,7 +130,7 @@ double waves(const GemmProblem& problem, const Variant& variant, double items, d
   const double whole = std::floor(items / clusters);
   const double rest = items / clusters - whole;
   if (rest == 0) return whole;
-  return whole + (variant.halves_last_wave() && rest <= 0.5 ? 0.6 : 1);
+  return whole + (variant.halves_last_wave() && whole > 0 && rest <= 0.5 ? 0.6 : 1);
 }
 
 }  // namespace
@@ -141,7 +147,8 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   // Tokens of the mean tile, and of those that set the pace.
   const double loaded = variant.streams() ? std::min<double>(variant.tokens, problem.m)
                                           : kSlab * work.slabs / work.tiles;
-  const double tallest = std::min<double>(variant.tokens, round_up(problem.m, kSlab));
+  const double tallest = std::min<double>(
+      variant.tokens, round_up(problem.m, variant.halves_last_wave() ? 2 * kSlab : kSlab));
   const double items = std::ceil(groups * work.tiles / tuning.cluster_m) * tiling.item_cols;
   const double clusters = std::min<double>(items, cluster_capacity(variant, tuning, target));
   const bool mixes = problem.grouping.present() || items > 2 * clusters;
@@ -152,27 +159,33 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   const double sharing = std::ceil(clusters / alone);
   const double per_output = variant.streams() ? kModel.direct_per_output : kModel.staged_per_output;
   const double epilogue =
-      (variant.streams() ? kModel.stream_tile : kModel.tile) + outputs * per_output;
+      ((variant.streams() ? kModel.stream_tile : kModel.tile) + outputs * per_output) *
+      (1 + kModel.shared_epilogue * (sharing - 1));
   const auto stages = static_cast<double>(ceil_div(tiling.k_blocks, tuning.split));
-  const double sm = waves(problem, variant, items, alone) / sharing *
-                    (stages * stage_us(variant, tuning, tokens, sharing) + epilogue);
+  const double rounds = waves(problem, variant, items, alone);
+  const double sm =
+      rounds / sharing * (stages * stage_us(variant, tuning, tokens, sharing) + epilogue);
 
-  const double l2_bytes =
-      items * k_bytes *
-      (loaded * tuning.cluster_m * kModel.merged_tokens + tuning.rows * tuning.cluster_n);
-  const double memory_bytes =
-      groups * (n * k_bytes * (1 + kModel.reread_cost * std::log2(work.tiles)) + rows * k_bytes +
-                rows * n * 2 * kModel.write_cost);
+  const double token_bytes = items * k_bytes * loaded * tuning.cluster_m;
+  const double weight_bytes = items * k_bytes * tuning.rows * tuning.cluster_n;
+  const double l2 = weight_bytes * kModel.l2_per_byte;
+  const double reread = variant.streams() ? kModel.stream_reread_cost : 0;
+  const double idle = 1 - items * tuning.cluster() / (rounds * target.sms());
+  const double memory_bytes = groups * (n * k_bytes * (1 + reread * std::log2(work.tiles)) +
+                                        rows * k_bytes + rows * n * 2 * kModel.write_cost);
   const double memory =
-      memory_bytes / (target.device->memory_gb_per_s * 1e3 * kModel.memory_efficiency);
+      memory_bytes * (1 + idle * (variant.streams() ? kModel.stream_idle_cost : kModel.idle_cost)) /
+      (target.device->memory_gb_per_s * 1e3 * kModel.memory_efficiency);
   const double computed = variant.streams() ? work.tiles * variant.tokens : work.slabs * kSlab;
   const double power =
       groups * computed * n * tiling.k_blocks * kModel.power_per_output / target.device->sm_count +
-      l2_bytes * kModel.power_per_l2_byte;
-  const double body = blend(kModel.blend, {sm, l2_bytes * kModel.l2_per_byte, memory, power});
+      (token_bytes + weight_bytes) * kModel.power_per_l2_byte;
+  const double body = blend(kModel.blend, {sm, l2, memory, power});
 
   double ends = kModel.launch + (variant.streams() ? 0 : kModel.tile_launch);
-  if (2 * clusters > cluster_capacity(variant, tuning, target)) ends += kModel.crowded_launch;
+  if (variant.streams() && 2 * clusters > cluster_capacity(variant, tuning, target)) {
+    ends += kModel.crowded_stream;
+  }
   if (tuning.cluster_m * tuning.cluster_n > 1) ends += kModel.multicast_launch;
   ends += outputs / tuning.split *
           (variant.streams() ? kModel.stream_tail_per_output : kModel.tail_per_output);

@@ -24,9 +24,6 @@ struct Model {
 
   double memory_efficiency = 0.956;
   double idle_cost = 0.162;  // Of the share of the SMs' time that the last wave leaves unused.
-  // The stream loop's model puts the memory's time this much too low at up to 16 tokens. The
-  // planner compares the two, so this one follows it.
-  double stream_optimism = 1.2;
 
   double blend = 2.26;
 };
@@ -49,8 +46,7 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const double chain = std::ceil(waves / resident) * ceil_div(layout.rank_chunks, kWarps) *
                        (design.rows + design.tokens) * kModel.turn_per_row;
   const double idle = waves > 1 ? 1 - tiles / (waves * alone) : 0;
-  const double bytes_per_us = device.memory_gb_per_s * 1e3 * kModel.memory_efficiency *
-                              (design.tokens <= 16 ? kModel.stream_optimism : 1);
+  const double bytes_per_us = device.memory_gb_per_s * 1e3 * kModel.memory_efficiency;
   const double memory = static_cast<double>(problem.n + problem.m) * 2 *
                         static_cast<double>(problem.k) / bytes_per_us *
                         (1 + idle * kModel.idle_cost);

@@ -95,6 +95,19 @@ def test_every_configuration(family, mode, case):
     family.assert_right(build(family.device, mode, **CASES[case]))
 
 
+@pytest.mark.parametrize("shared", ["x", "w"])
+def test_a_batch_may_share_codes_and_not_their_scales(family, shared):
+    random = torch.Generator().manual_seed(0)
+    parts = {
+        "x": random_operand((2, 300, 96), FP4, random),
+        "w": random_operand((2, 136, 96), FP4, random),
+    }
+    parts[shared][0][1] = parts[shared][0][0]
+    problem = from_parts(parts["x"], parts["w"], family.device, alpha=1.0)
+    codes = getattr(problem, shared)
+    family.assert_right(dataclasses.replace(problem, **{shared: codes[:1].expand_as(codes)}))
+
+
 def test_the_cases_reach_every_kernel():
     """A family that refuses a case skips it, which must not hide a kernel."""
     names = {kernel.name for kernel in ng.kernels("nvfp4_gemm")}

@@ -48,7 +48,7 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
       problem.m <= tokens && layers_of(problem.w, problem) == problem.grouping.groups;
   params.staged_output = tuning.split == 1 && suits_staging(given);
   params.paired_output = stores_vectors(given, 2);
-  const int64_t layers = layers_of(problem.x, problem);
+  const int64_t layers = widened_layers(problem);
   if (design.packed()) {
     const int64_t pitch = round_up(problem.k, kStageK);
     params.problem.x = {static_cast<char*>(launch.scratch) + widened_offset(problem, design),

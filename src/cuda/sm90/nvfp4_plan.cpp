@@ -29,12 +29,12 @@ int capacity(const Design& design, const Tuning& tuning, const Target& target) {
 bool may_swap(const GemmProblem& problem, const Design& design, const Target& target) {
   return design.can_swap() && !target.options.batch_invariant && suits_staging(problem) &&
          !problem.epilogue.bias.present() && has_aligned_words(problem.x_scale) &&
-         layers_of(problem.w, problem) * problem.n < layers_of(problem.x, problem) * problem.m;
+         widened_layers(with_roles_swapped(problem)) * problem.n < widened_layers(problem) * problem.m;
 }
 
 size_t scratch_bytes(const GemmProblem& problem, const Design& design) {
   if (!design.packed()) return tile_list_bytes(problem, design.shape.tokens);
-  const int64_t rows = layers_of(problem.x, problem) * problem.m;
+  const int64_t rows = widened_layers(problem) * problem.m;
   return widened_offset(problem, design) +
          2 * static_cast<size_t>(rows * round_up(problem.k, kStageK));
 }
@@ -64,7 +64,7 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const double steps = static_cast<double>(ceil_div(tiling.k_blocks, tuning.split)) * kStageK / 16;
   const double compute_us =
       turns * (steps * step_cycles(design) + tokens * kStoreCycles) / kCyclesPerUs;
-  const double elements = static_cast<double>(layers_of(problem.x, problem) * problem.m) *
+  const double elements = static_cast<double>(widened_layers(problem) * problem.m) *
                           static_cast<double>(problem.k);
   const double widen_us = kWidenLaunchUs + traffic_us(elements * (2 + 9.0 / 16), *target.device);
   return kLaunchUs + with_weights_read(compute_us, 1, problem, *target.device) +

@@ -1,6 +1,7 @@
 // The host's side of the NVFP4 tile loop.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -26,6 +27,11 @@ constexpr GemmProblem with_roles_swapped(GemmProblem problem) {
 // Whether TMA can store the output.
 inline bool suits_staging(const GemmProblem& problem) {
   return problem.epilogue.out.dtype != NG_FLOAT32 && stores_vectors(problem, 8);
+}
+
+// Groups may share their codes and not their scales, and then each has values of its own.
+constexpr int64_t widened_layers(const GemmProblem& problem) {
+  return std::max(layers_of(problem.x, problem), layers_of(problem.x_scale, problem));
 }
 
 // Widened tokens follow the list of tiles in the scratch, and start on a line of the cache.

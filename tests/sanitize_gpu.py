@@ -34,6 +34,8 @@ OPTIONS = ["--kernel-name", "kns=_ZN2ng", "--print-limit", "6", "--show-backtrac
 OPTIONS += ["--launch-timeout", "0"]  # Many processes that import torch at once are slow to start.
 # torch's start-up makes calls that may fail, and the library checks the status of each of its own.
 MEMCHECK_OPTIONS = ["--report-api-errors", "no", "--padding", "256"]
+# The tool counts too few barriers in a kernel whose lanes each initialise one.
+SYNCCHECK_OPTIONS = ["--num-cuda-barriers", "128"]
 CLEAN = re.compile(r"=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed.*)")
 
 COMPILED_PARAMETERS = ("tokens", "rows", "columns", "depth", "chunks", "vector", "blocks")
@@ -178,6 +180,7 @@ def _sanitize(tool, shards, options):
     """Runs a process for each shard at once, and returns their statuses and outputs."""
     command = [options.sanitizer, "--tool", tool, *OPTIONS, *options.extra]
     command += MEMCHECK_OPTIONS if tool == "memcheck" else []
+    command += SYNCCHECK_OPTIONS if tool == "synccheck" else []
     # Without torch's cache each tensor is an allocation of its own, whose ends the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     deadline = time.monotonic() + options.timeout

@@ -72,7 +72,8 @@ def fp8_block_gemm(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
-    out = _output(x, w, out, out_dtype, torch.bfloat16)
+    if out is None or out_dtype is not None:
+        out = _output(x, w, out, out_dtype, torch.bfloat16)
     n_offset, k_offset = w_offset if w_offset == (0, 0) else _offsets_in_block(w_offset)
     run_fp8_block_gemm(x, x_scale, w, w_scale, bias, addend, out, alpha, n_offset, k_offset, kernel)
     return out

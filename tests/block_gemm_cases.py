@@ -206,6 +206,9 @@ CASES = {
     "shard-one_half_block": Case(4, 64, 64, w_offset=(64, 64)),
     "shard-whole_blocks": Case(40, 256, 1024, w_offset=(64, 64)),
     "shard-odd_half_blocks": Case(130, 192, 960, w_offset=(64, 64), num_sms=3),
+    # Fewer columns than rows, where a kernel may swap the operands.
+    "narrow": Case(530, 203, 656, bias=BF16, addend=FP32, alpha=0.3, num_sms=2),
+    "narrow-shard": Case(521, 264, 512, w_offset=(64, 0), bias=FP32, num_sms=3),
     "out-padded-odd_n": Case(141, 203, 272, out_layout="padded"),
     "positive-few_rows": Case(16, 136, 4096, values="positive", out_dtype=FP32),
     "positive-many_rows": Case(130, 72, 4096, values="positive", out_dtype=FP32),
@@ -215,5 +218,6 @@ CASES = {
 MEMCHECK_CASES = {
     **{f"{name}-few_rows": Case(3, 131, 1040, bias=BF16, **each) for name, each in SCHEMES.items()},
     **{f"{name}-many_rows": Case(131, 264, 272, **each) for name, each in SCHEMES.items()},
+    "narrow": Case(259, 139, 272),
     "ue8m0": Case(43, 67, 336, addend=FP16, ue8m0="xw", w_offset=(64, 0), out_dtype=FP32),
 }

@@ -55,6 +55,7 @@ std::map<int, Origin> copied(const OperandLayout& layout, int threads) {
   for (int first = 0; first < layout.rows; first += threads / layout.row_chunks()) {
     for (int byte = 0; byte < 16 * threads; ++byte) {
       const Place own{byte / layout.row_bytes(), byte % layout.row_bytes() / 16 * 16};
+      if (first + own.row >= layout.rows) break;
       const int offset = layout.lane_offset(own, {first, 0}) + layout.known_offset({first, 0});
       memory[offset + byte % 16] = {layout.source_row(own.row) + layout.source_row(first),
                                     byte % layout.row_bytes()};

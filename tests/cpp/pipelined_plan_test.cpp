@@ -46,6 +46,7 @@ GemmProblem problem_of(const Format& format, int64_t m, int64_t n, int64_t k) {
   problem.scaling = format.scaling;
   problem.x = {nullptr, format.x, 0, round_up(k, 32), 1};
   problem.w = {nullptr, format.w, 0, round_up(k, 32), 1};
+  problem.x_scale = {nullptr, format.x == NG_UINT8 ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
   problem.w_scale = {nullptr, format.w == NG_UINT8 ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
   problem.grouping = {.layout = format.layout,
                       .groups = format.layout == GroupLayout::kDense ? 1 : 8};
@@ -105,9 +106,11 @@ void expect_runnable(const GemmProblem& problem, Form form, const Config& config
   ASSERT_TRUE(tuning.split == 1 || !problem.grouping.present());
   ASSERT_TRUE(tuning.split * tuning.ways == 1 || !target.options.batch_invariant);
   ASSERT_TRUE(tuning.ways == 1 || variant.streams());
-  ASSERT_EQ(config.tile_tokens, variant.tokens);
+  ASSERT_EQ(config.tile_tokens, variant.swapped ? variant.rows : variant.tokens);
+  ASSERT_TRUE(!variant.swapped || (problem.n <= problem.m && !problem.grouping.present() &&
+                                   !target.options.batch_invariant));
   ASSERT_GE(config.scratch_bytes, tile_list_bytes(problem, variant.tokens));
-  ASSERT_EQ(scratch_layout(problem, tuning).parts % 16, 0U);
+  ASSERT_EQ(scratch_layout(oriented(problem, variant), tuning).parts % 16, 0U);
   ASSERT_TRUE(config.estimated_us > 0 && config.estimated_us < 1e9);
 }
 
@@ -120,6 +123,7 @@ TEST(PortablePlan, EveryConfigurationFitsItsCard) {
                                                                        {3, 576, 7168},
                                                                        {17, 131, 1040},
                                                                        {100, 4096, 512},
+                                                                       {4096, 576, 512},
                                                                        {4096, 7168, 16384}}) {
         const GemmProblem problem = problem_of(format, m, n, k);
         for (const Form form : {Form::kSm80, Form::kSm89}) {

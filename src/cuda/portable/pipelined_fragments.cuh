@@ -105,7 +105,8 @@ struct Fragments {
                                                        uint32_t stage, int row, int slab, int k,
                                                        float (&scales)[kLaneRows]) {
     uint32_t words[kLaneRows];
-    if (any) {
+    constexpr Variant v = kVariant;
+    if (any || v.swapped) {
       ptx::ld_shared(words, w_words(stage, row + first_row(), slab));
     } else {
       words[0] = *pointer(w_words(stage, row, 0));
@@ -113,7 +114,7 @@ struct Fragments {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       scales[i] = any ? decode(words[i], params.problem.w_scale, k + params.problem.k_offset)
-                      : bits_to_float(words[0]);
+                      : bits_to_float(words[v.swapped ? i : 0]);
     }
   }
 
@@ -121,6 +122,10 @@ struct Fragments {
                                                        uint32_t stage, int token, int k,
                                                        float (&scales)[2]) {
     constexpr Variant v = kVariant;
+    if constexpr (v.swapped) {  // Eight rows of w lie in one block.
+      scales[0] = scales[1] = *pointer<float>(stage + v.x_scale_start() + 4 * token);
+      return;
+    }
     uint32_t words[2];
     ptx::ld_shared(words, ptx::opaque(stage + 4 * first_token()) + v.x_scale_start() + 4 * token);
 #pragma unroll
@@ -148,12 +153,15 @@ struct Fragments {
     return weights;
   }
 
-  // Adds a chunk's products with some groups of eight tokens. Neighbouring mmas are independent.
+  // Adds a chunk's products with the first `groups` groups of eight tokens.
   template <int kGroups>
   __device__ static __forceinline__ void multiply(const Weights& weights, int chunk,
                                                   const XCodes (&codes)[kGroups],
-                                                  Sums (&products)[kGroups]) {
+                                                  Sums (&products)[kGroups], int groups = kGroups) {
     constexpr Variant v = kVariant;
+    // The mmas may go back and forth, so that each shares an operand with the one before. That
+    // slows the NVFP4 loops.
+    constexpr bool kWinds = v.fp8() && !v.streams();
     Run b[kGroups];
 #pragma unroll
     for (int j = 0; j < kGroups; ++j)
@@ -162,9 +170,14 @@ struct Fragments {
     for (int step = 0; step < kSteps / kXChunks; ++step) {
 #pragma unroll
       for (int turn = 0; turn < kRowFragments * kGroups; ++turn) {
-        const auto& a = weights.a[turn / kGroups][chunk * kSteps / kXChunks + step];
-        const uint32_t* const pairs = b[turn % kGroups].pairs + 2 * step;
-        auto& d = products[turn % kGroups].values[turn / kGroups];
+        const int i =
+            !kWinds || step % 2 == 0 ? turn / kGroups : kRowFragments - 1 - turn / kGroups;
+        const int j =
+            !kWinds || turn / kGroups % 2 == 0 ? turn % kGroups : kGroups - 1 - turn % kGroups;
+        if (j >= groups) continue;
+        const auto& a = weights.a[i][chunk * kSteps / kXChunks + step];
+        const uint32_t* const pairs = b[j].pairs + 2 * step;
+        auto& d = products[j].values[i];
         if constexpr (v.recipe == Recipe::kE4m3) {
           ptx::mma_m16n8k32_e4m3(d, a, pairs[0], pairs[1]);
         } else {

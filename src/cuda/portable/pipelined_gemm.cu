@@ -18,12 +18,6 @@ ScaleSteps scale_steps(const GemmProblem& problem, const Matrix& scales) {
   return {static_cast<uint32_t>(4 * scales.col_stride), scales.dtype == NG_FLOAT32 ? 7 : 9};
 }
 
-bool has_any_scales(const GemmProblem& problem) {
-  return problem.scaling == Scaling::kBlock &&
-         (problem.w_scale_per_row || problem.k_offset != 0 || problem.x_scale.dtype != NG_FLOAT32 ||
-          problem.w_scale.dtype != NG_FLOAT32);
-}
-
 float deficit_of(const Matrix& operand, const Variant& variant) {
   switch (element_bits(operand)) {
     case 4:
@@ -37,15 +31,15 @@ float deficit_of(const Matrix& operand, const Variant& variant) {
 
 }  // namespace
 
-Status launch_pipelined_gemm(const GemmProblem& problem, const Tuning& tuning,
-                             const Launch& launch) {
+Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, const Launch& launch) {
   const Variant variant = variant_at(tuning.variant);
+  const GemmProblem problem = oriented(given, variant);
   const ScratchLayout layout = scratch_layout(problem, tuning);
   char* const scratch = static_cast<char*>(launch.scratch);
   LoopParams params{
       .problem = problem,
       .list = {},
-      .any_scales = has_any_scales(problem),
+      .any_scales = has_any_scales(given),
       .x_steps = scale_steps(problem, problem.x_scale),
       .w_steps = scale_steps(problem, problem.w_scale),
       .split = Divisor(tuning.split),

@@ -41,6 +41,11 @@ inline constexpr std::array<TileShape, 7> kShapes{{
     {128, 256, 8},
 }};
 
+// A swapped variant computes the transpose of a block-scaled FP8 product: its "tokens" are rows of
+// w and its "rows" are tokens. Where N is the smaller side, that leaves less to widen beforehand,
+// and tiles that cut N finely. These widths lie between the other tiles', to fill other waves.
+inline constexpr std::array<TileShape, 2> kSwappedShapes{{{72, 256, 8}, {88, 256, 8}}};
+
 // A byte in a stage's part of an operand.
 struct Place {
   int row;
@@ -94,6 +99,7 @@ constexpr Place run_source(int lane, int bits) { return {lane / 4, lane % 4 * 2 
 
 struct Variant : TileShape {
   Recipe recipe;
+  bool swapped = false;
 
   constexpr bool fp8() const { return recipe == Recipe::kE4m3AsF16 || recipe == Recipe::kE4m3; }
   constexpr bool nvfp4() const {
@@ -137,9 +143,12 @@ struct Variant : TileShape {
   constexpr int sum_pitch() const { return rows + 4; }
 };
 
-inline constexpr int kVariantCount = kRecipeCount * static_cast<int>(kShapes.size());
+inline constexpr int kFirstSwapped = kRecipeCount * static_cast<int>(kShapes.size());
+inline constexpr int kVariantCount = kFirstSwapped + static_cast<int>(kSwappedShapes.size());
 
 constexpr Variant variant_at(int index) {
+  if (index >= kFirstSwapped)
+    return {kSwappedShapes[index - kFirstSwapped], Recipe::kE4m3AsF16, true};
   Variant variant{kShapes[index / kRecipeCount], static_cast<Recipe>(index % kRecipeCount)};
   // Where the FP8 instruction is emulated, each product takes more registers.
   if (variant.recipe == Recipe::kE4m3) {

@@ -21,7 +21,8 @@ template <OperandLayout kLayout, int kThreads, bool kInStages = false>
 class OperandLoader {
  public:
   static constexpr int kPassRows = kThreads / kLayout.row_chunks();
-  static_assert(kLayout.bytes() % (16 * kThreads) == 0);
+  static_assert(kThreads % kLayout.row_chunks() == 0);
+  static_assert(kLayout.rows % kPassRows == 0 || kLayout.lane_rows == 1);
 
   OperandLoader() = default;
   __device__ __forceinline__ OperandLoader(const Matrix& matrix, int64_t group, int64_t row,
@@ -39,7 +40,8 @@ class OperandLoader {
     for (int first = 0; first < layout.rows; first += kPassRows) {
       const int row = source_row(first);
       const uint32_t to = address_of(layout, target, place(), {first, 0});
-      if (kWhole || row < rows_) ptx::cp_async_16(to, source_ + row * pitch(matrix));
+      const bool exists = kWhole && first + kPassRows <= layout.rows;
+      if (exists || row < rows_) ptx::cp_async_16(to, source_ + row * pitch(matrix));
     }
   }
 
@@ -110,7 +112,9 @@ class StageLoader {
     }
     if constexpr (v.fp8()) {
       w_words_ = block_scales(problem.w_scale, problem.w_scale_row(w_row));
-      x_words_ = block_scales(problem.x_scale, tile.row + min(thread(), tile.rows - 1));
+      const int64_t x_row = tile.row + min(thread(), tile.rows - 1);
+      x_words_ = block_scales(problem.x_scale,
+                              v.swapped ? (x_row + problem.n_offset) / kScaleBlock : x_row);
     }
   }
 
@@ -149,15 +153,16 @@ class StageLoader {
       }
     }
     if constexpr (v.fp8()) {
-      const bool any = !kPlain && params.any_scales;
+      const bool any = !kPlain && !v.swapped && params.any_scales;
 #pragma unroll
       for (int slab = 0; slab < v.slabs(); ++slab) {
         if (!any || thread() >= kRows || left_ <= slab * kSlab) continue;
         copy_w_word(slab, (k_ + slab * kSlab + problem.k_offset) >> params.w_steps.shift, 4);
       }
       // Lanes that copy the same word would do so one after another.
-      if (!any && thread() % 32 == 0) copy_w_word(0, k_ / kScaleBlock, 4);
-      if (kPlain ? thread() < kTokens : x_.has_row(thread())) {
+      if (!any && (v.swapped || thread() % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);
+      const bool has_token = kPlain ? thread() < kTokens : x_.has_row(thread());
+      if (has_token && (!v.swapped || thread() % 8 == 0)) {
         const uint32_t index = kPlain ? k_ / kScaleBlock : k_ >> params.x_steps.shift;
         ptx::cp_async_4(target + v.x_scale_start(), word(x_words_, index, params.x_steps));
       }

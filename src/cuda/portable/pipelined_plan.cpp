@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "core/grouping.hpp"
 #include "cuda/portable/tile_order.hpp"
@@ -157,6 +158,19 @@ bool is_worth_splitting(const GemmProblem& problem, const Tuning& tuning, const 
          tile_count(problem, variant) * (tuning.split - 1) < int64_t{target.sms()} * blocks_per_sm;
 }
 
+// The tile's tokens and rows in the product as it was given.
+std::pair<int, int> tile_of(const Variant& variant) {
+  if (variant.swapped) return {variant.rows, variant.tokens};
+  return {variant.tokens, variant.rows};
+}
+
+// The copy of w must be no larger than that of x would be. Nothing promises that an mma gives the
+// same bits with its operands swapped.
+bool may_swap(const GemmProblem& problem, Form form, const Target& target) {
+  return form == Form::kSm80 && problem.scaling == Scaling::kBlock && !has_any_scales(problem) &&
+         problem.n <= problem.m && !problem.grouping.present() && !target.options.batch_invariant;
+}
+
 // For each number of ways, the ring that should be fastest among those that fit.
 void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
                std::vector<Config>& configs) {
@@ -165,6 +179,7 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
   // Where one warp has all of K, every tile adds the same products in the same order.
   const bool shares_k = variant.streams() && !target.options.batch_invariant;
   const int most_ways = shares_k ? std::min(steps, variant.warps_per_sm) : 1;
+  const auto [tokens, rows] = tile_of(variant);
   const int least = variant.streams() ? 1 : 2;
   for (tuning.ways = 1; tuning.ways <= most_ways; tuning.ways *= 2) {
     const int useful = std::min(kMaxStages, ceil_div(steps, tuning.ways) + least - 1);
@@ -174,10 +189,10 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
       if (bytes > target.device->shared_bytes_per_block) break;
       const double us = estimate_us(problem, tuning, target);
       if (best && best->estimated_us <= us) continue;
-      best = {.values = {variant.tokens, variant.rows, tuning.split, tuning.stages, tuning.ways},
+      best = {.values = {tokens, rows, tuning.split, tuning.stages, tuning.ways},
               .estimated_us = us,
               .scratch_bytes = scratch_layout(problem, tuning).total,
-              .tile_tokens = variant.tokens};
+              .tile_tokens = tokens};
     }
     if (best) configs.push_back(*best);
   }
@@ -187,16 +202,18 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
 
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config) {
   const auto [tokens, rows, split, stages, ways, unused] = config.values;
+  const std::pair<int, int> tile(tokens, rows);
   auto index = static_cast<int>(recipe_of(problem, form));
-  while (variant_at(index).tokens != tokens || variant_at(index).rows != rows)
-    index += kRecipeCount;
+  while (tile_of(variant_at(index)) != tile) {
+    index = index < kFirstSwapped ? std::min(index + kRecipeCount, kFirstSwapped) : index + 1;
+  }
   return {index, split, stages, ways};
 }
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
                                 std::vector<Config>& configs) {
   if (const char* reason = refusal(problem, form)) return reason;
-  for (auto index = static_cast<int>(recipe_of(problem, form)); index < kVariantCount;
+  for (auto index = static_cast<int>(recipe_of(problem, form)); index < kFirstSwapped;
        index += kRecipeCount) {
     for (const int split : {1, 2, 3, 4, 7, 14}) {
       const Tuning tuning{.variant = index, .split = split};
@@ -205,7 +222,28 @@ const char* configure_pipelined(const GemmProblem& problem, Form form, const Tar
       }
     }
   }
+  if (!may_swap(problem, form, target)) return nullptr;
+  for (int index = kFirstSwapped; index < kVariantCount; ++index) {
+    add_rings(oriented(problem, variant_at(index)), {.variant = index}, target, configs);
+  }
   return nullptr;
+}
+
+bool has_any_scales(const GemmProblem& problem) {
+  return problem.scaling == Scaling::kBlock &&
+         (problem.w_scale_per_row || problem.k_offset != 0 || problem.x_scale.dtype != NG_FLOAT32 ||
+          problem.w_scale.dtype != NG_FLOAT32);
+}
+
+GemmProblem oriented(const GemmProblem& problem, const Variant& variant) {
+  GemmProblem result = problem;
+  if (variant.swapped) {
+    std::swap(result.m, result.n);
+    std::swap(result.x, result.w);
+    std::swap(result.x_scale, result.w_scale);
+    result.w_scale_per_row = true;
+  }
+  return result;
 }
 
 int part_depth(const GemmProblem& problem, const Tuning& tuning) {

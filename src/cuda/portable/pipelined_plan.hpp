@@ -26,6 +26,12 @@ Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config);
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
                                 std::vector<Config>& configs);
 
+// Whether block scales are other than FP32, with one for each 128 x 128 of w from the start of K.
+bool has_any_scales(const GemmProblem& problem);
+
+// The product as a variant sees it, which the functions below take. Its epilogue is never swapped.
+GemmProblem oriented(const GemmProblem& problem, const Variant& variant);
+
 // The K of each part of a split but the last.
 int part_depth(const GemmProblem& problem, const Tuning& tuning);
 

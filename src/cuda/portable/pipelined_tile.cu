@@ -52,7 +52,7 @@ class Block {
     const int end = uniform(job.begin + job.depth);
 #pragma unroll
     for (auto& sums : sums_) sums = {};
-    const bool any_scales = v.fp8() && params_.any_scales;
+    const bool any_scales = v.fp8() && !v.swapped && params_.any_scales;
     const bool plain = !any_scales && tokens > 16 * kFillBatch;
 #pragma unroll 1
     for (int k = uniform(job.begin); k < end;) {
@@ -108,11 +108,46 @@ class Block {
     }
   }
 
+  // The sums are the output's transpose. Two neighbouring lanes trade halves, so that each has four
+  // columns of two rows.
+  __device__ __forceinline__ void store_swapped(const Job& job) {
+    const bool odd = F::lane() % 2 != 0;
+    const int row = row_ + F::first_row() + (odd ? 2 : 0);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float4 quads[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float left[2];
+        float right[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const float upper = sums_[group].at(i, j);
+          const float lower = sums_[group].at(i + 2, j);
+          const float traded = __shfl_xor_sync(~0U, odd ? upper : lower, 1);
+          left[j] = odd ? traded : upper;
+          right[j] = odd ? lower : traded;
+        }
+        quads[i] = float4{left[0], left[1], right[0], right[1]} * params_.deficit;
+      }
+      const int col = 8 * group + F::first_token() / 4 * 4;
+      if (col >= job.tile.rows) continue;
+      const QuadWriter writer(params_.problem, params_.whole_quads, 0, job.tile.row + col,
+                              params_.problem.m);
+#pragma unroll 1
+      for (int i = 0; i < min(2, job.tile.cols - row); ++i) {
+        writer.write(job.tile.col + row + i, quads[0]);
+        quads[0] = quads[1];
+      }
+    }
+  }
+
  private:
   using F = Fragments<kIndex>;
   static constexpr Variant kVariant = variant_at(kIndex);
   static constexpr int kStageBytes = kVariant.stage_bytes();
-  static constexpr int kBatches = kVariant.tokens / 16;
+  static constexpr int kGroups = kVariant.tokens / 8;
+  static constexpr int kBatches = ceil_div(kGroups, 2);  // The last may have one group.
   // The copies go before this batch where they can, which gives slower warps time to leave the
   // stage that they overwrite.
   static constexpr int kFillBatch = kBatches / 2;
@@ -161,10 +196,10 @@ class Block {
     float w_scales[F::kLaneRows] = {};
 
     // Each chunk of tokens is read a turn before its products.
-    typename F::XCodes x_codes[2][2];
+    typename F::XCodes x_codes[2][2] = {};
     const auto read_tokens = [&](int turn) {
 #pragma unroll
-      for (int j = 0; j < 2 && turn < kBatches * kChunks; ++j) {
+      for (int j = 0; j < 2 && turn / kChunks * 2 + j < kGroups; ++j) {
         x_codes[turn % 2][j] =
             F::read_x(source, turn / kChunks * 16 + 8 * j,
                       first_slab + turn % kChunks / F::kXChunks, turn % F::kXChunks);
@@ -179,6 +214,7 @@ class Block {
 
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
+      const int groups = 2 * batch + 1 < kGroups ? 2 : 1;
       typename F::Sums products[2];
       float x_scales[2][2] = {};
 #pragma unroll
@@ -191,14 +227,14 @@ class Block {
         const int slab = chunk / F::kXChunks;
         read_tokens(turn + 1);
 #pragma unroll
-        for (int j = 0; v.fp8() && chunk == kChunks - 1 && j < 2; ++j) {
+        for (int j = 0; v.fp8() && chunk == kChunks - 1 && j < groups; ++j) {
           F::read_x_scales(params_, kAnyScales, source, 16 * batch + 8 * j, k, x_scales[j]);
         }
         if (batch == 0 && chunk % F::kXChunks == 0) weights[slab] = F::widen(w_codes[slab]);
-        F::multiply(weights[slab], chunk % F::kXChunks, x_codes[turn % 2], products);
+        F::multiply(weights[slab], chunk % F::kXChunks, x_codes[turn % 2], products, groups);
       }
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
+      for (int j = 0; j < groups; ++j) {
         F::promote(products[j], w_scales, x_scales[j], sums_[2 * batch + j]);
       }
     }
@@ -208,7 +244,7 @@ class Block {
   template <class Use>
   __device__ __forceinline__ void each_quad(Use use) {
 #pragma unroll
-    for (int i = 0; i < 4 * kBatches; ++i) {
+    for (int i = 0; i < 2 * kGroups; ++i) {
       const auto sum = [&](int row) -> float& { return sums_[i / 2].at(row, i % 2); };
       float4 quad{sum(0), sum(1), sum(2), sum(3)};
       use(i / 2 * 8 + i % 2, quad);
@@ -223,7 +259,7 @@ class Block {
   uint32_t loaded_ = 0;  // The jobs that the loader has begun.
   Cursor read_;
   Cursor write_;
-  typename F::Sums sums_[2 * kBatches];
+  typename F::Sums sums_[kGroups];
 };
 
 template <int kIndex>
@@ -240,7 +276,12 @@ __global__ void __launch_bounds__(variant_at(kIndex).rows,
     if (item >= jobs.count()) return;
     block.multiply(jobs[item], turn == 0 ? params.stages - 1 : 0);
     // The job is worked out again, since the loop has no registers to keep it in.
-    block.store(Jobs<v.tokens, v.rows>(params)[blockIdx.x + int64_t{uniform(turn)} * gridDim.x]);
+    const Job job = Jobs<v.tokens, v.rows>(params)[blockIdx.x + int64_t{uniform(turn)} * gridDim.x];
+    if constexpr (v.swapped) {
+      block.store_swapped(job);
+    } else {
+      block.store(job);
+    }
   }
 }
 

@@ -28,7 +28,12 @@ class QuadWriter {
  public:
   __device__ __forceinline__ QuadWriter(const GemmProblem& problem, bool whole_quads, int64_t group,
                                         int64_t col)
-      : problem_(problem), group_(group), col_(col), whole_(whole_quads && col + 4 <= problem.n) {
+      : QuadWriter(problem, whole_quads, group, col, problem.n) {}
+
+  // For an output of `n` columns, whatever the problem says.
+  __device__ __forceinline__ QuadWriter(const GemmProblem& problem, bool whole_quads, int64_t group,
+                                        int64_t col, const int64_t& n)
+      : problem_(problem), n_(n), group_(group), col_(col), whole_(whole_quads && col + 4 <= n) {
     if (!whole_) return;
     alpha_ = alpha_of(problem.epilogue, group);
     if (problem.scaling == Scaling::kRowColumn) {
@@ -53,7 +58,7 @@ class QuadWriter {
 
   __device__ __forceinline__ void write_elements(int64_t row, float4 sums) const {
 #pragma unroll 1
-    for (int64_t col = col_; col < min(col_ + 4, problem_.n); ++col) {
+    for (int64_t col = col_; col < min(col_ + 4, n_); ++col) {
       finish_element(problem_, group_, row, col, sums.x);
       sums = {sums.y, sums.z, sums.w, 0};
     }
@@ -122,6 +127,7 @@ class QuadWriter {
   }
 
   const GemmProblem& problem_;
+  const int64_t& n_;
   int64_t group_;
   int64_t col_;
   bool whole_;

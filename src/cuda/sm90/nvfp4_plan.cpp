@@ -29,7 +29,8 @@ int capacity(const Design& design, const Tuning& tuning, const Target& target) {
 bool may_swap(const GemmProblem& problem, const Design& design, const Target& target) {
   return design.can_swap() && !target.options.batch_invariant && suits_staging(problem) &&
          !problem.epilogue.bias.present() && has_aligned_words(problem.x_scale) &&
-         widened_layers(with_roles_swapped(problem)) * problem.n < widened_layers(problem) * problem.m;
+         widened_layers(with_roles_swapped(problem)) * problem.n <
+             widened_layers(problem) * problem.m;
 }
 
 size_t scratch_bytes(const GemmProblem& problem, const Design& design) {
@@ -64,8 +65,8 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const double steps = static_cast<double>(ceil_div(tiling.k_blocks, tuning.split)) * kStageK / 16;
   const double compute_us =
       turns * (steps * step_cycles(design) + tokens * kStoreCycles) / kCyclesPerUs;
-  const double elements = static_cast<double>(widened_layers(problem) * problem.m) *
-                          static_cast<double>(problem.k);
+  const double elements =
+      static_cast<double>(widened_layers(problem) * problem.m) * static_cast<double>(problem.k);
   const double widen_us = kWidenLaunchUs + traffic_us(elements * (2 + 9.0 / 16), *target.device);
   return kLaunchUs + with_weights_read(compute_us, 1, problem, *target.device) +
          (design.packed() ? widen_us : 0) + (tuning.split > 1 ? tokens * tuning.rows * kAddUs : 0);

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
 
 #include "core/grouping.hpp"
 #include "cuda/sm90/occupancy.hpp"
+#include "cuda/sm90/planning.hpp"
 #include "cuda/sm90/tunings.hpp"
 
 namespace ng::sm90 {
@@ -64,12 +64,6 @@ struct Model {
   double blend = 3.53;
 };
 constexpr Model kModel;
-
-double blend(double exponent, std::initializer_list<double> bounds) {
-  double sum = 0;
-  for (const double bound : bounds) sum += std::pow(bound, exponent);
-  return std::pow(sum, 1 / exponent);
-}
 
 // One group's token tiles. Counts on the device are taken to spread about the expected one.
 struct TokenWork {

@@ -3,6 +3,7 @@
 #include "cuda/sm90/cost_model.hpp"
 #include "cuda/sm90/launch_gemm.hpp"
 #include "cuda/sm90/limits.hpp"
+#include "cuda/sm90/planning.hpp"
 #include "cuda/sm90/scratch.hpp"
 #include "cuda/sm90/tunings.hpp"
 
@@ -21,13 +22,7 @@ const char* refusal(const GemmProblem& problem, const Recipe& recipe) {
                              : "the weight starts half-way into a scale block along K";
   }
   if (problem.k == 0) return "K is 0";
-  if (!suits_tma(problem.x, problem.k)) {
-    return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
-  }
-  if (!suits_tma(problem.w, problem.k)) {
-    return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
-  }
-  return nullptr;
+  return row_refusal(problem, problem.k, problem.k);
 }
 
 // A tuning's fields in the order of the kernel's parameters.
@@ -56,7 +51,7 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
   return configs.size() > before ? nullptr : "none of its configurations fits the problem";
 }
 
-[[maybe_unused]] Tuning tuning_of(const Variant& variant, const Config& config) {
+Tuning tuning_of(const Variant& variant, const Config& config) {
   const auto fields = parameter_fields(variant);
   Tuning tuning{.rows = variant.rows};
   for (size_t i = 0; i < fields.size() && fields[i] != nullptr; ++i) {
@@ -79,9 +74,6 @@ KernelInfo describe(const Variant& variant) {
       .formats = recipe.formats,
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
       .tags = variant.streams() ? "wgmma tma latency" : "wgmma tma throughput",
-      .min_capability = 90,
-      .max_capability = 90,
-      .priority = kTunedPriority,
       .parameters = variant.streams()
                         ? std::vector<const char*>{"rows", "split", "stages"}
                         : std::vector<const char*>{"cluster_m", "cluster_n", "split", "stages"},
@@ -91,21 +83,11 @@ KernelInfo describe(const Variant& variant) {
 }  // namespace
 
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
-  std::vector<Kernel<GemmProblem>> kernels(kVariants.size());
-  for (size_t index = 0; index < kVariants.size(); ++index) {
-    kernels[index].info = describe(kVariants[index]);
-    kernels[index].configure = [index](const GemmProblem& problem, const Target& target,
-                                       std::vector<Config>& configs) {
-      return configure(problem, kVariants[index], target, configs);
-    };
-#ifdef NG_WITH_SM90
-    kernels[index].launch = [index](const GemmProblem& problem, const Config& config,
-                                    const Launch& launch) {
-      return launch_gemm(problem, index, tuning_of(kVariants[index], config), launch);
-    };
-#endif
-  }
-  return kernels;
+  const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
+                        const Launch& launch) {
+    return launch_gemm(problem, index, tuning_of(kVariants[index], config), launch);
+  };
+  return kernels_of(kVariants, describe, configure, start);
 }
 
 }  // namespace ng::sm90

@@ -6,6 +6,7 @@
 #include "core/nvfp4_problem.hpp"
 #include "cuda/sm90/nvfp4_planning.hpp"
 #include "cuda/sm90/occupancy.hpp"
+#include "cuda/sm90/planning.hpp"
 
 namespace ng::sm90::nvfp4 {
 namespace {
@@ -45,8 +46,7 @@ size_t scratch_bytes(const GemmProblem& problem, const Design& design) {
 double step_cycles(const Design& design) {
   const double widen = design.packed() ? 49 : 62;
   const double stall = design.packed() ? 20 : 42;
-  const double warpgroup =
-      std::pow(std::pow(design.shape.tokens / 2.0, 4) + std::pow(widen, 4), 0.25);
+  const double warpgroup = blend(4, {design.shape.tokens / 2.0, widen});
   return design.shape.consumers * warpgroup + stall / design.shape.consumers;
 }
 
@@ -122,9 +122,6 @@ KernelInfo describe(const Design& design) {
       .requirements =
           "rows of x and w contiguous and at multiples of 16 bytes; of w_scale, 4 bytes",
       .tags = "wgmma tma throughput",
-      .min_capability = 90,
-      .max_capability = 90,
-      .priority = kTunedPriority,
       .parameters = {"split", "stages", "swapped"},
   };
 }
@@ -137,24 +134,13 @@ Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tun
 }
 
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
-  std::vector<Kernel<GemmProblem>> kernels(kDesigns.size());
-  for (size_t index = 0; index < kDesigns.size(); ++index) {
-    kernels[index].info = describe(kDesigns[index]);
-    kernels[index].configure = [index](const GemmProblem& problem, const Target& target,
-                                       std::vector<Config>& configs) {
-      return configure(problem, kDesigns[index], target, configs);
-    };
-#ifdef NG_WITH_SM90
-    kernels[index].launch = [index](const GemmProblem& problem, const Config& config,
-                                    const Launch& launch) {
-      const Tuning tuning{.rows = kDesigns[index].shape.rows,
-                          .stages = config.values[1],
-                          .split = config.values[0]};
-      return nvfp4::launch_gemm(problem, index, tuning, config.values[2] != 0, launch);
-    };
-#endif
-  }
-  return kernels;
+  const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
+                        const Launch& launch) {
+    const Tuning tuning{
+        .rows = kDesigns[index].shape.rows, .stages = config.values[1], .split = config.values[0]};
+    return nvfp4::launch_gemm(problem, index, tuning, config.values[2] != 0, launch);
+  };
+  return kernels_of(kDesigns, describe, configure, start);
 }
 
 }  // namespace ng::sm90::nvfp4

@@ -1,10 +1,8 @@
 // What the planners of both NVFP4 loops share.
 #pragma once
 
-#include <cmath>
-
 #include "core/kernel.hpp"
-#include "cuda/sm90/limits.hpp"
+#include "cuda/sm90/planning.hpp"
 #include "cuda/sm90/scratch.hpp"
 
 namespace ng::sm90::nvfp4 {
@@ -16,12 +14,8 @@ inline bool has_aligned_words(const Matrix& scales) {
 inline const char* operand_refusal(const GemmProblem& problem, ng_dtype x_type) {
   if (problem.x.dtype != x_type) return "it is for activations of another type";
   if (problem.k == 0) return "K is 0";
-  if (!suits_tma(problem.x, x_type == NG_UINT8 ? problem.k / 2 : problem.k)) {
-    return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
-  }
-  if (!suits_tma(problem.w, problem.k / 2)) {
-    return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
-  }
+  const int64_t x_cols = x_type == NG_UINT8 ? problem.k / 2 : problem.k;
+  if (const char* reason = row_refusal(problem, x_cols, problem.k / 2)) return reason;
   if (!has_aligned_words(problem.w_scale)) {
     return "layout: w_scale and its rows must start at multiples of 4 bytes";
   }
@@ -38,8 +32,7 @@ inline double with_weights_read(double compute_us, double times, const GemmProbl
                                 const DeviceInfo& device) {
   const double elements = static_cast<double>(layers_of(problem.w, problem) * problem.n) *
                           static_cast<double>(problem.k);
-  return std::pow(
-      std::pow(compute_us, 4) + std::pow(traffic_us(times * elements * 9 / 16, device), 4), 0.25);
+  return blend(4, {compute_us, traffic_us(times * elements * 9 / 16, device)});
 }
 
 constexpr const char* name_of(ng_dtype x_type) {

@@ -6,6 +6,7 @@
 #include "core/nvfp4_problem.hpp"
 #include "cuda/sm90/nvfp4_planning.hpp"
 #include "cuda/sm90/occupancy.hpp"
+#include "cuda/sm90/planning.hpp"
 
 namespace ng::sm90::nvfp4 {
 namespace {
@@ -104,9 +105,6 @@ KernelInfo describe(const StreamDesign& design) {
       .formats = formats_of(design.x_type),
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes; of scales, 4 bytes",
       .tags = "mma tma latency",
-      .min_capability = 90,
-      .max_capability = 90,
-      .priority = kTunedPriority,
       .parameters = {"rows", "teams", "split", "stages"},
   };
 }
@@ -114,22 +112,12 @@ KernelInfo describe(const StreamDesign& design) {
 }  // namespace
 
 std::vector<Kernel<GemmProblem>> stream_kernels() {
-  std::vector<Kernel<GemmProblem>> kernels(kStreamDesigns.size());
-  for (size_t index = 0; index < kStreamDesigns.size(); ++index) {
-    kernels[index].info = describe(kStreamDesigns[index]);
-    kernels[index].configure = [index](const GemmProblem& problem, const Target& target,
-                                       std::vector<Config>& configs) {
-      return configure(problem, kStreamDesigns[index], target, configs);
-    };
-#ifdef NG_WITH_SM90
-    kernels[index].launch = [index](const GemmProblem& problem, const Config& config,
-                                    const Launch& launch) {
-      const auto& values = config.values;
-      return launch_stream(problem, index, {values[0], values[1], values[2], values[3]}, launch);
-    };
-#endif
-  }
-  return kernels;
+  const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
+                        const Launch& launch) {
+    const auto& values = config.values;
+    return launch_stream(problem, index, {values[0], values[1], values[2], values[3]}, launch);
+  };
+  return kernels_of(kStreamDesigns, describe, configure, start);
 }
 
 }  // namespace ng::sm90::nvfp4

@@ -6,6 +6,7 @@
 
 #include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/occupancy.hpp"
+#include "cuda/sm90/planning.hpp"
 
 namespace ng::sm90::skinny {
 namespace {
@@ -50,8 +51,7 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const double memory = static_cast<double>(problem.n + problem.m) * 2 *
                         static_cast<double>(problem.k) / bytes_per_us *
                         (1 + idle * kModel.idle_cost);
-  const auto raised = [](double bound) { return std::pow(bound, kModel.blend); };
-  const double body = std::pow(raised(sm) + raised(chain) + raised(memory), 1 / kModel.blend);
+  const double body = blend(kModel.blend, {sm, chain, memory});
 
   double ends = kModel.launch + m * design.rows * kModel.per_output +
                 std::min(tiles * tuning.split, 2.0 * device.sm_count) * kModel.launch_per_block;
@@ -69,13 +69,7 @@ const char* refusal(const GemmProblem& problem, const Design& design, const Targ
     return "it takes no groups, addend or alpha";
   }
   if (problem.k == 0 || problem.k * 2 % kPieceBytes != 0) return "K is 0, or no multiple of 8";
-  if (!suits_tma(problem.x, problem.k)) {
-    return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
-  }
-  if (!suits_tma(problem.w, problem.k)) {
-    return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
-  }
-  return nullptr;
+  return row_refusal(problem, problem.k, problem.k);
 }
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
@@ -109,9 +103,6 @@ KernelInfo describe(const Design& design) {
           "one tile of tokens; K a multiple of 8; rows of x and w contiguous and at multiples of "
           "16 bytes",
       .tags = "mma.sync cp.async latency",
-      .min_capability = 90,
-      .max_capability = 90,
-      .priority = kTunedPriority,
       .parameters = {"rows", "split"},
   };
 }
@@ -119,21 +110,11 @@ KernelInfo describe(const Design& design) {
 }  // namespace
 
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
-  std::vector<Kernel<GemmProblem>> kernels(kDesigns.size());
-  for (size_t index = 0; index < kDesigns.size(); ++index) {
-    kernels[index].info = describe(kDesigns[index]);
-    kernels[index].configure = [index](const GemmProblem& problem, const Target& target,
-                                       std::vector<Config>& configs) {
-      return configure(problem, kDesigns[index], target, configs);
-    };
-#ifdef NG_WITH_SM90
-    kernels[index].launch = [index](const GemmProblem& problem, const Config& config,
-                                    const Launch& launch) {
-      return launch_gemm(problem, index, {config.values[0], config.values[1]}, launch);
-    };
-#endif
-  }
-  return kernels;
+  const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
+                        const Launch& launch) {
+    return launch_gemm(problem, index, {config.values[0], config.values[1]}, launch);
+  };
+  return kernels_of(kDesigns, describe, configure, start);
 }
 
 }  // namespace ng::sm90::skinny

@@ -139,11 +139,6 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
   for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
-// Barrier 0 is the block's own.
-__device__ __forceinline__ void warpgroup_sync(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
-}
-
 template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -196,10 +196,10 @@ class Consumer {
     for (int first = 0; first < kShape.tokens; first += kBufferTokens) {
       if (leads_warpgroup()) ptx::tma_store_wait_read();
       __syncwarp();
-      ptx::warpgroup_sync(warpgroup);
+      ptx::bar_sync<4>(1 + warpgroup);
       fill_buffer(buffer, pairs + first / 4);
       ptx::fence_proxy_async();
-      ptx::warpgroup_sync(warpgroup);
+      ptx::bar_sync<4>(1 + warpgroup);
       if (leads_warpgroup()) send_buffer(buffer, first_col, tile.tokens.row + first, layer);
       __syncwarp();
     }

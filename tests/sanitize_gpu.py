@@ -77,6 +77,8 @@ _WILD, _INDICES = (True,), (torch.int32, torch.int64)
 EACH_FAMILY = [
     *_grid("fp8_block_gemm", (77,), x_ue8m0=(True,), w_ue8m0=(True,), n=(131,)),
     *_grid("fp8_grouped_gemm", (77,), grouping=("offsets", "counts"), wild=_WILD),
+    # Tiles of several heights, over more than one slot of scales.
+    *_grid("fp8_grouped_gemm", (900,), grouping=("offsets",), groups=(5,), k=(1168,)),
     *_grid("fp8_grouped_gemm", (37,), grouping=("indices",), index=_INDICES, wild=_WILD),
 ]
 PLANNED = [

@@ -106,6 +106,7 @@ def test_a_64_bit_index_is_not_cut_to_32(family):
 
 
 LONG = {
+    "rows_in_fours": of_sizes("indices", (40_001, 1, 0, 25_530, 4_500), 8, spare=0),
     "rows": of_sizes("indices", (40_000, 1, 0, 25_530, 4_500), 8),
     "runs": Groups("indices", draws(3000, -1, 2), 3, 3000),
     "groups": dataclasses.replace(of_sizes("offsets", draws(1100, 0, 3), 4), zero_gaps=True),
@@ -140,6 +141,27 @@ def test_few_sms_do_all_the_work(family, sms):
     assert_exact(family, of_sizes("indices", RAGGED, alignment=32), few=True)
 
 
+# A tile of each height follows one of each height. The last group's tiles make several bands.
+SLABS = (1, 1, 2, 1, 3, 1, 4, 2, 2, 3, 2, 4, 3, 3, 4, 4, 1, 5, 38)
+UNEVEN = [64 * slabs - 7 * i % 64 for i, slabs in enumerate(SLABS)]
+
+
+@pytest.mark.hopper
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("sms", "n"), [(2, 136), (7, 328), (0, 328)])
+@pytest.mark.parametrize("k", [128, 400, 1024, 1168, 2304])
+@pytest.mark.parametrize("scales", ["transposed", "packed"])
+def test_tiles_of_all_heights_share_the_ragged_loop(scales, k, sms, n):
+    ng.configure(num_sms=sms, dependent_launch=True)
+    groups = of_sizes("indices", UNEVEN, alignment=3)
+    problem = build(groups, "cuda", n=n, k=k, x_scale_layout=scales)
+    labels = [c.label for c in problem.explain().candidates if c.kernel.startswith("sm90_ragged")]
+    assert len(labels) == 2
+    expected = problem.exactly()
+    for label in labels:
+        assert not expected.mistakes(problem.run(kernel=label)).any(), label
+
+
 def test_batch_invariant_rows_have_the_bits_of_the_dense_product(device):
     ng.configure(batch_invariant=True)
     groups = of_sizes("offsets", (1, 40, 150), spare=0)
@@ -151,6 +173,16 @@ def test_batch_invariant_rows_have_the_bits_of_the_dense_product(device):
             x[rows], x_scale[rows], w[group], w_scale[group], out_dtype=torch.float32
         )
         assert torch.equal(out[rows], dense)
+
+
+@pytest.mark.hopper
+def test_the_ragged_loop_has_the_bits_of_the_tile_loop():
+    ng.configure(batch_invariant=True)
+    problem = build(of_sizes("offsets", UNEVEN[:8], spare=0), "cuda", k=1168, values="gaussian")
+    ragged, tiled = (
+        problem.run(kernel=f"sm90_{loop}_block_256x128") for loop in ("ragged", "tile")
+    )
+    assert torch.equal(ragged, tiled)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -220,6 +252,21 @@ def test_a_wrong_argument_is_named(change, message):
     with pytest.raises(RuntimeError, match=message):
         ng.fp8_grouped_gemm(**arguments | change(arguments))
     assert (arguments["out"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, None),
+        ({"out_dtype": torch.float32}, "16-bit rows"),
+        ({"n": 132}, "16-byte vectors"),
+        ({"per_row": True}, "per 128 rows"),
+    ],
+)
+def test_the_ragged_loop_says_what_it_cannot_do(options, reason):
+    refused = build(of_sizes("counts", RAGGED), "cpu", **options).explain("h100").refused
+    why = refused.get("sm90_ragged_block_256x128")
+    assert reason in why if reason else why is None
 
 
 def test_hopper_plans_never_share_weights_between_tiles():

@@ -106,14 +106,16 @@ constexpr int64_t expected_groups(const GemmProblem& problem) {
   return filled < grouping.groups ? filled : grouping.groups;
 }
 
-// The scratch for a problem's list, a multiple of 16 bytes: its size, and then its tiles.
+// The scratch for a problem's list, a multiple of 16 bytes: its size and counter, and then its
+// tiles.
 constexpr size_t tile_list_bytes(const GemmProblem& problem, int height) {
   if (!problem.grouping.present()) return 0;
   return sizeof(TokenTile) * (1 + static_cast<size_t>(max_token_tiles(problem, height)));
 }
 
 inline TokenTileList tile_list_at(void* scratch) {
-  return {static_cast<int32_t*>(scratch), static_cast<TokenTile*>(scratch) + 1};
+  return {static_cast<int32_t*>(scratch), static_cast<TokenTile*>(scratch) + 1,
+          static_cast<uint32_t*>(scratch) + 1};
 }
 
 }  // namespace ng

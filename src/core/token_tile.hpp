@@ -16,6 +16,13 @@ struct alignas(16) TokenTile {
 struct TokenTileList {
   int32_t* size = nullptr;
   TokenTile* tiles = nullptr;
+  uint32_t* drawn = nullptr;  // For a kernel that deals out its work, which leaves it at 0 again.
+
+  // By whoever has written the tiles.
+  constexpr void close(int count) const {
+    *size = count;
+    *drawn = 0;
+  }
 };
 
 }  // namespace ng

@@ -124,7 +124,7 @@ __device__ __forceinline__ void list_tiles(const ExpertProduct& product, const T
   if (product.tile_tokens == 0) return;
   const int place = tiles.before(ceil_div(rows.count, product.tile_tokens));
   cut_into_tiles(rows, product.tile_tokens, product.list.tiles + place);
-  if (threadIdx.x == 0) *product.list.size = tiles.total();
+  if (threadIdx.x == 0) product.list.close(tiles.total());
 }
 
 // Turns `cursors` from counts of earlier slots into the row of each expert's next one.

@@ -16,7 +16,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kMinZeroingThreads = 256;
 constexpr int kRowsPerThread = 64;
-constexpr int kLoadsInFlight = 8;
+constexpr int kLoadsInFlight = 4;
+constexpr int kVectorRows = 4;
 
 struct Listing {
   Grouping grouping;
@@ -71,28 +72,45 @@ __global__ void __launch_bounds__(kMaxThreads) list_groups_kernel(const Listing 
       return i / groups < run.y ? run.x + static_cast<int>(i / groups) : -1;
     });
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *job.list.size = tiles.total();
+  if (blockIdx.x == 0 && threadIdx.x == 0) job.list.close(tiles.total());
 }
 
-// Sets a bit for each of the `count` rows from `first` that is the last of its run.
-template <class Index>
+// Neighbouring indices that a thread loads at once.
+template <class Index, int kWidth>
+struct alignas(sizeof(Index) * kWidth) Indices {
+  Index values[kWidth];
+};
+
+// Sets a bit for each of the `count` rows from `first` that is the last of its run. One block does
+// it all, so it is bound by the instructions for each row.
+template <class Index, int kWidth>
 __device__ void mark_last_rows(const Listing& job, int first, int count, uint32_t* marks) {
-  const Matrix& index = job.grouping.index;
+  const Index* rows = job.grouping.index.at<Index>(0, 0, first);
+  const int64_t stride = kWidth > 1 ? 1 : job.grouping.index.col_stride;
+  const int step = static_cast<int>(blockDim.x) * kWidth;
+  const int last = job.m - 1 - first;
 #pragma unroll 1
-  for (int start = threadIdx.x; start / 32 * 32 < count; start += kLoadsInFlight * blockDim.x) {
+  for (int start = threadIdx.x * kWidth; start < count; start += kLoadsInFlight * step) {
     // The addresses are clamped, not the loads skipped, so that all are in flight together.
-    bool differs[kLoadsInFlight];
+    Indices<Index, kWidth> own[kLoadsInFlight];
+    Index next[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int row = first + min(start + i * static_cast<int>(blockDim.x), count - 1);
-      differs[i] = *index.at<Index>(0, 0, row) != *index.at<Index>(0, 0, min(row + 1, job.m - 1));
+      const int row = min(start + i * step, count - kWidth);
+      own[i] = *reinterpret_cast<const Indices<Index, kWidth>*>(rows + row * stride);
+      next[i] = rows[min(row + kWidth, last) * stride];
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int row = start + i * blockDim.x;
-      const bool last = row < count && (differs[i] || first + row == job.m - 1);
-      const uint32_t word = __ballot_sync(kWholeWarp, last);
-      if (row < count && row % 32 == 0) marks[row / 32] = word;
+      const int row = start + i * step;
+      uint32_t bits = 0;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const Index following = j + 1 < kWidth ? own[i].values[j + 1] : next[i];
+        bits |= uint32_t{own[i].values[j] != following} << j;
+      }
+      if (row + kWidth > last) bits |= 1U << (kWidth - 1);
+      if (bits != 0 && row < count) atomicOr(marks + row / 32, bits << row % 32);
     }
   }
 }
@@ -110,7 +128,7 @@ __device__ __forceinline__ void for_each_run(const Listing& job, uint64_t ends, 
   }
 }
 
-template <class Index>
+template <class Index, int kWidth>
 __device__ void list_runs(const Listing& job) {
   __shared__ uint32_t marks[kMaxThreads * kRowsPerThread / 32];
   BlockScan<Maximum> run_ends;
@@ -118,11 +136,12 @@ __device__ void list_runs(const Listing& job) {
 #pragma unroll 1
   for (int first = 0, count = 0; first < job.m; first += count) {
     count = min(job.m - first, static_cast<int>(blockDim.x) * kRowsPerThread);
-    mark_last_rows<Index>(job, first, count, marks);
+    marks[2 * threadIdx.x] = marks[2 * threadIdx.x + 1] = 0;
+    __syncthreads();
+    mark_last_rows<Index, kWidth>(job, first, count, marks);
     __syncthreads();
     const int own = threadIdx.x * kRowsPerThread;
-    uint64_t ends = own < count ? marks[own / 32] : 0;
-    if (own + 32 < count) ends |= uint64_t{marks[own / 32 + 1]} << 32;
+    const uint64_t ends = marks[own / 32] | uint64_t{marks[own / 32 + 1]} << 32;
     const int first_row = first + min(own, count);
 
     const int start = run_ends.before(ends == 0 ? 0 : first_row + 64 - __clzll(ends));
@@ -133,13 +152,13 @@ __device__ void list_runs(const Listing& job) {
     for_each_run(job, ends, first_row, start,
                  [&](const TokenTile& rows) { next += cut_into_tiles(rows, job.height, next); });
   }
-  if (threadIdx.x == 0) *job.list.size = tiles.total();
+  if (threadIdx.x == 0) job.list.close(tiles.total());
 }
 
-template <class Index>
+template <class Index, int kWidth>
 __global__ void __launch_bounds__(kMaxThreads) list_rows_kernel(const Listing job) {
   ptx::follow_earlier_grid();
-  if (blockIdx.x == 0) list_runs<Index>(job);
+  if (blockIdx.x == 0) list_runs<Index, kWidth>(job);
   if (!job.zeroes_rows) return;
   write_zeros(job, job.m, [&](int64_t row) { return row_without_group(job.grouping, row); });
 }
@@ -172,15 +191,21 @@ Status prepare_token_tiles(const GemmProblem& problem, int height, void* scratch
   // A small block fits beside those of the kernels before and after it.
   const bool by_row = grouping.layout == GroupLayout::kRowIndices;
   const bool zeroes = by_row ? zeroes_rows : grouping.zero_gaps;
-  const int64_t wanted = by_row ? ceil_div(problem.m, kLoadsInFlight) : grouping.groups;
+  const Matrix& index = grouping.index;
+  const bool vectors = by_row && index.dtype == NG_INT32 && index.col_stride == 1 &&
+                       problem.m % kVectorRows == 0 && is_aligned(index.data, 16);
+  const int64_t wanted =
+      by_row ? ceil_div(problem.m, kLoadsInFlight * (vectors ? kVectorRows : 1)) : grouping.groups;
   const auto threads = static_cast<int>(
       std::clamp<int64_t>(round_up(wanted, 32), zeroes ? kMinZeroingThreads : 32, kMaxThreads));
   const int64_t blocks = zeroes ? 1 + ceil_div(problem.m, threads / 32) : 1;
   const cuda::Grid grid{std::min<int64_t>(blocks, launch.target.sms()), threads};
   if (!by_row) return cuda::launch_kernel<list_groups_kernel>(grid, launch, job);
-  return grouping.index.dtype == NG_INT64
-             ? cuda::launch_kernel<list_rows_kernel<int64_t>>(grid, launch, job)
-             : cuda::launch_kernel<list_rows_kernel<int32_t>>(grid, launch, job);
+  if (vectors)
+    return cuda::launch_kernel<list_rows_kernel<int32_t, kVectorRows>>(grid, launch, job);
+  return index.dtype == NG_INT64
+             ? cuda::launch_kernel<list_rows_kernel<int64_t, 1>>(grid, launch, job)
+             : cuda::launch_kernel<list_rows_kernel<int32_t, 1>>(grid, launch, job);
 }
 
 }  // namespace ng::portable

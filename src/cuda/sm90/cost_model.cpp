@@ -8,6 +8,7 @@
 #include "core/grouping.hpp"
 #include "cuda/sm90/occupancy.hpp"
 #include "cuda/sm90/planning.hpp"
+#include "cuda/sm90/ragged_layout.hpp"
 #include "cuda/sm90/tunings.hpp"
 
 namespace ng::sm90 {
@@ -54,7 +55,8 @@ struct Model {
   double memory_efficiency = 0.926;
   double idle_cost = 0.204;  // Of the share of the SMs' time that the last wave leaves unused.
   double stream_idle_cost = 0.227;
-  double write_cost = 0.675;           // Of a byte, beside a read's.
+  double uneven_groups = 0.09;  // The share that tiles of several heights add to the tile loop.
+  double write_cost = 0.675;    // Of a byte, beside a read's.
   double stream_reread_cost = 0.0212;  // Likewise, of weights that each token tile reads again.
   double power_per_output = 1.51e-5;   // One stage on every SM, at the clock that the power allows.
   double power_per_l2_byte = 1.92e-8;
@@ -65,10 +67,29 @@ struct Model {
 };
 constexpr Model kModel;
 
+// The same for the ragged loop. Like the others', it leaves out the kernel that lists the tiles.
+struct RaggedModel {
+  double launch = 3.83;
+  double least_stage = 0.222;
+  double stage_per_slab = 0.136;
+  double paired_stage = 1.13;  // A factor, with multicast.
+  double tile = 0.563;         // Each tile's epilogue, apart from:
+  double tile_per_slab = 0.213;
+  double tail = 0.487;  // In tiles.
+  double memory_efficiency = 0.942;
+  double write_cost = 0.481;
+  double power = 0.00145;  // One stage of a slab and a row of weights.
+  double paired_power = 0.00122;
+  double memory_power = 0.467;  // The share of the memory's time that adds to that.
+  double blend = 6.85;
+};
+constexpr RaggedModel kRaggedModel;
+
 // One group's token tiles. Counts on the device are taken to spread about the expected one.
 struct TokenWork {
   double tiles = 0;
   double slabs = 0;
+  double most_slabs = 0;  // Of a large group.
 };
 
 TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
@@ -81,7 +102,8 @@ TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
     work.tiles += std::ceil(rows / variant.tokens);
     work.slabs += std::ceil(rows / kSlab);
   }
-  return {work.tiles / 5, work.slabs / 5};
+  return {work.tiles / 5, work.slabs / 5,
+          std::ceil(std::min<double>(mean + spread, problem.m) / kSlab)};
 }
 
 // One stage of each of the `sharing` blocks on an SM, for tiles of this many tokens.
@@ -174,7 +196,9 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   const double power =
       groups * computed * n * tiling.k_blocks * kModel.power_per_output / target.device->sm_count +
       (token_bytes + weight_bytes) * kModel.power_per_l2_byte;
-  const double body = blend(kModel.blend, {sm, l2, memory, power});
+  const bool uneven = problem.grouping.index.present() && !variant.streams() && rows > kSlab;
+  const double body =
+      blend(kModel.blend, {sm, l2, memory, power}) * (uneven ? 1 + kModel.uneven_groups : 1);
 
   double ends = kModel.launch + (variant.streams() ? 0 : kModel.tile_launch);
   if (variant.streams() && 2 * clusters > cluster_capacity(variant, tuning, target)) {
@@ -184,6 +208,36 @@ double estimate_us(const GemmProblem& problem, const Variant& variant, const Tun
   ends += outputs / tuning.split *
           (variant.streams() ? kModel.stream_tail_per_output : kModel.tail_per_output);
   return body + ends + (tuning.split > 1 ? split_us(variant, tuning, tokens) : 0);
+}
+
+double estimate_ragged_us(const GemmProblem& problem, int cluster_size, const Target& target) {
+  constexpr Variant kVariant = ragged::kVariant;
+  const TokenWork work = token_work(problem, kVariant);
+  const auto groups = static_cast<double>(expected_groups(problem));
+  const auto rows = static_cast<double>(expected_rows(problem));
+  const auto n = static_cast<double>(problem.n);
+  const auto stages = static_cast<double>(problem.x_scale_cols());
+
+  const auto tile_us = [&](double slabs) {
+    return stages * std::max(kRaggedModel.least_stage, slabs * kRaggedModel.stage_per_slab) *
+               (cluster_size > 1 ? kRaggedModel.paired_stage : 1) +
+           kRaggedModel.tile + slabs * kRaggedModel.tile_per_slab;
+  };
+  const double cols = std::ceil(n / (kVariant.rows * cluster_size));
+  const double rounds = groups * work.tiles * cols / resident_clusters(cluster_size, 1, target);
+  // With few items, all are halved.
+  const double longest = tile_us(std::min(work.most_slabs, rounds <= 0.5 ? 2.0 : 4.0));
+  const double sm =
+      std::max(longest, rounds * tile_us(work.slabs / work.tiles) + kRaggedModel.tail * longest);
+
+  const double bytes =
+      groups * ((n + rows) * stages * kStageRowBytes + rows * n * 2 * kRaggedModel.write_cost);
+  const double memory =
+      bytes / (target.device->memory_gb_per_s * 1e3 * kRaggedModel.memory_efficiency);
+  const double power = groups * work.slabs * n * stages / target.device->sm_count *
+                           (cluster_size > 1 ? kRaggedModel.paired_power : kRaggedModel.power) +
+                       memory * kRaggedModel.memory_power;
+  return kRaggedModel.launch + blend(kRaggedModel.blend, {sm, memory, power});
 }
 
 }  // namespace ng::sm90

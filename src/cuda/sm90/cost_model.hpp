@@ -9,4 +9,6 @@ namespace ng::sm90 {
 double estimate_us(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                    const Target& target);
 
+double estimate_ragged_us(const GemmProblem& problem, int cluster_size, const Target& target);
+
 }  // namespace ng::sm90

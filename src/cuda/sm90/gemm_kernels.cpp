@@ -10,21 +10,6 @@
 namespace ng::sm90 {
 namespace {
 
-const char* refusal(const GemmProblem& problem, const Recipe& recipe) {
-  if (problem.w.dtype != recipe.operand) return "it is for operands of another type";
-  if (recipe.fast_accumulation && !problem.fast_accumulation) return "it accumulates the fast way";
-  if (recipe.scaling == Scaling::kBlock && problem.w_scale_per_row != recipe.w_scale_per_row) {
-    return recipe.w_scale_per_row ? "it is for weight scales per row"
-                                  : "it is for weight scales per 128 rows";
-  }
-  if ((problem.k_offset != 0) != (recipe.parts == 2)) {
-    return recipe.parts == 2 ? "it is for weights that start half-way into a scale block along K"
-                             : "the weight starts half-way into a scale block along K";
-  }
-  if (problem.k == 0) return "K is 0";
-  return row_refusal(problem, problem.k, problem.k);
-}
-
 // A tuning's fields in the order of the kernel's parameters.
 auto parameter_fields(const Variant& variant) {
   using Fields = std::array<int Tuning::*, 4>;
@@ -35,7 +20,7 @@ auto parameter_fields(const Variant& variant) {
 
 const char* configure(const GemmProblem& problem, const Variant& variant, const Target& target,
                       std::vector<Config>& configs) {
-  if (const char* reason = refusal(problem, variant.recipe())) return reason;
+  if (const char* reason = recipe_refusal(problem, variant.recipe())) return reason;
   const auto fields = parameter_fields(variant);
   const size_t before = configs.size();
   for (const Tuning& tuning : tunings_for(problem, variant, target)) {

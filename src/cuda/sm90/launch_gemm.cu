@@ -59,6 +59,23 @@ Status encode_maps(const Variant& variant, Params& params) {
 
 }  // namespace
 
+Status prepare_inputs(GemmProblem& problem, int tile_tokens, bool zeroes_rows,
+                      const Launch& launch) {
+  const ScratchLayout scratch = scratch_layout(problem, tile_tokens);
+  NG_TRY(unpack_scales(problem.x_scale,
+                       {layers_of(problem.x_scale, problem), problem.m, problem.x_scale_cols()},
+                       scratch.x_scale, launch));
+  NG_TRY(unpack_scales(
+      problem.w_scale,
+      {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
+      scratch.w_scale, launch));
+  TokenTileList list;
+  NG_TRY(portable::prepare_token_tiles(problem, tile_tokens, launch.scratch, launch, list,
+                                       zeroes_rows));
+  problem.grouping.list = list;
+  return {};
+}
+
 Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tuning,
                    const Launch& launch) {
   const Variant& variant = kVariants[index];
@@ -78,28 +95,16 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   // They are read once, or else make way for tokens that outweigh the output.
   params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m ||
                          (!problem.grouping.present() && problem.k >= problem.n);
-  params.staged_output = problem.epilogue.out.dtype != NG_FLOAT32 &&
-                         !problem.epilogue.addend.present() && stores_vectors(problem, 8);
-  params.plain_output =
-      params.staged_output && !problem.epilogue.bias.present() && problem.epilogue.alpha == 1;
+  params.staged_output = has_staged_output(problem);
+  params.plain_output = has_plain_output(problem);
   params.stores_by_tma =
       params.staged_output && !variant.streams() &&
       tiling_of(problem, variant, tuning).items() > params.schedule.clusters.value();
-  params.zeroes_rows = params.stores_by_tma && problem.grouping.list.size == nullptr &&
-                       problem.grouping.layout == GroupLayout::kRowIndices;
+  params.zeroes_rows = params.stores_by_tma && can_zero_rows(problem);
   params.paired_output = stores_vectors(problem, 2);
   NG_TRY(encode_maps(variant, params));
-
-  const ScratchLayout scratch = scratch_layout(problem, variant.tokens);
-  NG_TRY(unpack_scales(params.problem.x_scale,
-                       {layers_of(problem.x_scale, problem), problem.m, problem.x_scale_cols()},
-                       scratch.x_scale, launch));
-  NG_TRY(unpack_scales(
-      params.problem.w_scale,
-      {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
-      scratch.w_scale, launch));
-  NG_TRY(portable::prepare_token_tiles(problem, variant.tokens, launch.scratch, launch,
-                                       params.schedule.list, !params.zeroes_rows));
+  NG_TRY(prepare_inputs(params.problem, variant.tokens, !params.zeroes_rows, launch));
+  params.schedule.list = params.problem.grouping.list;
   return (variant.streams() ? launch_stream : launch_tile)(index, params, launch);
 }
 

@@ -27,4 +27,22 @@ inline bool stores_vectors(const GemmProblem& problem, int width) {
          out.group_stride % width == 0 && is_aligned(out.data, width * element_bytes(out.dtype));
 }
 
+// Whether the output is 16-bit rows of whole 16-byte vectors, with no addend.
+inline bool has_staged_output(const GemmProblem& problem) {
+  return problem.epilogue.out.dtype != NG_FLOAT32 && !problem.epilogue.addend.present() &&
+         stores_vectors(problem, 8);
+}
+
+// That, and no bias or alpha.
+inline bool has_plain_output(const GemmProblem& problem) {
+  return has_staged_output(problem) && !problem.epilogue.bias.present() &&
+         problem.epilogue.alpha == 1;
+}
+
+// Whether there are rows of no group that nothing has zeroed yet.
+inline bool can_zero_rows(const GemmProblem& problem) {
+  return problem.grouping.layout == GroupLayout::kRowIndices &&
+         problem.grouping.list.size == nullptr;
+}
+
 }  // namespace ng::sm90

@@ -7,6 +7,7 @@
 
 #include "core/kernel.hpp"
 #include "cuda/sm90/limits.hpp"
+#include "cuda/sm90/variants.hpp"
 
 namespace ng::sm90 {
 
@@ -26,6 +27,21 @@ inline const char* row_refusal(const GemmProblem& problem, int64_t x_cols, int64
     return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
   }
   return nullptr;
+}
+
+inline const char* recipe_refusal(const GemmProblem& problem, const Recipe& recipe) {
+  if (problem.w.dtype != recipe.operand) return "it is for operands of another type";
+  if (recipe.fast_accumulation && !problem.fast_accumulation) return "it accumulates the fast way";
+  if (recipe.scaling == Scaling::kBlock && problem.w_scale_per_row != recipe.w_scale_per_row) {
+    return recipe.w_scale_per_row ? "it is for weight scales per row"
+                                  : "it is for weight scales per 128 rows";
+  }
+  if ((problem.k_offset != 0) != (recipe.parts == 2)) {
+    return recipe.parts == 2 ? "it is for weights that start half-way into a scale block along K"
+                             : "the weight starts half-way into a scale block along K";
+  }
+  if (problem.k == 0) return "K is 0";
+  return row_refusal(problem, problem.k, problem.k);
 }
 
 // A tuned kernel for each of `designs`, a table in static storage. `launch` takes a design's index,

@@ -5,10 +5,6 @@
 namespace ng::sm90 {
 namespace {
 
-// A band's tokens may take this much of L2. Under a long K they still number at least this many,
-// which makes a wave's patch of the output about square.
-constexpr int64_t kBandBytes = 8 << 20;
-constexpr int64_t kMinBandTokens = 2048;
 // Groups share no weights, so a band gains nothing by holding several.
 constexpr int64_t kMinGroupedBandTokens = 512;
 
@@ -54,11 +50,11 @@ BoxHeights token_box_heights(const GemmProblem& problem, const Schedule& schedul
 Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                        int capacity) {
   const Tiling tiling = tiling_of(problem, variant, tuning);
-  const int64_t band_tokens =
-      std::min(std::max(kMinBandTokens, kBandBytes / (tiling.k_blocks * kStageRowBytes)),
+  const int64_t tokens =
+      std::min(band_tokens(tiling.k_blocks),
                problem.grouping.present() ? std::max(kMinGroupedBandTokens, expected_rows(problem))
                                           : INT64_MAX);
-  const int64_t bands = ceil_div(tiling.item_rows * tuning.cluster_m * variant.tokens, band_tokens);
+  const int64_t bands = ceil_div(tiling.item_rows * tuning.cluster_m * variant.tokens, tokens);
   const auto band = static_cast<int>(ceil_div(tiling.item_rows, bands));
 
   Schedule schedule;

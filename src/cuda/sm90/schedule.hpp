@@ -173,6 +173,12 @@ struct Tiling {
 
 Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tuning& tuning);
 
+// A band's tokens may take 8 MiB of L2. Under a long K they still number 2048, which makes a wave's
+// patch of the output about square.
+constexpr int64_t band_tokens(int64_t k_blocks) {
+  return std::max<int64_t>(2048, (8 << 20) / (k_blocks * kStageRowBytes));
+}
+
 // The heights of the boxes in which tokens are loaded, in rising order. A tile takes the first that
 // holds it: rows that a box brings in vain cost their time, and those past the end 8 ns each.
 inline constexpr int kTokenBoxes = 4;

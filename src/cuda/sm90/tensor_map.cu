@@ -15,10 +15,15 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+CUtensorMapDataType integer_of(int bytes) {
+  if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
 }  // namespace
 
 Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_rows, int box_cols,
-                         CUtensorMap& map) {
+                         CUtensorMap& map, bool reads_ahead) {
   static const auto encoder = find_encoder();
   if (encoder == nullptr) return runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
 
@@ -33,12 +38,12 @@ Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_r
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows),
                             1};
   const cuuint32_t steps[] = {1, 1, 1};
-  // Promoting to 256 bytes was up to 8% slower with few tokens on an H200, and no faster with many.
   const CUresult result =
-      encoder(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-              matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encoder(&map, integer_of(bytes), 3, matrix.data, sizes, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE,
               box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return runtime_error("CUDA failed to encode a tensor map: driver error %d", result);
 }

@@ -13,6 +13,17 @@
 
 namespace ng::sm90 {
 
+// Run by one warp of each block.
+__device__ __forceinline__ void zero_rows_of_no_group(const GemmProblem& problem) {
+  ptx::griddepcontrol_wait();
+  portable::for_each_row(
+      blockIdx.x, gridDim.x, static_cast<unsigned>(problem.m),
+      [&](int64_t row) { return row_without_group(problem.grouping, row); },
+      [&](int row) {
+        portable::zero_vectors(problem.epilogue.out, row, static_cast<int>(problem.n) / 8);
+      });
+}
+
 // One warp's view of the buffers.
 template <Variant kVariant>
 class OutputBuffers {
@@ -54,7 +65,7 @@ class OutputBuffers {
 #pragma unroll
     for (int slab = 0; slab < kVariant.slabs(); ++slab)
       ptx::bar_arrive<kUsers>(kOutputEmpty + slab);
-    if (params_.zeroes_rows) zero_rows();
+    if (params_.zeroes_rows) zero_rows_of_no_group(params_.problem);
     Tile earlier{};
     for_each_tile(params_, place, [&](const Tile& tile) {
       drain(earlier);
@@ -68,17 +79,6 @@ class OutputBuffers {
   static constexpr int kBoxCols = kVariant.box_cols();
   static constexpr int kScratchBytes = kWarpRows * 128;
   static_assert(4 * kScratchBytes <= kVariant.buffer_bytes());
-
-  __device__ __forceinline__ void zero_rows() const {
-    const GemmProblem& problem = params_.problem;
-    ptx::griddepcontrol_wait();
-    portable::for_each_row(
-        blockIdx.x, gridDim.x, static_cast<unsigned>(params_.schedule.m),
-        [&](int64_t row) { return row_without_group(problem.grouping, row); },
-        [&](int row) {
-          portable::zero_vectors(problem.epilogue.out, row, params_.schedule.n / 8);
-        });
-  }
 
   __device__ __forceinline__ void drain(const Tile& tile) const {
     if (tile.col >= params_.problem.n) return;

@@ -53,7 +53,7 @@ class QuadWriter {
     if (!whole_) return write_elements(row, sums);
     if (problem_.scaling == Scaling::kRowColumn) sums = scaled(row, sums);
     const ng_dtype dtype = problem_.epilogue.out.dtype;
-    store(dtype, address_of(dtype, row), sums, true);
+    store(dtype, address_of(dtype, row), finished(sums), true);
   }
 
   __device__ __forceinline__ void write_elements(int64_t row, float4 sums) const {
@@ -71,6 +71,9 @@ class QuadWriter {
   __device__ __forceinline__ void write_all(int64_t first, int rows, Each each) const {
     if (problem_.scaling == Scaling::kRowColumn) {
       each([&](int i, float4& sums) { sums = scaled(first + min(i, rows - 1), sums); });
+    }
+    if (alpha_ != 1 || problem_.epilogue.bias.present()) {
+      each([&](int, float4& sums) { sums = finished(sums); });
     }
     const Matrix& out = problem_.epilogue.out;
     const auto store_all = [&](ng_dtype dtype) {
@@ -103,21 +106,23 @@ class QuadWriter {
     return {values[0], values[1], values[2], values[3]};
   }
 
-  __device__ __forceinline__ void store(ng_dtype dtype, void* target, float4 sums,
-                                        bool wanted) const {
+  __device__ __forceinline__ float4 finished(float4 sums) const {
     float values[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = rounded_product(values[i], alpha_) + bias_[i];
+    return {values[0], values[1], values[2], values[3]};
+  }
 
+  __device__ static __forceinline__ void store(ng_dtype dtype, void* target, float4 quad,
+                                               bool wanted) {
     if (dtype == NG_FLOAT32) {
-      ptx::st_global_if(wanted, target, float4{values[0], values[1], values[2], values[3]});
+      ptx::st_global_if(wanted, target, quad);
     } else {
       const auto pack = [&](float low, float high) {
         return dtype == NG_BFLOAT16 ? bits_of(__floats2bfloat162_rn(low, high))
                                     : bits_of(__floats2half2_rn(low, high));
       };
-      ptx::st_global_if(wanted, target,
-                        uint2{pack(values[0], values[1]), pack(values[2], values[3])});
+      ptx::st_global_if(wanted, target, uint2{pack(quad.x, quad.y), pack(quad.z, quad.w)});
     }
   }
 

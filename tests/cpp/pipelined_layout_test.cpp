@@ -1,6 +1,7 @@
 // The pipelined GEMM's widening and index arithmetic, against the formats and PTX's definitions.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <map>
 #include <set>
@@ -9,6 +10,7 @@
 
 #include "core/nvfp4.hpp"
 #include "cuda/portable/pipelined_layout.hpp"
+#include "cuda/portable/pipelined_shares.hpp"
 #include "cuda/portable/tile_order.hpp"
 #include "cuda/portable/widen.hpp"
 
@@ -55,7 +57,6 @@ std::map<int, Origin> copied(const OperandLayout& layout, int threads) {
   for (int first = 0; first < layout.rows; first += threads / layout.row_chunks()) {
     for (int byte = 0; byte < 16 * threads; ++byte) {
       const Place own{byte / layout.row_bytes(), byte % layout.row_bytes() / 16 * 16};
-      if (first + own.row >= layout.rows) break;
       const int offset = layout.lane_offset(own, {first, 0}) + layout.known_offset({first, 0});
       memory[offset + byte % 16] = {layout.source_row(own.row) + layout.source_row(first),
                                     byte % layout.row_bytes()};
@@ -67,11 +68,13 @@ std::map<int, Origin> copied(const OperandLayout& layout, int threads) {
 // Each with the threads that copy it.
 std::vector<std::pair<OperandLayout, int>> every_layout() {
   std::vector<std::pair<OperandLayout, int>> layouts;
-  std::set<std::tuple<int, int, int, int, int>> seen;
+  std::set<std::array<int, 6>> seen;
   for (int index = 0; index < kVariantCount; ++index) {
     const int threads = 32 * variant_at(index).team_warps();
     for (const OperandLayout layout : {variant_at(index).w(), variant_at(index).x()}) {
-      if (seen.emplace(layout.bits, layout.rows, layout.slabs, layout.lane_rows, threads).second) {
+      if (seen.insert({layout.bits, layout.rows, layout.slabs, layout.lane_groups, layout.lane_rows,
+                       threads})
+              .second) {
         layouts.emplace_back(layout, threads);
       }
     }
@@ -85,13 +88,14 @@ TEST(PipelinedLayout, EachLaneReadsTheElementsThatTheMmaExpects) {
     ASSERT_EQ(static_cast<int>(memory.size()), layout.bytes());
     ASSERT_LT(memory.rbegin()->first, layout.bytes());
     const int slab = (layout.slabs - 1) * layout.slab_bytes();
-    const int first = layout.rows - 8 * layout.lane_rows;
-    for (int turn = 0; turn < 32 * layout.lane_rows; ++turn) {
+    const int first = layout.rows - 8 * layout.lane_groups;
+    for (int turn = 0; turn < 32 * layout.lane_groups; ++turn) {
       const int lane = turn % 32;
       const int i = turn / 32;
       const int g = lane / 4;
       const int t = lane % 4;
-      const int row = first + g * layout.lane_rows + i;
+      const int each = layout.lane_rows;
+      const int row = first + (g / each * layout.lane_groups + i) * each + g % each;
       const auto at = [&](Place own, int start, int byte) {
         const Place known{first + 8 * i, slab + start};
         return memory.at(layout.lane_offset(own, known) + layout.known_offset(known) + byte);
@@ -103,7 +107,7 @@ TEST(PipelinedLayout, EachLaneReadsTheElementsThatTheMmaExpects) {
       // ldmatrix gives register r of a lane word t of the row at which lane 8r + g points.
       for (int r = 0; r < 4 && layout.bits >= 8; ++r) {
         for (int step = 0; step < layout.slab_bytes() / 32; ++step) {
-          if (layout.lane_rows == 1) {
+          if (layout.lane_rows == 2) {
             ASSERT_EQ(at(b_fragment_source(8 * (step % 2 * 2 + r % 2) + g), step / 2 * 64, 4 * t),
                       Origin(row, slab + 32 * step + r % 2 * 16 + 4 * t));
           } else if (i % 2 == 0) {
@@ -159,7 +163,45 @@ TEST(PipelinedLayout, TheVariantsThatStreamComeFirstAndALabelNamesOne) {
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant variant = variant_at(index);
     EXPECT_EQ(variant.streams(), index < kStreamVariants);
-    EXPECT_TRUE(labels.emplace(variant.recipe, variant.tokens, variant.rows).second);
+    const int tokens = variant.swapped ? variant.rows : variant.tokens;
+    const int rows = variant.swapped ? variant.tokens : variant.rows;
+    EXPECT_TRUE(labels.emplace(variant.recipe, tokens, rows).second);
+  }
+}
+
+void expect_shared_out(int tiles, int stages, int blocks) {
+  const Shares shares(tiles, stages, blocks);
+  const auto shared = static_cast<int>(tiles - shares.whole_waves() * blocks);
+  ASSERT_TRUE(shared > 0 && shared < 2 * blocks);
+  std::vector<int> done(shared);
+  std::vector<std::vector<int>> owners(shared);
+  for (int block = 0; block < blocks; ++block) {
+    int total = 0;
+    for (int index = 0; shares.piece(block, index).exists(); ++index) {
+      const Piece piece = shares.piece(block, index);
+      std::vector<int>& before = owners.at(piece.tile);
+      ASSERT_EQ(piece.first, done[piece.tile]);
+      ASSERT_TRUE(piece.end == stages || index == 0) << "sums are handed over first, and once";
+      ASSERT_EQ(piece.earlier, static_cast<int>(before.size()));
+      ASSERT_TRUE(before.empty() || before.back() == block - 1);
+      ASSERT_TRUE(tiles < blocks || piece.earlier <= 1);
+      done[piece.tile] = piece.end;
+      before.push_back(block);
+      total += piece.end - piece.first;
+    }
+    ASSERT_LE(total, ceil_div(shared * stages, blocks));
+  }
+  ASSERT_EQ(done, std::vector<int>(shared, stages));
+}
+
+TEST(Shares, EveryStageHasOneBlockAndEveryWaitIsForEarlierBlocks) {
+  for (const int blocks : {1, 2, 7, 108}) {
+    for (const int stages : {1, 2, 5, 56}) {
+      for (int tiles = 1; tiles < 4 * blocks; ++tiles) {
+        ASSERT_NO_FATAL_FAILURE(expect_shared_out(tiles, stages, blocks))
+            << tiles << " tiles of " << stages << " for " << blocks;
+      }
+    }
   }
 }
 

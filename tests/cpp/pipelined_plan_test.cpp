@@ -106,11 +106,13 @@ void expect_runnable(const GemmProblem& problem, Form form, const Config& config
   ASSERT_TRUE(tuning.split == 1 || !problem.grouping.present());
   ASSERT_TRUE(tuning.split * tuning.ways == 1 || !target.options.batch_invariant);
   ASSERT_TRUE(tuning.ways == 1 || variant.streams());
+  ASSERT_TRUE(!tuning.balanced || (tuning.split == 1 && !variant.streams() &&
+                                   !problem.grouping.present() && !target.options.batch_invariant));
   ASSERT_EQ(config.tile_tokens, variant.swapped ? variant.rows : variant.tokens);
   ASSERT_TRUE(!variant.swapped || (problem.n <= problem.m && !problem.grouping.present() &&
                                    !target.options.batch_invariant));
   ASSERT_GE(config.scratch_bytes, tile_list_bytes(problem, variant.tokens));
-  ASSERT_EQ(scratch_layout(oriented(problem, variant), tuning).parts % 16, 0U);
+  ASSERT_EQ(scratch_layout(oriented(problem, variant), tuning, target).parts % 16, 0U);
   ASSERT_TRUE(config.estimated_us > 0 && config.estimated_us < 1e9);
 }
 

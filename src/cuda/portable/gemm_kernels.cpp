@@ -51,7 +51,7 @@ Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures
                  .min_capability = fp8 ? 89 : 80,
                  .max_capability = kAnyLaterCapability,
                  .priority = kPortablePriority + (fp8 ? 2 : 1),
-                 .parameters = {"tokens", "rows", "split", "stages", "ways"},
+                 .parameters = {"tokens", "rows", "split", "stages", "ways", "balanced"},
                  .withheld = fp8 ? emulates_fp8 : nullptr};
   kernel.configure = [=, needed = kernel.info.min_capability](const GemmProblem& problem,
                                                               const Target& target,

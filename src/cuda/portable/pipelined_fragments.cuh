@@ -1,7 +1,8 @@
 // A warp's way from a stage of the pipelined GEMM to its sums: read, widen, multiply, scale.
 //
 // Lane 4g + t has the sums of tokens 2t and 2t + 1 of every eight, with the g-th run of
-// neighbouring rows of w: two rows for each fragment of 16.
+// neighbouring rows of w: two rows for each fragment of 16. The tile loop orders a stage's tokens
+// so that a lane has tokens 4t to 4t + 3 of every 16.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +32,7 @@ struct Fragments {
   static constexpr Variant kVariant = variant_at(kIndex);
   static constexpr int kRowFragments = kVariant.warp_rows() / 16;
   static constexpr int kLaneRows = 2 * kRowFragments;
+  static constexpr int kLaneTokens = 2 * kVariant.x().lane_groups;         // That are neighbours.
   static constexpr int kSteps = kVariant.recipe == Recipe::kE4m3 ? 2 : 4;  // The mmas of a slab.
 
   static constexpr int kXChunks = kVariant.x_bits() / 8;  // Of 16 bytes, for each lane and slab.
@@ -57,7 +59,7 @@ struct Fragments {
 
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int first_row() { return lane() / 4 * kLaneRows; }
-  __device__ static int first_token() { return lane() % 4 * 2; }
+  __device__ static int first_token() { return lane() % 4 * kLaneTokens; }
 
   // `row` is the warp's first in the tile.
   __device__ static __forceinline__ WCodes read_w(uint32_t stage, int row, int slab) {
@@ -118,18 +120,23 @@ struct Fragments {
     }
   }
 
+  // Those of a lane's neighbouring tokens from `token` on.
   __device__ static __forceinline__ void read_x_scales(const LoopParams& params, bool any,
                                                        uint32_t stage, int token, int k,
-                                                       float (&scales)[2]) {
+                                                       float (&scales)[kLaneTokens]) {
     constexpr Variant v = kVariant;
-    if constexpr (v.swapped) {  // Eight rows of w lie in one block.
-      scales[0] = scales[1] = *pointer<float>(stage + v.x_scale_start() + 4 * token);
+    if constexpr (v.swapped) {
+      static_assert(v.tokens % kScaleRun == 0);
+      if (token % kScaleRun != 0) return;
+      const float scale = *pointer<float>(stage + v.x_scale_start() + 4 * token);
+#pragma unroll
+      for (float& each : scales) each = scale;
       return;
     }
-    uint32_t words[2];
+    uint32_t words[kLaneTokens];
     ptx::ld_shared(words, ptx::opaque(stage + 4 * first_token()) + v.x_scale_start() + 4 * token);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kLaneTokens; ++i) {
       scales[i] = any ? decode(words[i], params.problem.x_scale, k) : bits_to_float(words[i]);
     }
   }
@@ -153,19 +160,19 @@ struct Fragments {
     return weights;
   }
 
-  // Adds a chunk's products with the first `groups` groups of eight tokens.
+  // Adds a chunk's products with groups of eight tokens.
   template <int kGroups>
   __device__ static __forceinline__ void multiply(const Weights& weights, int chunk,
                                                   const XCodes (&codes)[kGroups],
-                                                  Sums (&products)[kGroups], int groups = kGroups) {
+                                                  Sums (&products)[kGroups]) {
     constexpr Variant v = kVariant;
     // The mmas may go back and forth, so that each shares an operand with the one before. That
     // slows the NVFP4 loops.
     constexpr bool kWinds = v.fp8() && !v.streams();
+    constexpr bool kWidensX = v.widens() && v.x_bits() == 8;
     Run b[kGroups];
 #pragma unroll
-    for (int j = 0; j < kGroups; ++j)
-      b[j] = run_of < v.widens() && v.x_bits() == 8 > (codes[j].words);
+    for (int j = 0; j < kGroups; ++j) b[j] = run_of<kWidensX>(codes[j].words);
 #pragma unroll
     for (int step = 0; step < kSteps / kXChunks; ++step) {
 #pragma unroll
@@ -174,7 +181,6 @@ struct Fragments {
             !kWinds || step % 2 == 0 ? turn / kGroups : kRowFragments - 1 - turn / kGroups;
         const int j =
             !kWinds || turn / kGroups % 2 == 0 ? turn % kGroups : kGroups - 1 - turn % kGroups;
-        if (j >= groups) continue;
         const auto& a = weights.a[i][chunk * kSteps / kXChunks + step];
         const uint32_t* const pairs = b[j].pairs + 2 * step;
         auto& d = products[j].values[i];
@@ -189,7 +195,7 @@ struct Fragments {
 
   // Only FP8 has scales to apply.
   __device__ static __forceinline__ void promote(Sums products, const float (&w_scales)[kLaneRows],
-                                                 const float (&x_scales)[2], Sums& sums) {
+                                                 const float* x_scales, Sums& sums) {
     constexpr Variant v = kVariant;
 #pragma unroll
     for (int i = 0; i < 2 * kLaneRows; ++i) {

@@ -34,20 +34,25 @@ float deficit_of(const Matrix& operand, const Variant& variant) {
 Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, const Launch& launch) {
   const Variant variant = variant_at(tuning.variant);
   const GemmProblem problem = oriented(given, variant);
-  const ScratchLayout layout = scratch_layout(problem, tuning);
+  const ScratchLayout layout = scratch_layout(problem, tuning, launch.target);
   char* const scratch = static_cast<char*>(launch.scratch);
-  LoopParams params{
-      .problem = problem,
-      .list = {},
-      .any_scales = has_any_scales(given),
-      .x_steps = scale_steps(problem, problem.x_scale),
-      .w_steps = scale_steps(problem, problem.w_scale),
-      .split = Divisor(tuning.split),
-      .part_depth = part_depth(problem, tuning),
-      .stages = tuning.stages,
-      .deficit = deficit_of(problem.x, variant) * deficit_of(problem.w, variant),
-      .parts = tuning.split > 1 ? reinterpret_cast<float4*>(scratch + layout.parts) : nullptr,
-      .whole_quads = takes_whole_quads(problem.epilogue)};
+  auto* const parts = reinterpret_cast<float4*>(scratch + layout.parts);
+  const std::span flags(reinterpret_cast<uint32_t*>(scratch + layout.flags),
+                        (layout.parts - layout.flags) / sizeof(uint32_t));
+  LoopParams params{.problem = problem,
+                    .list = {},
+                    .any_scales = has_any_scales(given),
+                    .x_steps = scale_steps(problem, problem.x_scale),
+                    .w_steps = scale_steps(problem, problem.w_scale),
+                    .split = Divisor(tuning.split),
+                    .part_depth = part_depth(problem, tuning),
+                    .stages = tuning.stages,
+                    .deficit = deficit_of(problem.x, variant) * deficit_of(problem.w, variant),
+                    .parts = tuning.split > 1 ? parts : nullptr,
+                    .whole_quads = takes_whole_quads(problem.epilogue),
+                    .shares = shares_of(problem, tuning, launch.target),
+                    .handed = parts,
+                    .flags = tuning.balanced ? flags.data() : nullptr};
 
   NG_TRY(prepare_token_tiles(problem, variant.tokens, scratch, launch, params.list));
   if (widens_x_first(problem, variant)) {
@@ -55,12 +60,15 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
     params.problem.x = {scratch + layout.wide_x, NG_FLOAT16,
                         x_matrices(problem) > 1 ? problem.m * pitch : 0, pitch, 1};
     if (variant.x_in_stages()) params.problem.x.row_stride = variant.depth();
-    NG_TRY(launch_widen_x(problem, params.problem.x, variant, launch));
+  }
+  if (widens_x_first(problem, variant) || tuning.balanced) {
+    NG_TRY(launch_prepare(problem, params.problem.x, variant, flags, launch));
   }
   const int64_t resident = launch.target.sms() * resident_blocks(tuning, *launch.target.device);
   const int64_t jobs =
       tuning.split * blocks_wanted(problem, variant.tokens, variant.rows, resident);
-  const int64_t blocks = variant.streams() ? jobs : std::min(jobs, resident);
+  int64_t blocks = variant.streams() ? jobs : std::min(jobs, resident);
+  if (tuning.balanced) blocks = balanced_blocks(tuning, launch.target);
   const cuda::Grid grid{cuda::blocks_for(blocks, launch.target), 32 * block_warps(tuning),
                         variant.shared_bytes(tuning.stages, tuning.ways)};
   const auto launch_loop = variant.streams() ? launch_stream_loop : launch_tile_loop;

@@ -17,8 +17,7 @@ namespace ng::portable {
 // fill one word.
 inline constexpr int kSlab = 64;
 inline constexpr int kMaxStages = 3;
-inline constexpr int kHeaderBytes = 128;  // Before the stages that several warps share.
-inline constexpr int kWarpRows = 32;      // Unless the tile has fewer.
+inline constexpr int kWarpRows = 32;  // Unless the tile has fewer.
 
 // What the weights are, and what the tensor cores multiply.
 enum class Recipe : uint8_t { kE4m3AsF16, kE4m3, kF16, kBf16, kNvfp4AsF16, kNvfp4AsBf16 };
@@ -41,10 +40,13 @@ inline constexpr std::array<TileShape, 7> kShapes{{
     {128, 256, 8},
 }};
 
-// A swapped variant computes the transpose of a block-scaled FP8 product: its "tokens" are rows of
-// w and its "rows" are tokens. Where N is the smaller side, that leaves less to widen beforehand,
-// and tiles that cut N finely. These widths lie between the other tiles', to fill other waves.
-inline constexpr std::array<TileShape, 2> kSwappedShapes{{{72, 256, 8}, {88, 256, 8}}};
+// The swapped variant computes the transpose of a block-scaled FP8 product: its "tokens" are rows
+// of w and its "rows" are tokens. Where N is the smaller side, that leaves less to widen
+// beforehand, and tiles that cut N finely.
+inline constexpr TileShape kSwappedShape{96, 256, 8};
+
+// The rows of w that are sure to share a scale in a swapped tile, even in a shard.
+inline constexpr int kScaleRun = 32;
 
 // A byte in a stage's part of an operand.
 struct Place {
@@ -57,17 +59,20 @@ struct OperandLayout {
   int bits;
   int rows;
   int slabs;
-  int lane_rows = 1;  // The neighbouring rows that go to one lane, a power of two.
+  int lane_groups = 1;  // The groups of eight rows whose sums a lane writes together.
+  int lane_rows = 1;    // A lane's rows in each group. Both are powers of two.
 
   constexpr int slab_bytes() const { return kSlab * bits / 8; }
   constexpr int row_bytes() const { return slabs * slab_bytes(); }
   constexpr int row_chunks() const { return row_bytes() / 16; }
   constexpr int bytes() const { return rows * row_bytes(); }
 
-  // The row of the tile that a row of the stage holds. An mma gives a lane every eighth row, and
-  // this makes those neighbours in the output. It only permutes the bits of `row`.
+  // The row of the tile that a row of the stage holds. An mma gives a lane the same rows of every
+  // group, and this makes those neighbours in the output. It only permutes the bits of `row`.
   constexpr int source_row(int row) const {
-    return row / (8 * lane_rows) * (8 * lane_rows) + row % 8 * lane_rows + row / 8 % lane_rows;
+    return row / (8 * lane_groups) * (8 * lane_groups) +
+           (row % 8 / lane_rows * lane_groups + row / 8 % lane_groups) * lane_rows +
+           row % lane_rows;
   }
 
   // The XOR gives eight rows different banks, and moves an odd row by both 16 and 64 bytes, which
@@ -125,7 +130,7 @@ struct Variant : TileShape {
 
   // A stage holds w, x, a word of scales for each slab and row of w, and one for each token.
   constexpr OperandLayout w() const { return {w_bits(), rows, slabs(), warp_rows() / 8}; }
-  constexpr OperandLayout x() const { return {x_bits(), tokens, slabs()}; }
+  constexpr OperandLayout x() const { return {x_bits(), tokens, slabs(), streams() ? 1 : 2, 2}; }
   constexpr int x_start() const { return w().bytes(); }
   constexpr int w_scale_start() const { return x_start() + x().bytes(); }
   constexpr int x_scale_start() const {
@@ -134,8 +139,12 @@ struct Variant : TileShape {
   constexpr int stage_bytes() const {
     return round_up(x_scale_start() + (fp8() ? 4 * tokens : 0), 128);
   }
+  // Before the stages that several warps share: barriers, and each warp's notes of its jobs.
+  constexpr int header_bytes() const {
+    return streams() ? 0 : round_up(kMaxStages * (16 + 48 * team_warps()), 128);
+  }
   constexpr int shared_bytes(int stages, int ways) const {
-    return (streams() ? 0 : kHeaderBytes) + ways * stages * stage_bytes();
+    return header_bytes() + ways * stages * stage_bytes();
   }
 
   // A way leaves its finished sums in a stage, as [token][row]. With this pitch the lanes write to
@@ -143,12 +152,11 @@ struct Variant : TileShape {
   constexpr int sum_pitch() const { return rows + 4; }
 };
 
-inline constexpr int kFirstSwapped = kRecipeCount * static_cast<int>(kShapes.size());
-inline constexpr int kVariantCount = kFirstSwapped + static_cast<int>(kSwappedShapes.size());
+inline constexpr int kSwappedVariant = kRecipeCount * static_cast<int>(kShapes.size());
+inline constexpr int kVariantCount = kSwappedVariant + 1;
 
 constexpr Variant variant_at(int index) {
-  if (index >= kFirstSwapped)
-    return {kSwappedShapes[index - kFirstSwapped], Recipe::kE4m3AsF16, true};
+  if (index == kSwappedVariant) return {kSwappedShape, Recipe::kE4m3AsF16, true};
   Variant variant{kShapes[index / kRecipeCount], static_cast<Recipe>(index % kRecipeCount)};
   // Where the FP8 instruction is emulated, each product takes more registers.
   if (variant.recipe == Recipe::kE4m3) {

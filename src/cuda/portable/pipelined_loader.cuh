@@ -10,6 +10,7 @@
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable {
 
@@ -22,44 +23,46 @@ class OperandLoader {
  public:
   static constexpr int kPassRows = kThreads / kLayout.row_chunks();
   static_assert(kThreads % kLayout.row_chunks() == 0);
-  static_assert(kLayout.rows % kPassRows == 0 || kLayout.lane_rows == 1);
+  static_assert(kLayout.rows % kPassRows == 0);
 
   OperandLoader() = default;
   __device__ __forceinline__ OperandLoader(const Matrix& matrix, int64_t group, int64_t row,
-                                           int rows, int64_t k)
+                                           int64_t k, unsigned thread)
       : source_(static_cast<const char*>(matrix.data) +
-                matrix.offset(group, row + source_row(place().row), 0) * kElementBytes +
-                (k >> 3) * kLayout.bits + place().byte),
-        rows_(rows - source_row(place().row)) {}
+                matrix.offset(group, row + source_row(place(thread).row), 0) * kElementBytes +
+                (k >> 3) * kLayout.bits + place(thread).byte) {}
 
-  // With kWhole, the tile has all of its rows.
+  // With kWhole, the tile's `rows` are all that it can have.
   template <bool kWhole>
-  __device__ __forceinline__ void copy(const Matrix& matrix, uint32_t target) const {
+  __device__ __forceinline__ void copy(const Matrix& matrix, uint32_t target, unsigned thread,
+                                       int rows) const {
     constexpr OperandLayout layout = kLayout;
+    const Place own = place(thread);
+    const char* source = source_;
 #pragma unroll
     for (int first = 0; first < layout.rows; first += kPassRows) {
       const int row = source_row(first);
-      const uint32_t to = address_of(layout, target, place(), {first, 0});
-      const bool exists = kWhole && first + kPassRows <= layout.rows;
-      if (exists || row < rows_) ptx::cp_async_16(to, source_ + row * pitch(matrix));
+      if (first > 0) source += (row - source_row(first - kPassRows)) * pitch(matrix);
+      const uint32_t to = address_of(layout, target, own, {first, 0});
+      if (kWhole || row < rows - source_row(own.row)) ptx::cp_async_16(to, source);
     }
   }
 
   // The same for a last stage with only `left` of K. A copy of any length takes twice the
   // instructions, so the others avoid it.
-  __device__ __forceinline__ void copy_last(const Matrix& matrix, uint32_t target, int left) const {
+  __device__ __forceinline__ void copy_last(const Matrix& matrix, uint32_t target, unsigned thread,
+                                            int rows, int left) const {
     constexpr OperandLayout layout = kLayout;
-    const int bytes = min(max(left * layout.bits / 8 - place().byte, 0), 16);
+    const Place own = place(thread);
+    const int bytes = min(max(left * layout.bits / 8 - own.byte, 0), 16);
 #pragma unroll 1
     for (int first = 0; first < layout.rows; first += kPassRows) {
       const int row = source_row(first);
-      if (row >= rows_) continue;
-      ptx::cp_async_16(target + layout.offset({first + place().row, place().byte}),
+      if (row >= rows - source_row(own.row)) continue;
+      ptx::cp_async_16(target + layout.offset({first + own.row, own.byte}),
                        source_ + row * pitch(matrix), bytes);
     }
   }
-
-  __device__ bool has_row(int row) const { return row - source_row(place().row) < rows_; }
 
   __device__ __forceinline__ void advance(int64_t stages) { source_ += stages * kRowBytes; }
 
@@ -71,8 +74,8 @@ class OperandLoader {
   static constexpr int kElementBytes = kLayout.bits == 16 ? 2 : 1;
   static constexpr int kRowBytes = kLayout.row_bytes();
 
-  __device__ static Place place() {
-    const unsigned byte = threadIdx.x % kThreads * 16;
+  __device__ static Place place(unsigned thread) {
+    const unsigned byte = thread * 16;
     return {static_cast<int>(byte / kRowBytes), static_cast<int>(byte % kRowBytes)};
   }
 
@@ -82,7 +85,6 @@ class OperandLoader {
   }
 
   const char* source_ = nullptr;
-  int rows_ = 0;
 };
 
 // Walks a job's K, a stage at a time.
@@ -93,26 +95,25 @@ class StageLoader {
 
   // It starts `skipped` stages into the job.
   __device__ __forceinline__ StageLoader(const LoopParams& params, const Job& job, int skipped)
-      : k_(job.begin + skipped * kDepth),
-        left_(job.depth - skipped * kDepth),
-        all_rows_(job.tile.rows == kTokens && job.tile.cols == kRows) {
+      : k_(job.begin + skipped * kDepth), left_(job.depth - skipped * kDepth) {
     constexpr Variant v = kVariant;
     const GemmProblem& problem = params.problem;
     const OutputTile& tile = job.tile;
-    w_ = {problem.w, tile.group, tile.col, tile.cols, k_};
-    x_ = {problem.x, tile.group, tile.row, tile.rows, k_ * x_stride(params)};
+    const int thread = thread_index<false>();
+    w_ = W(problem.w, tile.group, tile.col, k_, thread);
+    x_ = X(problem.x, tile.group, tile.row, k_ * x_stride(params), thread);
 
     const auto block_scales = [&](const Matrix& scales, int64_t row) -> const void* {
       return problem.scaling == Scaling::kBlock ? scales.at<float>(tile.group, row, 0)
                                                 : &kUnitScale;
     };
-    const int64_t w_row = tile.col + min(thread(), tile.cols - 1);
+    const int64_t w_row = tile.col + min(thread, tile.cols - 1);
     if constexpr (v.nvfp4()) {
       w_words_ = scale_address(problem.w_scale, problem.w_scale_layout, tile.group, w_row, 0);
     }
     if constexpr (v.fp8()) {
       w_words_ = block_scales(problem.w_scale, problem.w_scale_row(w_row));
-      const int64_t x_row = tile.row + min(thread(), tile.rows - 1);
+      const int64_t x_row = tile.row + min(thread, tile.rows - 1);
       x_words_ = block_scales(problem.x_scale,
                               v.swapped ? (x_row + problem.n_offset) / kScaleBlock : x_row);
     }
@@ -120,23 +121,25 @@ class StageLoader {
 
   __device__ bool has_more() const { return left_ > 0; }
 
-  // Whether the next stage has all of its rows and its depth.
-  __device__ bool is_whole() const { return all_rows_ && left_ >= kDepth; }
+  // The stages left that have their full depth.
+  __device__ int deep_stages() const { return max(left_, 0) / kDepth; }
 
-  // Starts the copies of the next stage. kPlain promises a whole one, without `any_scales`.
+  // Starts the copies of the job's next stage. kPlain promises a whole one, without `any_scales`.
   template <bool kPlain>
-  __device__ __forceinline__ void copy(const LoopParams& params, uint32_t stage) const {
+  __device__ __forceinline__ void copy(const LoopParams& params, const OutputTile& tile,
+                                       uint32_t stage) const {
     constexpr Variant v = kVariant;
     const GemmProblem& problem = params.problem;
+    const int thread = thread_index<kPlain>();
     if (kPlain || left_ >= kDepth) {
-      w_.template copy<kPlain>(problem.w, stage);
-      x_.template copy<kPlain>(problem.x, stage + v.x_start());
+      w_.template copy<kPlain>(problem.w, stage, thread, tile.cols);
+      x_.template copy<kPlain>(problem.x, stage + v.x_start(), thread, tile.rows);
     } else {
-      w_.copy_last(problem.w, stage, left_);
-      x_.copy_last(problem.x, stage + v.x_start(), left_);
+      w_.copy_last(problem.w, stage, thread, tile.cols, left_);
+      x_.copy_last(problem.x, stage + v.x_start(), thread, tile.rows, left_);
     }
 
-    const uint32_t target = ptx::opaque(stage + 4 * thread());
+    const uint32_t target = ptx::opaque(stage + 4 * thread);
     const auto word = [](const void* first, uint32_t index, const ScaleSteps& steps) {
       return static_cast<const char*>(first) + uint64_t{index} * steps.bytes;
     };
@@ -146,7 +149,7 @@ class StageLoader {
     };
     if constexpr (v.nvfp4()) {
 #pragma unroll
-      for (int slab = 0; slab < v.slabs() && thread() < kRows; ++slab) {
+      for (int slab = 0; slab < v.slabs() && thread < kRows; ++slab) {
         // The padding after the last scale may be NaN.
         const int bytes = kPlain ? 4 : min(max((left_ - slab * kSlab) >> 4, 0), 4);
         copy_w_word(slab, k_ / kSlab + slab, bytes);
@@ -156,13 +159,13 @@ class StageLoader {
       const bool any = !kPlain && !v.swapped && params.any_scales;
 #pragma unroll
       for (int slab = 0; slab < v.slabs(); ++slab) {
-        if (!any || thread() >= kRows || left_ <= slab * kSlab) continue;
+        if (!any || thread >= kRows || left_ <= slab * kSlab) continue;
         copy_w_word(slab, (k_ + slab * kSlab + problem.k_offset) >> params.w_steps.shift, 4);
       }
       // Lanes that copy the same word would do so one after another.
-      if (!any && (v.swapped || thread() % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);
-      const bool has_token = kPlain ? thread() < kTokens : x_.has_row(thread());
-      if (has_token && (!v.swapped || thread() % 8 == 0)) {
+      if (!any && (v.swapped || thread % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);
+      const bool has_token = thread < (kPlain ? kTokens : tile.rows);
+      if (has_token && (!v.swapped || thread % kScaleRun == 0)) {
         const uint32_t index = kPlain ? k_ / kScaleBlock : k_ >> params.x_steps.shift;
         ptx::cp_async_4(target + v.x_scale_start(), word(x_words_, index, params.x_steps));
       }
@@ -187,7 +190,12 @@ class StageLoader {
   using W = OperandLoader<kVariant.w(), kThreads>;
   using X = OperandLoader<kVariant.x(), kThreads, kVariant.x_in_stages()>;
 
-  __device__ static int thread() { return threadIdx.x % kThreads; }
+  // The FP8 tile loops have registers only for what their plain copies derive from this.
+  template <bool kPlain>
+  __device__ static int thread_index() {
+    constexpr Variant v = kVariant;
+    return (kPlain || v.streams() || !v.fp8() ? threadIdx.x : ptx::fresh_thread_index()) % kThreads;
+  }
 
   __device__ static int64_t x_stride(const LoopParams& params) {
     constexpr Variant v = kVariant;
@@ -196,7 +204,6 @@ class StageLoader {
 
   uint32_t k_ = 0;
   int left_ = 0;
-  bool all_rows_ = false;
   W w_;
   X x_;
   // The first words of scales of this thread's rows.

@@ -32,6 +32,11 @@ struct LoopParams {
   float deficit;  // Of the two widened operands together.
   float4* parts;  // Null without a split.
   bool whole_quads;
+  // Of a balanced product. For each warp of the grid, the sums that it hands over, as [quad][lane],
+  // and a flag that it raises then.
+  Shares shares;
+  float4* handed;
+  uint32_t* flags;
 };
 
 Status launch_stream_loop(int variant, const cuda::Grid& grid, const LoopParams& params,
@@ -47,11 +52,12 @@ __device__ __forceinline__ uint32_t address_of(const OperandLayout& layout, uint
 }
 
 // A tile, and its part [begin, begin + depth) of K.
-struct Job {
+struct alignas(16) Job {
   OutputTile tile;
-  int part;
+  int part;  // The tile's parts before this one.
   int begin;
   int depth;
+  int later = 0;  // Of a balanced product: the K that later pieces have.
 };
 
 template <int kTokens, int kRows>
@@ -71,6 +77,27 @@ class Jobs {
     const auto part = static_cast<int>(item - tile * split);
     const int begin = part * params_.part_depth;
     return {tiles_[tile], part, begin, piece_length(params_.problem.k, begin, params_.part_depth)};
+  }
+
+  // The one that a persistent block takes in this turn. If there is none, its depth is 0.
+  __device__ __forceinline__ Job at_turn(uint32_t turn, int stage_depth) const {
+    const Shares& shares = params_.shares;
+    const bool whole = turn < shares.whole_waves();
+    int64_t item = blockIdx.x + int64_t{turn} * gridDim.x;
+    Piece piece;
+    if (!whole) {
+      piece = shares.piece(blockIdx.x, static_cast<int>(turn - shares.whole_waves()));
+      item = shares.whole_waves() * gridDim.x + piece.tile;
+    }
+    if (whole ? item >= count() : !piece.exists()) return {};
+    Job job = (*this)[item];
+    if (!whole) {
+      job.part = piece.earlier;
+      job.begin = piece.first * stage_depth;
+      job.later = max(job.depth - piece.end * stage_depth, 0);
+      job.depth -= job.begin + job.later;
+    }
+    return job;
   }
 
  private:

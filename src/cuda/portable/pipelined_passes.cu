@@ -43,10 +43,11 @@ struct Patches {
 
 template <bool kNvfp4>
 __global__ void __launch_bounds__(kThreads)
-    widen_x(const __grid_constant__ GemmProblem problem, const Matrix wide, int64_t stage_stride,
-            Patches patches, bool releases_early) {
+    prepare(const __grid_constant__ GemmProblem problem, const Matrix wide, int64_t stage_stride,
+            Patches patches, uint32_t* flags, int flag_count, bool releases_early) {
   ptx::griddepcontrol_wait();
   if (releases_early) ptx::griddepcontrol_launch_dependents();
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < flag_count; i += kThreads) flags[i] = 0;
   const int m = static_cast<int>(problem.m);
   const int within = threadIdx.x * 8 % kWideDepth;
   for (int64_t item = blockIdx.x; item < patches.count; item += gridDim.x) {
@@ -99,22 +100,23 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status launch_widen_x(const GemmProblem& problem, const Matrix& wide, const Variant& variant,
-                      const Launch& launch) {
+Status launch_prepare(const GemmProblem& problem, const Matrix& wide, const Variant& variant,
+                      std::span<uint32_t> flags, const Launch& launch) {
   const auto along_k = static_cast<int>(ceil_div(problem.k, kPatchStages * kWideDepth));
   const auto along_m = static_cast<int>(ceil_div(problem.m, kPatchRows));
-  const Patches patches{x_matrices(problem) * along_m * along_k, Divisor(along_k),
-                        Divisor(along_m)};
+  const int64_t matrices = widens_x_first(problem, variant) ? x_matrices(problem) : 0;
+  const Patches patches{matrices * along_m * along_k, Divisor(along_k), Divisor(along_m)};
   const int64_t stage_stride = kWideDepth * (variant.x_in_stages() ? problem.m : 1);
   const cuda::Grid grid{cuda::blocks_for(patches.count, launch.target), kThreads};
   // Blocks of the stream loop that start beside these are spread unevenly over the SMs.
   const bool releases_early = !variant.streams();
+  const auto flag_count = static_cast<int>(flags.size());
   if (problem.x.dtype == NG_UINT8) {
-    return cuda::launch_kernel<widen_x<true>>(grid, launch, problem, wide, stage_stride, patches,
-                                              releases_early);
+    return cuda::launch_kernel<prepare<true>>(grid, launch, problem, wide, stage_stride, patches,
+                                              flags.data(), flag_count, releases_early);
   }
-  return cuda::launch_kernel<widen_x<false>>(grid, launch, problem, wide, stage_stride, patches,
-                                             releases_early);
+  return cuda::launch_kernel<prepare<false>>(grid, launch, problem, wide, stage_stride, patches,
+                                             flags.data(), flag_count, releases_early);
 }
 
 Status launch_add_parts(const GemmProblem& problem, const float* parts, int split,

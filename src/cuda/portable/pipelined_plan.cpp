@@ -73,18 +73,49 @@ struct LoopCosts {
 constexpr LoopCosts kStreamCosts{115, 1.75, 2.6, 1290};
 constexpr LoopCosts kTileCosts{79, 1.38, 2.07, 2210};
 
-// Of one scheduler, for a warp's stage. Other instructions do not hide behind the mmas.
-double stage_cycles(const Variant& variant, const LoopCosts& costs, int tokens, int capability) {
+// Of one scheduler, for a warp's stage. Other instructions do not hide behind the mmas. `ragged` is
+// the share of the tiles that lack rows.
+double stage_cycles(const Variant& variant, const LoopCosts& costs, int tokens, double ragged,
+                    int capability) {
   const double products = variant.warp_rows() * tokens * variant.depth() / (16.0 * 8 * 16);
   double others = costs.control + 0.95 * products;
-  // A tile that lacks tokens takes the loader's longer way.
-  if (!variant.streams() && tokens < variant.tokens) others += 150;
+  // A tile that lacks tokens or rows takes the loader's longer way.
+  if (!variant.streams()) others += 150 * (tokens < variant.tokens ? 1 : ragged);
   if (variant.widens()) {
     others += variant.warp_rows() * (variant.nvfp4() ? 12 : 8);
     if (variant.x_bits() == 8) others += 8 * tokens;
   }
   const double mmas = variant.recipe == Recipe::kE4m3 ? products / 2 : products;
   return mmas * mma_cycles(variant, capability) + 0.8 * others;
+}
+
+// What the busiest SM has to do. All of a balanced block's work counts as one job.
+struct Load {
+  int64_t jobs;
+  int64_t stages;  // Of each job, as are the next two.
+  int64_t tiles = 1;
+  int transfers = 0;  // Of a tile's sums, to or from another block.
+  double ragged = 0;
+};
+
+Load load_of(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
+  const Variant variant = variant_at(tuning.variant);
+  const int stages = part_depth(problem, tuning) / variant.depth();
+  if (!tuning.balanced) {
+    return {ceil_div(tile_count(problem, variant) * tuning.split, target.sms()), stages};
+  }
+  const Shares shares = shares_of(problem, tuning, target);
+  const int64_t tiles = shares.whole_waves() + ceil_div(shares.share(), stages);
+  // The tiles at the edge of N are neighbours, so they fill some block's whole share. They are only
+  // faster if their idle warps leave each of the four schedulers less to do.
+  const int64_t edge = problem.n % variant.rows;
+  const bool slower = ceil_div(edge, 4 * kWarpRows) == ceil_div(variant.rows, 4 * kWarpRows);
+  const double shared = shares.whole_waves() == 0 ? 1 : 1 / static_cast<double>(tiles);
+  return {.jobs = balanced_blocks(tuning, target) / target.sms(),
+          .stages = shares.whole_waves() * stages + shares.share(),
+          .tiles = tiles,
+          .transfers = 1 + ceil_div(stages, shares.share()),
+          .ragged = slower ? shared : 0};
 }
 
 // The busiest SM is bound by its schedulers, its path from L2 or the loads that it keeps in flight,
@@ -95,6 +126,7 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
   constexpr double kLoadLatencyUs = 0.65;
   constexpr double kL2BytesPerCycle = 52;
   constexpr double kStoreCycles = 0.065;  // For each element of a tile.
+  constexpr double kTransferCycles = 0.12;
   constexpr double kWayCycles = 5;
   constexpr double kWidenUs = 2.7;
   constexpr double kAddPartsUs = 1.5;
@@ -104,12 +136,13 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
   const double bytes_per_us = 0.82e3 * device.memory_gb_per_s;
   const auto real = [](int64_t value) { return static_cast<double>(value); };
 
-  const int64_t jobs = ceil_div(tile_count(problem, variant) * tuning.split, target.sms());
   const int resident = resident_blocks(tuning, device);
+  const Load load = load_of(problem, tuning, target);
+  const int64_t jobs = load.jobs;
   const int64_t together = target.limits_sms() ? 1 : std::min<int64_t>(jobs, resident);
   const double rounds = real(ceil_div(jobs, together));
-  const int depth = part_depth(problem, tuning);
-  const int turns = ceil_div(depth / variant.depth(), tuning.ways);
+  const double depth = real(load.stages) * variant.depth();
+  const double turns = real(ceil_div(load.stages, tuning.ways));
   const auto tokens = static_cast<int>(std::min<int64_t>(expected_rows(problem), variant.tokens));
 
   const auto slowdown = [&](int64_t blocks) {
@@ -118,7 +151,7 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
   };
   const double multiply_cycles =
       (real(jobs / together) * slowdown(together) + slowdown(jobs % together)) * turns *
-      stage_cycles(variant, costs, std::min(round_up(tokens, 16), variant.tokens),
+      stage_cycles(variant, costs, std::min(round_up(tokens, 16), variant.tokens), load.ragged,
                    device.capability);
   const double load_cycles = real(jobs) * depth / 8 / kL2BytesPerCycle *
                              (variant.rows * variant.w_bits() + tokens * variant.x_bits());
@@ -133,15 +166,19 @@ double estimate_us(const GemmProblem& problem, const Tuning& tuning, const Targe
         rounds * turns / in_flight * kLoadLatencyUs, weight_bytes / bytes_per_us}) {
     cubes += us * us * us;
   }
+  const double element_cycles = kStoreCycles * real(load.tiles) * (tuning.split > 1 ? 2 : 1) +
+                                kTransferCycles * load.transfers;
   const double job_cycles =
-      rounds * (costs.job_cycles + kWayCycles * tuning.ways) +
-      real(jobs) * tokens * variant.rows * kStoreCycles * (tuning.split > 1 ? 2 : 1);
+      rounds * (real(load.tiles) * costs.job_cycles + kWayCycles * tuning.ways) +
+      real(jobs) * tokens * variant.rows * element_cycles;
   double us = kLaunchUs + std::cbrt(cubes) + job_cycles / device.clock_mhz;
   if (2 * together > resident) us += kCrowdedUs;
 
   const double all_tokens = real(expected_groups(problem) * expected_rows(problem));
   if (widens_x_first(problem, variant)) {
     us += kWidenUs + all_tokens * real(3 * problem.k) / bytes_per_us;
+  } else if (tuning.balanced) {
+    us += kLaunchUs;
   }
   if (tuning.split > 1) {
     us += kAddPartsUs + all_tokens * real(problem.n * 4 * tuning.split) / bytes_per_us;
@@ -153,9 +190,19 @@ bool is_worth_splitting(const GemmProblem& problem, const Tuning& tuning, const 
   const Variant variant = variant_at(tuning.variant);
   const int depth = part_depth(problem, tuning);
   const int blocks_per_sm = std::min(2, variant.warps_per_sm / variant.team_warps());
-  return !target.options.batch_invariant && !problem.grouping.present() && depth >= kMinPartDepth &&
-         ceil_div(problem.k, depth) == tuning.split &&
+  return depth >= kMinPartDepth && ceil_div(problem.k, depth) == tuning.split &&
          tile_count(problem, variant) * (tuning.split - 1) < int64_t{target.sms()} * blocks_per_sm;
+}
+
+// One block adds up a tile's pieces in turn, so there must be few.
+bool is_worth_balancing(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
+  constexpr int kMostBlocksForTile = 3;
+  const Variant variant = variant_at(tuning.variant);
+  const int64_t tiles = tile_count(problem, variant);
+  const int64_t stages = ceil_div(problem.k, variant.depth());
+  const int blocks = balanced_blocks(tuning, target);
+  return blocks <= kMostBlocksForTile * tiles && 2 * blocks * stages <= INT32_MAX &&
+         ceil_div(tiles * stages, blocks) < ceil_div(tiles, blocks) * stages;
 }
 
 // The tile's tokens and rows in the product as it was given.
@@ -187,11 +234,12 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
     for (tuning.stages = least; tuning.stages <= useful; ++tuning.stages) {
       const int bytes = variant.shared_bytes(tuning.stages, tuning.ways);
       if (bytes > target.device->shared_bytes_per_block) break;
+      if (tuning.balanced && !is_worth_balancing(problem, tuning, target)) continue;
       const double us = estimate_us(problem, tuning, target);
       if (best && best->estimated_us <= us) continue;
-      best = {.values = {tokens, rows, tuning.split, tuning.stages, tuning.ways},
+      best = {.values = {tokens, rows, tuning.split, tuning.stages, tuning.ways, tuning.balanced},
               .estimated_us = us,
-              .scratch_bytes = scratch_layout(problem, tuning).total,
+              .scratch_bytes = scratch_layout(problem, tuning, target).total,
               .tile_tokens = tokens};
     }
     if (best) configs.push_back(*best);
@@ -201,31 +249,35 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
 }  // namespace
 
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config) {
-  const auto [tokens, rows, split, stages, ways, unused] = config.values;
+  const auto [tokens, rows, split, stages, ways, balanced] = config.values;
   const std::pair<int, int> tile(tokens, rows);
   auto index = static_cast<int>(recipe_of(problem, form));
-  while (tile_of(variant_at(index)) != tile) {
-    index = index < kFirstSwapped ? std::min(index + kRecipeCount, kFirstSwapped) : index + 1;
-  }
-  return {index, split, stages, ways};
+  while (index < kSwappedVariant && tile_of(variant_at(index)) != tile) index += kRecipeCount;
+  return {std::min(index, kSwappedVariant), split, stages, ways, balanced != 0};
 }
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
                                 std::vector<Config>& configs) {
   if (const char* reason = refusal(problem, form)) return reason;
-  for (auto index = static_cast<int>(recipe_of(problem, form)); index < kFirstSwapped;
-       index += kRecipeCount) {
-    for (const int split : {1, 2, 3, 4, 7, 14}) {
+  const auto add_variant = [&](int index) {
+    const Variant variant = variant_at(index);
+    const GemmProblem seen = oriented(problem, variant);
+    add_rings(seen, {.variant = index}, target, configs);
+    // Only the device knows a grouped product's tiles.
+    if (target.options.batch_invariant || problem.grouping.present()) return;
+    if (!variant.streams()) add_rings(seen, {.variant = index, .balanced = true}, target, configs);
+    for (const int split : {2, 3, 4, 7, 14}) {
       const Tuning tuning{.variant = index, .split = split};
-      if (split == 1 || is_worth_splitting(problem, tuning, target)) {
+      if (!variant.swapped && is_worth_splitting(problem, tuning, target)) {
         add_rings(problem, tuning, target, configs);
       }
     }
+  };
+  for (auto index = static_cast<int>(recipe_of(problem, form)); index < kSwappedVariant;
+       index += kRecipeCount) {
+    add_variant(index);
   }
-  if (!may_swap(problem, form, target)) return nullptr;
-  for (int index = kFirstSwapped; index < kVariantCount; ++index) {
-    add_rings(oriented(problem, variant_at(index)), {.variant = index}, target, configs);
-  }
+  if (may_swap(problem, form, target)) add_variant(kSwappedVariant);
   return nullptr;
 }
 
@@ -257,17 +309,33 @@ int resident_blocks(const Tuning& tuning, const DeviceInfo& device) {
   return std::min(variant.warps_per_sm / block_warps(tuning), device.shared_bytes_per_sm / bytes);
 }
 
-ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning) {
+int balanced_blocks(const Tuning& tuning, const Target& target) {
+  return target.sms() * (target.limits_sms() ? 1 : resident_blocks(tuning, *target.device));
+}
+
+Shares shares_of(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
+  if (!tuning.balanced) return {};
   const Variant variant = variant_at(tuning.variant);
+  return {tile_count(problem, variant), static_cast<int>(ceil_div(problem.k, variant.depth())),
+          balanced_blocks(tuning, target)};
+}
+
+ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning,
+                             const Target& target) {
+  const Variant variant = variant_at(tuning.variant);
+  const size_t blocks = tuning.balanced ? balanced_blocks(tuning, target) : 0;
   ScratchLayout layout;
   layout.wide_x = round_up(tile_list_bytes(problem, variant.tokens), kScratchAlignment);
-  layout.parts = layout.wide_x;
+  layout.flags = layout.wide_x;
   if (widens_x_first(problem, variant)) {
-    layout.parts += sizeof(uint16_t) * x_matrices(problem) * problem.m * wide_x_pitch(problem);
+    layout.flags += sizeof(uint16_t) * x_matrices(problem) * problem.m * wide_x_pitch(problem);
   }
-  layout.total = layout.parts;
-  if (tuning.split > 1)
+  layout.parts =
+      layout.flags + round_up(sizeof(uint32_t) * blocks * variant.team_warps(), kScratchAlignment);
+  layout.total = layout.parts + sizeof(float) * blocks * variant.tokens * variant.rows;
+  if (tuning.split > 1) {
     layout.total += sizeof(float) * tuning.split * problem.m * part_pitch(problem);
+  }
   return layout;
 }
 

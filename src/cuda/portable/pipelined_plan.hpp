@@ -7,6 +7,7 @@
 #include "core/gemm_problem.hpp"
 #include "core/kernel.hpp"
 #include "cuda/portable/pipelined_layout.hpp"
+#include "cuda/portable/pipelined_shares.hpp"
 
 namespace ng::portable {
 
@@ -17,10 +18,11 @@ struct Tuning {
   int variant = 0;  // For `variant_at`.
   int split = 1;    // The blocks that share a tile's K. None of them is idle.
   int stages = 2;
-  int ways = 1;  // The teams of a block that streams.
+  int ways = 1;           // The teams of a block that streams.
+  bool balanced = false;  // The blocks share out the last tiles' stages. It excludes a split.
 };
 
-// A configuration's values are the tile's tokens and rows, the split, the stages and the ways.
+// A configuration's values are the tile's tokens and rows, and then the other fields in order.
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config);
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
@@ -40,6 +42,11 @@ constexpr int block_warps(const Tuning& tuning) {
 }
 
 int resident_blocks(const Tuning& tuning, const DeviceInfo& device);
+
+// The blocks of a balanced product, which all run at once.
+int balanced_blocks(const Tuning& tuning, const Target& target);
+
+Shares shares_of(const GemmProblem& problem, const Tuning& tuning, const Target& target);
 
 constexpr int element_bits(const Matrix& operand) {
   return operand.dtype == NG_UINT8 ? 4 : 8 * element_bytes(operand.dtype);
@@ -67,10 +74,12 @@ constexpr int64_t part_pitch(const GemmProblem& problem) { return round_up(probl
 // Byte offsets. The list of token tiles comes first.
 struct ScratchLayout {
   size_t wide_x = 0;  // FP16 [matrix][m][wide_x_pitch], or each matrix in stages.
-  size_t parts = 0;   // FP32 [split][m][part_pitch].
+  size_t flags = 0;   // A word for each warp of a balanced product.
+  size_t parts = 0;   // FP32 [split][m][part_pitch], or a tile for each block if it is balanced.
   size_t total = 0;
 };
 
-ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning);
+ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning,
+                             const Target& target);
 
 }  // namespace ng::portable

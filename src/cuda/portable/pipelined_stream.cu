@@ -37,7 +37,7 @@ class Way {
     StageLoader<kIndex> loader(params_, job, way_);
     ptx::follow_earlier_grid();
 #pragma unroll 1
-    for (int at = 0; at < ring_bytes(); at += kStageBytes) fill(loader, at);
+    for (int at = 0; at < ring_bytes(); at += kStageBytes) fill(loader, job, at);
 
     int at = 0;
 #pragma unroll 1
@@ -46,7 +46,7 @@ class Way {
       __syncwarp();
       const Stage stage = read(ring_ + at, job.begin + job.depth - left);
       __syncwarp();
-      fill(loader, at);
+      fill(loader, job, at);
       add(stage, params_.any_scales && left > kSlab);
       at = at + kStageBytes == ring_bytes() ? 0 : at + kStageBytes;
     }
@@ -111,9 +111,9 @@ class Way {
   __device__ static int ways() { return blockDim.x / 32; }
   __device__ int ring_bytes() const { return params_.stages * kStageBytes; }
 
-  __device__ __forceinline__ void fill(StageLoader<kIndex>& loader, int at) const {
+  __device__ __forceinline__ void fill(StageLoader<kIndex>& loader, const Job& job, int at) const {
     if (loader.has_more()) {
-      loader.template copy<false>(params_, ring_ + at);
+      loader.template copy<false>(params_, job.tile, ring_ + at);
       loader.advance(params_, ways());
     }
     ptx::cp_async_commit();

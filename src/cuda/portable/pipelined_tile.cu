@@ -6,12 +6,16 @@
 // A block is persistent. Its warps share one ring, whose copies run on into the next job. Every
 // thread arrives on a stage's `full` barrier when its copies have landed, and on `empty` when it
 // has read the stage. So warps may drift apart, and one multiplies while another widens or stores.
+//
+// In a balanced product a job may be a piece of a tile. A warp then hands its sums to the same warp
+// of a later block through scratch, and raises a flag for which that one waits.
 #include <array>
 #include <utility>
 
 #include "cuda/portable/pipelined_fragments.cuh"
 #include "cuda/portable/pipelined_loader.cuh"
 #include "cuda/portable/quad_writer.cuh"
+#include "cuda/ptx/flag.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 
@@ -19,11 +23,13 @@ namespace ng::portable {
 namespace {
 
 // It precedes the stages.
+template <int kWarps>
 struct Header {
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
+  // The jobs whose copies a warp has begun. The loop has no registers to keep them in.
+  Job jobs[kWarps][kMaxStages];
 };
-static_assert(sizeof(Header) <= kHeaderBytes);
 
 // A place in the ring.
 struct Cursor {
@@ -44,45 +50,115 @@ class Block {
     __syncthreads();
   }
 
+  __device__ __forceinline__ void run() {
+    load_next_job();
+    // The copies are at least a stage ahead, so they have begun the next job if there is one.
+    for (uint32_t turn = 0; turn < loaded_; ++turn) {
+      multiply(job_of(turn), turn == 0 ? params_.stages - 1 : 0);
+      finish(job_of(turn));
+    }
+  }
+
+ private:
+  using F = Fragments<kIndex>;
+  static constexpr Variant kVariant = variant_at(kIndex);
+  static constexpr int kWarps = kVariant.team_warps();
+  static constexpr int kHeaderBytes = kVariant.header_bytes();
+  static constexpr int kStageBytes = kVariant.stage_bytes();
+  static constexpr int kGroups = kVariant.tokens / 8;
+  static constexpr int kBatches = kVariant.tokens / 16;
+  // The copies go before this batch where they can, which gives slower warps time to leave the
+  // stage that they overwrite.
+  static constexpr int kFillBatch = kBatches / 2;
+  static_assert(sizeof(Header<kWarps>) <= kHeaderBytes);
+
   // The first `lead` turns only fill.
   __device__ __forceinline__ void multiply(const Job& job, int lead) {
     constexpr Variant v = kVariant;
     // A warp whose rows the tile lacks only copies.
     const int tokens = uniform(row_ < job.tile.cols ? job.tile.rows : 0);
-    const int end = uniform(job.begin + job.depth);
 #pragma unroll
     for (auto& sums : sums_) sums = {};
     const bool any_scales = v.fp8() && !v.swapped && params_.any_scales;
     const bool plain = !any_scales && tokens > 16 * kFillBatch;
 #pragma unroll 1
-    for (int k = uniform(job.begin); k < end;) {
-      const bool fills_later = plain && lead == 0 && loader_.is_whole();
-      if (!fills_later) {
-        if (!loader_.has_more()) load_next_job();
-        if (loader_.has_more()) fill<false>();
-        if (lead > 0) {
-          --lead;
-          continue;
-        }
-      }
-      ptx::mbarrier_poll(full(read_), read_.parity);
-      if (any_scales || tokens == 0) {
+    for (int left = uniform(job.depth); left > 0;) {
+      if (!loader_.has_more()) load_next_job();
+      const int whole = plain && lead == 0 ? whole_stages() : 0;
+      if (whole == 0 && loader_.has_more()) fill<false>();
+      if (lead > 0) {
+        --lead;
+      } else if (any_scales || tokens == 0) {
+        ptx::mbarrier_poll(full(read_), read_.parity);
 #pragma unroll 1
-        for (int slab = 0; tokens > 0 && slab < v.slabs() && k + slab * kSlab < end; ++slab) {
-          add<1, v.fp8()>(slab, k, tokens, false);
+        for (int slab = 0; tokens > 0 && slab < v.slabs() && slab * kSlab < left; ++slab) {
+          add<1, v.fp8()>(slab, job.begin + job.depth - left, tokens, false);
         }
+        leave_stage(left);
       } else {
-        add<v.slabs(), false>(0, k, tokens, fills_later);
+        // Nothing needs deciding while the copies stay within a job.
+        const int stop = max(left - whole * v.depth(), 0);
+#pragma unroll 1
+        do {
+          ptx::mbarrier_poll(full(read_), read_.parity);
+          add<v.slabs(), false>(0, 0, tokens, whole > 0);
+          leave_stage(left);
+        } while (left > stop);
       }
-      ptx::mbarrier_arrive(empty(read_));
-      read_.advance(params_.stages);
-      k += v.depth();
+    }
+  }
+
+  __device__ __forceinline__ void leave_stage(int& left) {
+    constexpr Variant v = kVariant;
+    ptx::mbarrier_arrive(empty(read_));
+    read_.advance(params_.stages);
+    left -= v.depth();
+  }
+
+  __device__ __forceinline__ void finish(const Job& job) {
+    constexpr Variant v = kVariant;
+    if constexpr (v.widens()) each_quad([&](int, float4& quad) { quad = quad * params_.deficit; });
+    if (params_.flags != nullptr) {
+      if (uniform(job.later) > 0) return hand_over();
+#pragma unroll 1
+      for (int back = uniform(job.part); back > 0; --back) {  // The first piece is ready first.
+        take_over(blockIdx.x - back, uniform(job.tile.rows));
+      }
+    }
+    if constexpr (v.swapped) {
+      store_swapped(job);
+    } else {
+      store(job);
+    }
+  }
+
+  __device__ int warp_of(int block) const { return block * kWarps + row_ / kWarpRows; }
+  __device__ float4* handed(int block) const {
+    return params_.handed + warp_of(block) * (2 * kGroups * 32) + F::lane();
+  }
+
+  __device__ __forceinline__ void hand_over() {
+    float4* target = handed(blockIdx.x);
+    each_quad([&](int, float4 quad) {
+      __stcg(target, quad);
+      target += 32;
+    });
+    __syncwarp();
+    if (F::lane() == 0) ptx::st_release(params_.flags + warp_of(blockIdx.x), 1);
+  }
+
+  __device__ __forceinline__ void take_over(int block, int tokens) {
+    ptx::await_flag(params_.flags + warp_of(block));
+    const float4* const source = handed(block);
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      // The branch keeps ptxas from starting more loads than it has registers for.
+      if (i % 16 == 0 && tokens <= 4 * i) return;
+      use_quad(i, [&](int, float4& quad) { quad = quad + __ldcg(source + 32 * i); });
     }
   }
 
   __device__ __forceinline__ void store(const Job& job) {
-    constexpr Variant v = kVariant;
-    if constexpr (v.widens()) each_quad([&](int, float4& quad) { quad = quad * params_.deficit; });
     const int col = row_ + F::first_row();
     const int tokens = job.tile.rows - F::first_token();
     if (col >= job.tile.cols || tokens <= 0) return;
@@ -99,7 +175,7 @@ class Block {
     const int64_t row = job.tile.row + F::first_token();
     if (writer.whole()) return writer.write_all(row, tokens, [&](auto use) { each_quad(use); });
 #pragma unroll 1
-    for (int token = 0; token < tokens; token += token % 2 == 0 ? 1 : 7) {
+    for (int token = 0; token < tokens; token += token % 4 < 3 ? 1 : 13) {
       float4 wanted = {};
       each_quad([&](int each, float4 quad) {
         if (each == token) wanted = quad;
@@ -108,84 +184,88 @@ class Block {
     }
   }
 
-  // The sums are the output's transpose. Two neighbouring lanes trade halves, so that each has four
-  // columns of two rows.
+  // The sums are the output's transpose, so a lane has four columns of four rows in each batch.
   __device__ __forceinline__ void store_swapped(const Job& job) {
-    const bool odd = F::lane() % 2 != 0;
-    const int row = row_ + F::first_row() + (odd ? 2 : 0);
+    const int row = row_ + F::first_row();
+    const int rows = min(job.tile.cols - row, F::kLaneRows);
+#pragma unroll 1
+    for (int batch = 0; 16 * batch < job.tile.rows; ++batch) {
+      float4 quads[F::kLaneRows] = {};
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      float4 quads[2];
+      for (int each = 0; each < kBatches; ++each) {
+        if (each != batch) continue;
+        auto &left = sums_[2 * each], &right = sums_[2 * each + 1];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float left[2];
-        float right[2];
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const float upper = sums_[group].at(i, j);
-          const float lower = sums_[group].at(i + 2, j);
-          const float traded = __shfl_xor_sync(~0U, odd ? upper : lower, 1);
-          left[j] = odd ? traded : upper;
-          right[j] = odd ? lower : traded;
+        for (int i = 0; i < F::kLaneRows; ++i) {
+          quads[i] = {left.at(i, 0), left.at(i, 1), right.at(i, 0), right.at(i, 1)};
         }
-        quads[i] = float4{left[0], left[1], right[0], right[1]} * params_.deficit;
       }
-      const int col = 8 * group + F::first_token() / 4 * 4;
-      if (col >= job.tile.rows) continue;
+      const int col = 16 * batch + F::first_token();
+      if (col >= job.tile.rows || rows <= 0) continue;
       const QuadWriter writer(params_.problem, params_.whole_quads, 0, job.tile.row + col,
                               params_.problem.m);
+      if (writer.whole()) {
+        writer.write_all(job.tile.col + row, rows, [&](auto use) {
+#pragma unroll
+          for (int i = 0; i < F::kLaneRows; ++i) use(i, quads[i]);
+        });
+        continue;
+      }
 #pragma unroll 1
-      for (int i = 0; i < min(2, job.tile.cols - row); ++i) {
-        writer.write(job.tile.col + row + i, quads[0]);
-        quads[0] = quads[1];
+      for (int i = 0; i < rows; ++i) {
+        writer.write_elements(job.tile.col + row + i, quads[0]);
+        quads[0] = quads[1], quads[1] = quads[2], quads[2] = quads[3];
       }
     }
   }
 
- private:
-  using F = Fragments<kIndex>;
-  static constexpr Variant kVariant = variant_at(kIndex);
-  static constexpr int kStageBytes = kVariant.stage_bytes();
-  static constexpr int kGroups = kVariant.tokens / 8;
-  static constexpr int kBatches = ceil_div(kGroups, 2);  // The last may have one group.
-  // The copies go before this batch where they can, which gives slower warps time to leave the
-  // stage that they overwrite.
-  static constexpr int kFillBatch = kBatches / 2;
-
   __device__ uint32_t full(Cursor at) const {
-    return shared_ + offsetof(Header, full) + 8 * at.stage;
+    return shared_ + offsetof(Header<kWarps>, full) + 8 * at.stage;
   }
   __device__ uint32_t empty(Cursor at) const {
-    return shared_ + offsetof(Header, empty) + 8 * at.stage;
+    return shared_ + offsetof(Header<kWarps>, empty) + 8 * at.stage;
   }
   __device__ uint32_t stage(Cursor at) const {
     return shared_ + kHeaderBytes + at.stage * kStageBytes;
   }
+  // nvcc 13.0 never finishes if this goes through a pointer to the header.
+  __device__ Job& job_of(uint32_t turn) const {
+    const uint32_t slot = row_ / kWarpRows * kMaxStages + turn % kMaxStages;
+    return *pointer<Job>(shared_ + offsetof(Header<kWarps>, jobs) + slot * sizeof(Job));
+  }
 
   __device__ __forceinline__ void load_next_job() {
     constexpr Variant v = kVariant;
-    const Jobs<v.tokens, v.rows> jobs(params_);
-    const int64_t item = blockIdx.x + int64_t{loaded_} * gridDim.x;
-    if (item >= jobs.count()) return;
-    Job job = jobs[item];
+    Job job = Jobs<v.tokens, v.rows>(params_).at_turn(loaded_, v.depth());
     for (int* value : {&job.begin, &job.depth, &job.tile.rows, &job.tile.cols}) {
       *value = uniform(*value);
     }
+    if (job.depth == 0) return;
+    __syncwarp();
+    if (F::lane() == 0) job_of(loaded_) = job;
+    __syncwarp();
     loader_ = {params_, job, 0};
     ++loaded_;
+  }
+
+  // How many of the loader's next stages have all of their rows and their depth.
+  __device__ int whole_stages() const {
+    constexpr Variant v = kVariant;
+    const OutputTile& tile = job_of(loaded_ - 1).tile;
+    return uniform(tile.rows == v.tokens && tile.cols == v.rows) ? loader_.deep_stages() : 0;
   }
 
   template <bool kPlain>
   __device__ __forceinline__ void fill() {
     ptx::mbarrier_poll(empty(write_), write_.parity ^ 1);
-    loader_.template copy<kPlain>(params_, stage(write_));
+    loader_.template copy<kPlain>(params_, job_of(loaded_ - 1).tile, stage(write_));
     ptx::cp_async_mbarrier_arrive_noinc(full(write_));
     write_.advance(params_.stages);
     loader_.advance(params_, 1);
   }
 
-  // Adds some slabs of the stage at `k` under one set of scales. If it `fills`, it starts the
-  // copies of a later stage on its way.
+  // Adds some slabs of a stage under one set of scales. Only kAnyScales needs the stage's `k`. If
+  // it `fills`, it starts the copies of a later stage on its way.
   template <int kSlabs, bool kAnyScales>
   __device__ __forceinline__ void add(int first_slab, int k, int tokens, bool fills) {
     constexpr Variant v = kVariant;
@@ -194,12 +274,13 @@ class Block {
     typename F::WCodes w_codes[kSlabs] = {F::read_w(source, row_, first_slab)};
     typename F::Weights weights[kSlabs];
     float w_scales[F::kLaneRows] = {};
+    float x_scales[F::kLaneTokens] = {};
 
     // Each chunk of tokens is read a turn before its products.
     typename F::XCodes x_codes[2][2] = {};
     const auto read_tokens = [&](int turn) {
 #pragma unroll
-      for (int j = 0; j < 2 && turn / kChunks * 2 + j < kGroups; ++j) {
+      for (int j = 0; j < 2 && turn / kChunks < kBatches; ++j) {
         x_codes[turn % 2][j] =
             F::read_x(source, turn / kChunks * 16 + 8 * j,
                       first_slab + turn % kChunks / F::kXChunks, turn % F::kXChunks);
@@ -214,9 +295,7 @@ class Block {
 
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
-      const int groups = 2 * batch + 1 < kGroups ? 2 : 1;
       typename F::Sums products[2];
-      float x_scales[2][2] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         // The branch also keeps ptxas from starting so many products that it has no registers left
@@ -226,16 +305,15 @@ class Block {
         const int turn = batch * kChunks + chunk;
         const int slab = chunk / F::kXChunks;
         read_tokens(turn + 1);
-#pragma unroll
-        for (int j = 0; v.fp8() && chunk == kChunks - 1 && j < groups; ++j) {
-          F::read_x_scales(params_, kAnyScales, source, 16 * batch + 8 * j, k, x_scales[j]);
+        if (v.fp8() && chunk == kChunks / 2) {
+          F::read_x_scales(params_, kAnyScales, source, 16 * batch, k, x_scales);
         }
         if (batch == 0 && chunk % F::kXChunks == 0) weights[slab] = F::widen(w_codes[slab]);
-        F::multiply(weights[slab], chunk % F::kXChunks, x_codes[turn % 2], products, groups);
+        F::multiply(weights[slab], chunk % F::kXChunks, x_codes[turn % 2], products);
       }
 #pragma unroll
-      for (int j = 0; j < groups; ++j) {
-        F::promote(products[j], w_scales, x_scales[j], sums_[2 * batch + j]);
+      for (int j = 0; j < 2; ++j) {
+        F::promote(products[j], w_scales, x_scales + 2 * j, sums_[2 * batch + j]);
       }
     }
   }
@@ -244,12 +322,15 @@ class Block {
   template <class Use>
   __device__ __forceinline__ void each_quad(Use use) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const auto sum = [&](int row) -> float& { return sums_[i / 2].at(row, i % 2); };
-      float4 quad{sum(0), sum(1), sum(2), sum(3)};
-      use(i / 2 * 8 + i % 2, quad);
-      sum(0) = quad.x, sum(1) = quad.y, sum(2) = quad.z, sum(3) = quad.w;
-    }
+    for (int i = 0; i < 2 * kGroups; ++i) use_quad(i, use);
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void use_quad(int i, Use use) {
+    const auto sum = [&](int row) -> float& { return sums_[i / 2].at(row, i % 2); };
+    float4 quad{sum(0), sum(1), sum(2), sum(3)};
+    use(i / 4 * 16 + i % 4, quad);
+    sum(0) = quad.x, sum(1) = quad.y, sum(2) = quad.z, sum(3) = quad.w;
   }
 
   const LoopParams& params_;
@@ -266,23 +347,10 @@ template <int kIndex>
 __global__ void __launch_bounds__(variant_at(kIndex).rows,
                                   variant_at(kIndex).warps_per_sm / variant_at(kIndex).team_warps())
     tile_loop(const __grid_constant__ LoopParams params) {
-  constexpr Variant v = variant_at(kIndex);
   require_instructions<kIndex>();
   Block<kIndex> block(params, shared_start());
   ptx::follow_earlier_grid();
-  for (uint32_t turn = 0;; ++turn) {
-    const int64_t item = blockIdx.x + int64_t{turn} * gridDim.x;
-    const Jobs<v.tokens, v.rows> jobs(params);
-    if (item >= jobs.count()) return;
-    block.multiply(jobs[item], turn == 0 ? params.stages - 1 : 0);
-    // The job is worked out again, since the loop has no registers to keep it in.
-    const Job job = Jobs<v.tokens, v.rows>(params)[blockIdx.x + int64_t{uniform(turn)} * gridDim.x];
-    if constexpr (v.swapped) {
-      block.store_swapped(job);
-    } else {
-      block.store(job);
-    }
-  }
+  block.run();
 }
 
 template <int... kIndices>

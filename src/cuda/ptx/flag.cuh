@@ -1,0 +1,26 @@
+// A word in global memory by which one block tells another that its writes are done.
+#pragma once
+
+#include <cstdint>
+
+namespace ng::ptx {
+
+__device__ __forceinline__ void st_release(uint32_t* global, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ uint32_t ld_acquire(const uint32_t* global) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}
+
+// Waits until the word is not 0. It traps after 2^26 tries, which is 15 seconds or more.
+__device__ __forceinline__ void await_flag(const uint32_t* global) {
+#pragma unroll 1
+  for (uint32_t tries = 0; ld_acquire(global) == 0; ++tries) {
+    if (tries == 1U << 26) __trap();
+  }
+}
+
+}  // namespace ng::ptx

@@ -1,8 +1,8 @@
 """Runs every GPU kernel variant under compute-sanitizer's tools, and fails on any finding.
 
 A variant is a kernel with the types and the parameters that select its compiled code. Each runs
-once, and once more with K split, with multicast and with its operands swapped where it can.
-Results are checked as well.
+once, and once more with K split, with multicast, with its operands swapped and balanced where it
+can. Results are checked as well.
 """
 
 import argparse
@@ -56,6 +56,8 @@ _TOKENS, _BOTH = (13, 37, 77, 141, 270), (False, True)
 _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
+    # Two SMs must share an odd number of tiles.
+    *_grid("fp8_block_gemm", (530,), n=(90,)),
     *_grid("fp8_scaled_gemm", _TOKENS, fast=_BOTH),
     *_grid("gemm", _TOKENS, dtype=HALVES),
     # The skinny kernels take one tile of tokens, and only a long K laps their rings.
@@ -109,8 +111,7 @@ def _classify(form, label):
     feature = "split" if values.get("split", 1) > 1 else ""
     if values.get("cluster_m", 1) * values.get("cluster_n", 1) > 1:
         feature = "multicast"
-    if values.get("swapped"):
-        feature = "swapped"
+    feature = next((name for name in ("swapped", "balanced") if values.get(name)), feature)
     if form >= len(EVERY_VARIANT):
         return f"{'_'.join(kernel.split('_')[:2])} {operator} {choices}", "", 0
     if tile := re.search(r"_(\d+)x\d+$", kernel):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import narrowgemm as ng
+from block_gemm_cases import Case
+from graphs import capture
 from narrowgemm import bench
 from operands import ones
 from sweep import Exactly, Problem, families
@@ -31,6 +33,51 @@ def test_every_fp8_code_keeps_its_value_in_every_place(family, operand):
         # A finite stand-in, because the bits of a NaN are not the point.
         family.judge(Exactly(expected.nan_to_num(1e6)), outs.nan_to_num(1e6, 2e6, 2e6), labels)
     family.assert_no_faults()
+
+
+def balanced_labels(family, problem):
+    labels = [label for label in family.labels(problem) if label.endswith("balanced=1")]
+    assert labels
+    return labels
+
+
+# From several waves of tiles to fewer than one, where a tile has three or four pieces.
+@pytest.mark.parametrize("family", families("portable_sm"), indirect=True)
+@pytest.mark.parametrize("num_sms", [2, 5, 7, 13, 17, 26, 61])
+def test_balanced_blocks_add_each_stage_once(family, num_sms):
+    """The sums are exact. NaN codes lie in a tile's first, middle and last pieces."""
+    case = Case(700, 300, 1616, values="integers", out_dtype=torch.float32, bias=torch.float32)
+    problem = case.build(family.device)
+    expected = problem.run(kernel="portable_mma").clone()
+    assert problem.reference.check(expected, family.sum_error).passed
+    for row, column, k in ((3, 299, 0), (400, 130, 801), (699, 7, 1615)):
+        problem.x.view(torch.uint8)[row, k] = 0x7F
+        problem.w.view(torch.uint8)[column, k] = 0xFF
+        expected[row] = expected[:, column] = 1e9
+    with ng.configure(num_sms=num_sms):
+        labels = balanced_labels(family, problem)
+        outs = torch.stack([problem.run(kernel=label) for label in labels])
+    family.judge(Exactly(expected), outs.nan_to_num(1e9, 2e9, 2e9), labels)
+    family.assert_no_faults()
+
+
+@pytest.mark.parametrize("family", families("portable_sm"), indirect=True)
+def test_balanced_calls_in_a_row_do_not_see_the_flags_of_the_last(family):
+    first, second = (Case(2100, 1100, 1040, seed=seed).build(family.device) for seed in (0, 1))
+    for label in balanced_labels(family, first):
+        expected = [each.run(kernel=label) for each in (first, second)]
+        outs = torch.empty(4, *first.shape, dtype=first.out_dtype, device=family.device)
+
+        def calls(label=label, outs=outs):
+            for problem, out in zip((first, second) * 2, outs, strict=True):
+                problem.run(out, label)
+
+        with ng.configure(dependent_launch=True):
+            replay = capture(calls, family.device)
+        for _ in range(2):
+            outs.zero_()
+            replay()
+            assert torch.equal(outs, torch.stack(expected * 2)), label
 
 
 @pytest.mark.parametrize("card", CARDS)

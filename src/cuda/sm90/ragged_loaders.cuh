@@ -55,10 +55,7 @@ class OperandLoader {
   }
 
   // The block must outlive its peer's last arrivals. These waits also bound its consumers'.
-  __device__ __forceinline__ void finish() const {
-#pragma unroll 1
-    for (int back = kStagePairs; back > 0; --back) await_release(stage_ - back);
-  }
+  __device__ __forceinline__ void finish() { await_releases(0); }
 
  private:
   // The stages that are still to be loaded when it asks for the next job.
@@ -84,15 +81,15 @@ class OperandLoader {
       ptx::mbarrier_wait(base_ + kReturnedBarrierAt, (loans_ - 1) % 2);
       usable_units_ = kRingUnits;
     }
-    // Stages are released in order, so only the latest one in the way counts.
     const bool taken = static_cast<unsigned>(lane_index() - first) < static_cast<unsigned>(units);
-    const unsigned back = __reduce_min_sync(~0U, taken ? age_ : kStagePairs);
-    age_ = taken ? 1 : age_ + 1;
+    const unsigned clear = __reduce_min_sync(~0U, taken ? age_ : kStagePairs - 1);
+    age_ = taken ? 0 : age_ + 1;
 
     const uint32_t full = stage_barriers(stage_, base_).full();
     const uint32_t data = base_ + kUnitsAt + first * kUnitBytes;
     const int col = block * kStageRowBytes;
-    await_release(stage_++ - back);
+    await_releases(static_cast<int>(clear));
+    ++stage_;
     if (!ptx::elect_sync()) return;
     if (run.has_weights) {
       ptx::tma_load(data + run.slabs * kUnitBytes, params_.w_map, {col, run.w_row, run.w_layer},
@@ -107,10 +104,13 @@ class OperandLoader {
     ptx::mbarrier_arrive_expect_tx(full, run.bytes);
   }
 
-  // The few stages before the first count as released.
-  __device__ __forceinline__ void await_release(unsigned stage) const {
-    const BarrierPair pair = stage_barriers(stage, base_);
-    ptx::mbarrier_wait(pair.empty(), pair.parity);
+  // Of all stages but the latest few. Each phase of an mbarrier must be waited for.
+  __device__ __forceinline__ void await_releases(int in_flight) {
+#pragma unroll 1
+    while (static_cast<int>(stage_ - released_) > in_flight) {
+      const BarrierPair pair = stage_barriers(released_++, base_);
+      ptx::mbarrier_wait(pair.empty(), pair.parity);
+    }
   }
 
   const Params& params_;
@@ -119,7 +119,8 @@ class OperandLoader {
   const uint64_t w_policy_ = ptx::createpolicy(params_.evict_weights);
   RingWalk walk_;
   unsigned stage_ = 0;
-  unsigned age_ = kStagePairs;  // How many stages ago the unit of this lane's number was taken.
+  unsigned released_ = 0;
+  unsigned age_ = kStagePairs;  // The stages since the one that took this lane's unit.
   unsigned loans_ = 0;          // Of the ring's end, to an output.
   int usable_units_ = kRingUnits;
 };

@@ -78,6 +78,7 @@ __device__ __forceinline__ void store_jobs(const Params& params) {
 #pragma unroll
   for (int buffer = 0; buffer < 4; ++buffer) ptx::bar_arrive<kBufferUsers>(kOutputEmpty + buffer);
   if (params.zeroes_rows) zero_rows_of_no_group(params.problem);
+  unsigned returned = 0;
   for_each_job([&](const Job& job) {
     const int slabs = job.slabs();
 #pragma unroll 1
@@ -94,7 +95,11 @@ __device__ __forceinline__ void store_jobs(const Params& params) {
                    (halved ? warpgroup : half) * 64);
         __syncwarp();
       }
-      if (turn == 1 && slabs == kMaxSlabs) ptx::mbarrier_arrive(shared_address(kReturnedBarrierAt));
+      if (turn == 1 && slabs == kMaxSlabs) {
+        ptx::mbarrier_arrive(shared_address(kReturnedBarrierAt));
+        // Each phase must be waited for, and the loader skips those that it does not need.
+        ptx::mbarrier_wait(shared_address(kReturnedBarrierAt), returned++ % 2);
+      }
       ptx::bar_arrive<kBufferUsers>(kOutputEmpty + buffer_of(lower, warpgroup));
     }
   });

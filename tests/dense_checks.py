@@ -164,7 +164,7 @@ def check_without_slack(family, case):
 
 
 def check_reach(cases, operation):
-    """The cases reach every kernel, and the ordinary ones are planned on the tuned kernels."""
+    """The cases reach every dense kernel, and the ordinary ones are planned on the tuned kernels."""
     reached = set()
     for name, case in cases.items():
         ng.configure(num_sms=case.num_sms)
@@ -178,4 +178,5 @@ def check_reach(cases, operation):
             for family in FAMILY_MARKS
             if each.kernel.startswith(family) and _suits(family, case)
         }
-    assert reached == {kernel.name for kernel in ng.kernels(operation)}
+    dense = {kernel.name for kernel in ng.kernels(operation) if "groups" not in kernel.requirements}
+    assert reached == dense

@@ -28,14 +28,6 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint
                : "memory");
 }
 
-// `barrier` is an address from `mapa`.
-__device__ __forceinline__ void mbarrier_arrive_expect_tx_cluster(uint32_t barrier,
-                                                                  uint32_t bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
-               "r"(bytes)
-               : "memory");
-}
-
 // Waits for the end of the phase with this parity, and traps after about 15 seconds: a fault then
 // ends as a CUDA error and not as a hung GPU. The clock is read only every 1024 tries, to keep the
 // wake-up quick. The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's

@@ -49,7 +49,7 @@ class Consumer {
       walk_.end_slot(kSlabs);
     }
     if (left > 0) consume_slot<kSlabs, 1>(totals, left);
-    const TokenTile next_tokens = tokens_of_job(++job_);
+    const TokenTile next_tokens = take_job(++job_).tokens;
     if (params_.problem.epilogue.out.dtype == NG_BFLOAT16) {
       hand_over<NG_BFLOAT16>(totals);
     } else {
@@ -164,7 +164,7 @@ class Consumer {
 __device__ __forceinline__ void consume_jobs(const Params& params, int warp) {
   Consumer consumer(params, warp);
 #pragma unroll 1
-  for (TokenTile tile = tokens_of_job(0); tile.count > 0;) {
+  for (TokenTile tile = take_job(0).tokens; tile.count > 0;) {
     if (tile.count > 3 * kSlab) {
       tile = consumer.compute<4>(tile);
     } else if (tile.count > 2 * kSlab) {
@@ -178,18 +178,20 @@ __device__ __forceinline__ void consume_jobs(const Params& params, int warp) {
 
 // A warp can initialise only one barrier at a time, so the warps share them out.
 __device__ __forceinline__ void initialise_barriers(int sharers, int warp) {
+  static_assert(kQueueEntries == kStagePairs);
   if (ptx::elect_sync()) {
     if (warp < kStagePairs) {
       const BarrierPair stage = stage_barriers(warp, shared_address(0));
       ptx::mbarrier_init(stage.full(), 1);
       ptx::mbarrier_init(stage.empty(), kVariant.consumer_warps() * sharers);
-      for (int i = warp; i < kQueueEntries; i += kStagePairs)
-        ptx::mbarrier_init(queue_barrier(i), 1);
+      ptx::mbarrier_init(queue_barriers(warp).full(), 1);
+      ptx::mbarrier_init(queue_barriers(warp).empty(), kQueueReaders);
     } else if (const int slot = warp - kStagePairs; slot < kVariant.scale_slots()) {
       ptx::mbarrier_init(shared_address(kScaleBarriersAt + slot * 8), 32 + 1);
     } else if (slot == kVariant.scale_slots()) {
       ptx::mbarrier_init(shared_address(kWantedBarrierAt), sharers);
       ptx::mbarrier_init(shared_address(kReturnedBarrierAt), 32);
+      ptx::mbarrier_init(shared_address(kMailBarrierAt), 1);
     }
     ptx::fence_mbarrier_init();
   }
@@ -218,6 +220,8 @@ __global__ void __launch_bounds__(kVariant.threads(), 1)
       store_jobs(params);
     } else if (rank == 0) {
       deal_jobs(params);
+    } else {
+      receive_jobs();
     }
   } else {
     ptx::setmaxnreg_inc<224>();

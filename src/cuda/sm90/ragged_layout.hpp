@@ -40,7 +40,7 @@ inline constexpr int kOutputBoxRows = 16;
 
 // Stages take the pairs of barriers in turn, wherever their data lies.
 inline constexpr int kStagePairs = 8;
-inline constexpr int kQueueEntries = 16;
+inline constexpr int kQueueEntries = 8;
 
 // A slot of scales has a box for each two slabs, and then the weights' scales. A box starts at a
 // multiple of four tokens, as TMA requires, and so is up to three tokens ahead of its slabs.
@@ -59,8 +59,10 @@ inline constexpr int kStagePairsAt = 0;
 inline constexpr int kScaleBarriersAt = kStagePairsAt + 16 * kStagePairs;
 inline constexpr int kWantedBarrierAt = kScaleBarriersAt + 8 * kVariant.scale_slots();
 inline constexpr int kReturnedBarrierAt = kWantedBarrierAt + 8;
-inline constexpr int kQueueBarriersAt = kReturnedBarrierAt + 8;
-inline constexpr int kQueueAt = kQueueBarriersAt + 8 * kQueueEntries;
+inline constexpr int kMailBarrierAt = kReturnedBarrierAt + 8;
+inline constexpr int kMailboxAt = round_up(kMailBarrierAt + 8, 16);
+inline constexpr int kQueuePairsAt = kMailboxAt + 16;
+inline constexpr int kQueueAt = kQueuePairsAt + 16 * kQueueEntries;
 inline constexpr int kScalesAt = round_up(kQueueAt + 16 * kQueueEntries, 128);
 inline constexpr int kUnitsAt = round_up(kScalesAt + kVariant.scale_slots() * kSlotBytes, 1024);
 inline constexpr int kSharedBytes = kUnitsAt + kUnits * kUnitBytes;

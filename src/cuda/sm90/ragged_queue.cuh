@@ -1,9 +1,8 @@
 // How a block of the ragged loop learns its tiles.
 //
 // One warp of a cluster's first block draws a ticket when the loaders near the end of a tile, finds
-// the item, and puts it in each block's queue. No other warp waits for the list. An entry needs no
-// release: the loader is at most six stages, and so six tiles, ahead of the consumers, and they are
-// at most two tiles ahead of the storing warp.
+// the item, and mails it to the same warp of the other block. Each puts it in its block's queue,
+// which every other warp reads. So none of those waits for the list.
 #pragma once
 
 #include <bit>
@@ -20,23 +19,23 @@ struct Job : Tile {
   __device__ int slabs() const { return ceil_div(tokens.count, kSlab); }
 };
 
-__device__ __forceinline__ uint32_t queue_barrier(unsigned job) {
-  return shared_address(kQueueBarriersAt + job % kQueueEntries * 8);
+// Every lane of the reading warps arrives on an entry's `empty` barrier.
+inline constexpr int kQueueReaders = kVariant.threads() - 32;
+
+__device__ __forceinline__ BarrierPair queue_barriers(unsigned index) {
+  return {static_cast<int>(kQueuePairsAt + index % kQueueEntries * kPairBytes),
+          static_cast<int>(index / kQueueEntries % 2)};
 }
 
-__device__ __forceinline__ int queue_entry(unsigned job) {
-  return kQueueAt + job % kQueueEntries * 16;
+__device__ __forceinline__ int queue_entry(unsigned index) {
+  return kQueueAt + index % kQueueEntries * sizeof(int4);
 }
 
-__device__ __forceinline__ void await_job(unsigned index) {
-  ptx::mbarrier_wait(queue_barrier(index), index / kQueueEntries % 2);
-}
-
-// For a consumer warp. The barriers at which it hands over its output cover its lanes' reads.
-__device__ __forceinline__ TokenTile tokens_of_job(unsigned index) {
-  await_job(index);
+__device__ __forceinline__ Job take_job(unsigned index) {
+  queue_barriers(index).wait_full();
   const int4 entry = read_shared<int4>(queue_entry(index));
-  return {entry.x, entry.y, entry.z};
+  ptx::mbarrier_arrive(queue_barriers(index).empty());
+  return {{{entry.x, entry.y, entry.z}, entry.w}};
 }
 
 // Run by a whole warp, once the earlier grid is complete.
@@ -44,10 +43,7 @@ template <class Visit>
 __device__ __forceinline__ void for_each_job(Visit&& visit) {
 #pragma unroll 1
   for (unsigned index = 0;; ++index) {
-    await_job(index);
-    int4 entry{};
-    if (lane_index() == 0) entry = read_shared<int4>(queue_entry(index));
-    const Job job{{{uniform(entry.x), uniform(entry.y), uniform(entry.z)}, uniform(entry.w)}};
+    const Job job = take_job(index);
     if (job.tokens.count == 0) return;
     visit(job);
   }
@@ -79,17 +75,39 @@ __device__ __forceinline__ Job find_job(const Params& params, int tiles, int ite
            col * params.cluster_size * kVariant.rows}};
 }
 
+// Run by one lane.
+__device__ __forceinline__ void enqueue(unsigned index, const int4& entry) {
+  queue_barriers(index).wait_empty();
+  *reinterpret_cast<int4*>(shared_memory + queue_entry(index)) = entry;
+  ptx::mbarrier_arrive(queue_barriers(index).full());
+}
+
+// The mailbox is free, since the other block has asked for this job.
 __device__ __forceinline__ void publish(const Params& params, unsigned index, const Job& job) {
   if (lane_index() != 0) return;
-  int4 entry{job.tokens.group, job.tokens.row, job.tokens.count, job.col};
-  *reinterpret_cast<int4*>(shared_memory + queue_entry(index)) = entry;
-  ptx::mbarrier_arrive(queue_barrier(index));
-  if (params.cluster_size == 1) return;
-  entry.w += kVariant.rows;
-  const uint32_t barrier = ptx::mapa(queue_barrier(index), 1);
-  ptx::mbarrier_arrive_expect_tx_cluster(barrier, sizeof(entry));
-  ptx::st_async(ptx::mapa(shared_address(queue_entry(index)), 1), std::bit_cast<float4>(entry),
-                barrier);
+  const int4 entry{job.tokens.group, job.tokens.row, job.tokens.count, job.col};
+  if (params.cluster_size > 1) {
+    const int4 neighbour{entry.x, entry.y, entry.z, entry.w + kVariant.rows};
+    ptx::st_async(ptx::mapa(shared_address(kMailboxAt), 1), std::bit_cast<float4>(neighbour),
+                  ptx::mapa(shared_address(kMailBarrierAt), 1));
+  }
+  enqueue(index, entry);
+}
+
+// Run by the second block of a cluster.
+__device__ __forceinline__ void receive_jobs() {
+  const uint32_t mail = shared_address(kMailBarrierAt);
+#pragma unroll 1
+  for (unsigned index = 0;; ++index) {
+    if (lane_index() == 0) ptx::mbarrier_arrive_expect_tx(mail, sizeof(int4));
+    ptx::mbarrier_wait(mail, index % 2);
+    int4 entry{};
+    if (lane_index() == 0) {
+      entry = read_shared<int4>(kMailboxAt);
+      enqueue(index, entry);
+    }
+    if (uniform(entry.z) == 0) return;
+  }
 }
 
 // A cluster's first ticket is its own number. Each ticket that names an item leads to one more

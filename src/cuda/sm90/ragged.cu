@@ -67,15 +67,14 @@ class Consumer {
 
   template <int kSlabs, int kUnrolled>
   __device__ __forceinline__ void consume_slot(Totals<kSlabs>& totals, int stages) {
-    constexpr int kSlots = kVariant.scale_slots();
-    const int slot = slot_ % kSlots;
-    ptx::mbarrier_wait_watched(base_ + kScaleBarriersAt + slot * 8, slot_++ / kSlots % 2);
-    const uint32_t scales = base_ + kScalesAt + slot * kSlotBytes;
+    const uint32_t scales = base_ + slot_offset(slot_);
+    const BarrierPair slot = slot_barriers(slot_++, base_);
+    slot.wait_full_watched();
 #pragma unroll kUnrolled
     for (int stage = 0; stage < stages; ++stage) {
       consume(totals, scales, stage);
     }
-    ptx::bar_arrive<kVariant.consumer_warps() + 1>(kScalesRead + slot);
+    ptx::mbarrier_arrive(slot.empty());
   }
 
   template <int kSlabs>
@@ -186,9 +185,11 @@ __device__ __forceinline__ void initialise_barriers(int sharers, int warp) {
       ptx::mbarrier_init(stage.empty(), kVariant.consumer_warps() * sharers);
       ptx::mbarrier_init(queue_barriers(warp).full(), 1);
       ptx::mbarrier_init(queue_barriers(warp).empty(), kQueueReaders);
-    } else if (const int slot = warp - kStagePairs; slot < kVariant.scale_slots()) {
-      ptx::mbarrier_init(shared_address(kScaleBarriersAt + slot * 8), 32 + 1);
-    } else if (slot == kVariant.scale_slots()) {
+    } else if (const int slot = warp - kStagePairs; slot < kSlots) {
+      const BarrierPair scales = slot_barriers(slot, shared_address(0));
+      ptx::mbarrier_init(scales.full(), 32 + 1);  // Each lane's copies, and TMA's bytes.
+      ptx::mbarrier_init(scales.empty(), 32 * kVariant.consumer_warps());
+    } else if (slot == kSlots) {
       ptx::mbarrier_init(shared_address(kWantedBarrierAt), sharers);
       ptx::mbarrier_init(shared_address(kReturnedBarrierAt), 32);
       ptx::mbarrier_init(shared_address(kMailBarrierAt), 1);

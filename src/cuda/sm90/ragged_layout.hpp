@@ -7,6 +7,7 @@ namespace ng::sm90::ragged {
 
 inline constexpr Variant kVariant = tile(kBlock, 256, 128);  // Of the tallest tile.
 inline constexpr int kMaxSlabs = kVariant.slabs();
+inline constexpr int kSlots = kVariant.scale_slots();
 inline constexpr int kSlotStages = kVariant.stages_per_slot();
 
 // A unit is a slab of an operand, or 64 x 64 of the output. A stage is a tile's slabs of tokens and
@@ -56,16 +57,20 @@ constexpr int weight_scale_offset(int stage) { return 2 * kScaleBoxBytes + 4 * s
 
 // Offsets in bytes.
 inline constexpr int kStagePairsAt = 0;
-inline constexpr int kScaleBarriersAt = kStagePairsAt + 16 * kStagePairs;
-inline constexpr int kWantedBarrierAt = kScaleBarriersAt + 8 * kVariant.scale_slots();
+inline constexpr int kScalePairsAt = kStagePairsAt + 16 * kStagePairs;
+inline constexpr int kWantedBarrierAt = kScalePairsAt + 16 * kSlots;
 inline constexpr int kReturnedBarrierAt = kWantedBarrierAt + 8;
 inline constexpr int kMailBarrierAt = kReturnedBarrierAt + 8;
 inline constexpr int kMailboxAt = round_up(kMailBarrierAt + 8, 16);
 inline constexpr int kQueuePairsAt = kMailboxAt + 16;
 inline constexpr int kQueueAt = kQueuePairsAt + 16 * kQueueEntries;
 inline constexpr int kScalesAt = round_up(kQueueAt + 16 * kQueueEntries, 128);
-inline constexpr int kUnitsAt = round_up(kScalesAt + kVariant.scale_slots() * kSlotBytes, 1024);
+inline constexpr int kUnitsAt = round_up(kScalesAt + kSlots * kSlotBytes, 1024);
 inline constexpr int kSharedBytes = kUnitsAt + kUnits * kUnitBytes;
+
+constexpr int slot_offset(unsigned slot) {
+  return kScalesAt + static_cast<int>(slot % kSlots) * kSlotBytes;
+}
 
 // Gives each stage its first unit. The loader and the consumers make the same calls.
 class RingWalk {

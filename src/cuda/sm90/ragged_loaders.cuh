@@ -12,6 +12,13 @@ __device__ __forceinline__ BarrierPair stage_barriers(unsigned stage, uint32_t b
           static_cast<int>(stage / kStagePairs % 2), base};
 }
 
+// Every consumer lane arrives on `empty`. A named barrier would do, but racecheck reports a race on
+// one that the loader reaches after the consumers have passed others.
+__device__ __forceinline__ BarrierPair slot_barriers(unsigned slot, uint32_t base) {
+  return {static_cast<int>(kScalePairsAt + slot % kSlots * kPairBytes),
+          static_cast<int>(slot / kSlots % 2), base};
+}
+
 // Blocks of a cluster take turns to load a stage's tokens for both. The loop must stay short: each
 // of its instructions delays a consumer warp.
 template <bool kPaired>
@@ -180,22 +187,15 @@ __device__ __forceinline__ void fill_slot(const Params& params, const Job& job, 
 }
 
 __device__ __forceinline__ void load_scales(const Params& params) {
-  constexpr int kSlots = kVariant.scale_slots();
   unsigned slot = 0;
-  const auto wait_read = [&] {
-    if (slot >= kSlots) ptx::bar_sync<kVariant.consumer_warps() + 1>(kScalesRead + slot % kSlots);
-  };
   for_each_job([&](const Job& job) {
 #pragma unroll 1
     for (int block = 0; block < params.k_blocks; block += kSlotStages, ++slot) {
-      wait_read();
-      fill_slot(params, job, block, shared_address(kScalesAt + slot % kSlots * kSlotBytes),
-                shared_address(kScaleBarriersAt + slot % kSlots * 8));
+      const BarrierPair barriers = slot_barriers(slot, shared_address(0));
+      barriers.wait_empty();
+      fill_slot(params, job, block, shared_address(slot_offset(slot)), barriers.full());
     }
   });
-  // No barrier is left half complete.
-#pragma unroll 1
-  for (int i = 0; i < kSlots; ++i, ++slot) wait_read();
 }
 
 }  // namespace ng::sm90::ragged

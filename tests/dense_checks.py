@@ -164,7 +164,7 @@ def check_without_slack(family, case):
 
 
 def check_reach(cases, operation):
-    """The cases reach every dense kernel, and the ordinary ones are planned on the tuned kernels."""
+    """The cases reach every dense kernel, and the ordinary ones are planned on the tuned ones."""
     reached = set()
     for name, case in cases.items():
         ng.configure(num_sms=case.num_sms)

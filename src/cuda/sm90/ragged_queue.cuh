@@ -126,8 +126,9 @@ __device__ __forceinline__ void deal_jobs(const Params& params) {
       __syncwarp();
       ptx::mbarrier_wait(shared_address(kWantedBarrierAt), index++ % 2);
     }
-    if (lane_index() == 0)
+    if (lane_index() == 0) {
       ticket = atomicInc(params.problem.grouping.list.drawn, tickets.count() - 1);
+    }
     ticket = params.clusters + uniform(ticket);
   }
   publish(params, index, {});

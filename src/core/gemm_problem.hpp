@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/matrix.hpp"
 #include "core/token_tile.hpp"
@@ -89,5 +90,14 @@ struct GemmProblem {
   }
   NG_HOST_DEVICE constexpr int64_t x_scale_cols() const { return ceil_div(k, kScaleBlock); }
 };
+
+// The problem whose product is the transpose. The epilogue stays as it is.
+constexpr GemmProblem with_roles_swapped(GemmProblem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.x, problem.w);
+  std::swap(problem.x_scale, problem.w_scale);
+  std::swap(problem.x_scale_layout, problem.w_scale_layout);
+  return problem;
+}
 
 }  // namespace ng

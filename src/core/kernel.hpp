@@ -14,6 +14,9 @@ namespace ng {
 
 using DeviceInfo = ng_device_info;
 
+// The driver keeps this much shared memory for each block.
+inline constexpr int kReservedSharedBytes = 1024;
+
 // The settings in force for one call.
 struct Options {
   int num_sms = 0;  // 0 is no limit. Under a limit, a kernel launches at most this many blocks.

@@ -15,6 +15,7 @@
 #include "cuda/portable/lora_walker.cuh"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/round_pair.cuh"
 
 namespace ng::portable::lora {
 namespace {

@@ -11,7 +11,6 @@ namespace lora {
 namespace {
 
 constexpr int kMaxExtentOfWeights = 1 << 24;
-constexpr int kReservedBytesPerBlock = 1 << 10;
 
 // The model's figures are in microseconds and bytes. They are fitted to rank configurations on an
 // H200, with each kernel following the other.
@@ -55,7 +54,7 @@ int items_per_tile(const LoraProblem& problem, const Block& block) {
 }
 
 int footprint(const Block& block) {
-  return block.shared_bytes + kWalkerBytes + kReservedBytesPerBlock;
+  return block.shared_bytes + kWalkerBytes + kReservedSharedBytes;
 }
 
 // The blocks or clusters that put one block on each SM that they can use.

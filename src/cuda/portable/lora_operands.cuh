@@ -7,11 +7,6 @@
 // outputs that are not stored. Aligned rows are copied asynchronously, and the caller commits them.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <bit>
-
 #include "cuda/portable/lora_kernels.hpp"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/thread.cuh"
@@ -150,16 +145,6 @@ __device__ __forceinline__ void load_weights(const WeightTile& tile, Access acce
   for (int row = ptx::fresh_thread_index() / 8; row < tile.rows; row += kThreads / 8) {
     load_row(shared + tile.target + tile.offset_of(row), tile.data + row * tile.row_stride,
              tile.col_stride, access == Access::kChunks, tile.width);
-  }
-}
-
-// Rounds two sums into a word.
-template <ng_dtype kDtype>
-__device__ __forceinline__ uint32_t round_pair(float low, float high) {
-  if constexpr (kDtype == NG_BFLOAT16) {
-    return std::bit_cast<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
-  } else {
-    return std::bit_cast<uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
   }
 }
 

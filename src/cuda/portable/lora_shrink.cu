@@ -6,6 +6,8 @@
 //
 // From SM90 on, a cluster may split K as well. Its blocks own the tile's groups of four outputs in
 // turn; each sends its sums to the owner's inbox, and the owner adds them in block order.
+#include <bit>
+
 #include "cuda/launch.cuh"
 #include "cuda/portable/lora_operands.cuh"
 #include "cuda/portable/lora_walker.cuh"
@@ -13,6 +15,7 @@
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/round_pair.cuh"
 
 namespace ng::portable::lora {
 namespace {

@@ -11,11 +11,11 @@
 #include "cuda/portable/widen.hpp"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable {
 
-// Tells the compiler that a value is the same in every lane.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+using ptx::uniform;
 
 __device__ __forceinline__ uint32_t shared_start() {
   extern __shared__ __align__(128) char shared[];

@@ -11,7 +11,6 @@
 namespace ng::portable {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // For each block, by the system.
 constexpr int kMinPartDepth = 256;
 constexpr size_t kScratchAlignment = 256;
 
@@ -288,13 +287,9 @@ bool has_any_scales(const GemmProblem& problem) {
 }
 
 GemmProblem oriented(const GemmProblem& problem, const Variant& variant) {
-  GemmProblem result = problem;
-  if (variant.swapped) {
-    std::swap(result.m, result.n);
-    std::swap(result.x, result.w);
-    std::swap(result.x_scale, result.w_scale);
-    result.w_scale_per_row = true;
-  }
+  if (!variant.swapped) return problem;
+  GemmProblem result = with_roles_swapped(problem);
+  result.w_scale_per_row = true;
   return result;
 }
 

@@ -1,4 +1,4 @@
-// The thread's number.
+// The thread's number, and what the compiler knows of values that come from it.
 #pragma once
 
 namespace ng::ptx {
@@ -10,5 +10,8 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
+
+// The shuffle shows the compiler that the whole warp holds one value.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 }  // namespace ng::ptx

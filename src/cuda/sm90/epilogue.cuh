@@ -4,10 +4,10 @@
 // then skips them all, and a pass's loads are in flight together.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "cuda/ptx/ldmatrix.cuh"
+#include "cuda/round_pair.cuh"
 #include "cuda/sm90/ring.cuh"
 
 namespace ng::sm90 {
@@ -78,17 +78,6 @@ __device__ __forceinline__ void apply_epilogue(const GemmProblem& problem, const
       const int64_t offset = first + addend.offset(0, Fragment::token(i), Fragment::col(i));
       sums[i] = __fadd_rn(sums[i], read_if(inside<Fragment>(corner, i), addend, offset));
     }
-  }
-}
-
-template <ng_dtype kType>
-__device__ __forceinline__ uint32_t round_pair(float low, float high) {
-  if constexpr (kType == NG_FLOAT16) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
   }
 }
 

@@ -46,7 +46,7 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
       options.dependent_launch && options.constant_weights && !swapped ? tuning.stages : 0;
   params.evict_weights =
       problem.m <= tokens && layers_of(problem.w, problem) == problem.grouping.groups;
-  params.staged_output = tuning.split == 1 && suits_staging(given);
+  params.staged_output = tuning.split == 1 && has_staged_output(given);
   params.paired_output = stores_vectors(given, 2);
   const int64_t layers = widened_layers(problem);
   if (design.packed()) {

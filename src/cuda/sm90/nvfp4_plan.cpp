@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/nvfp4_problem.hpp"
+#include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/nvfp4_planning.hpp"
 #include "cuda/sm90/occupancy.hpp"
 #include "cuda/sm90/planning.hpp"
@@ -28,7 +29,7 @@ int capacity(const Design& design, const Tuning& tuning, const Target& target) {
 
 // Whether widening the weights, and not the tokens, is possible and less work.
 bool may_swap(const GemmProblem& problem, const Design& design, const Target& target) {
-  return design.can_swap() && !target.options.batch_invariant && suits_staging(problem) &&
+  return design.can_swap() && !target.options.batch_invariant && has_staged_output(problem) &&
          !problem.epilogue.bias.present() && has_aligned_words(problem.x_scale) &&
          widened_layers(with_roles_swapped(problem)) * problem.n <
              widened_layers(problem) * problem.m;

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "core/kernel.hpp"
-#include "cuda/sm90/limits.hpp"
 #include "cuda/sm90/nvfp4_layout.hpp"
 #include "cuda/sm90/schedule.hpp"
 #include "cuda/sm90/scratch.hpp"
@@ -14,20 +12,6 @@
 namespace ng::sm90::nvfp4 {
 
 std::vector<Kernel<GemmProblem>> gemm_kernels();
-
-// The problem whose product is the transpose. The epilogue stays as it is.
-constexpr GemmProblem with_roles_swapped(GemmProblem problem) {
-  std::swap(problem.m, problem.n);
-  std::swap(problem.x, problem.w);
-  std::swap(problem.x_scale, problem.w_scale);
-  std::swap(problem.x_scale_layout, problem.w_scale_layout);
-  return problem;
-}
-
-// Whether TMA can store the output.
-inline bool suits_staging(const GemmProblem& problem) {
-  return problem.epilogue.out.dtype != NG_FLOAT32 && stores_vectors(problem, 8);
-}
 
 // Groups may share their codes and not their scales, and then each has values of its own.
 constexpr int64_t widened_layers(const GemmProblem& problem) {

@@ -7,14 +7,12 @@
 
 namespace ng::sm90 {
 
-// The driver keeps this much shared memory for each block.
-inline constexpr int kReservedBytes = 1024;
 inline constexpr int kMinStages = 2;
 
 // `most` is what the registers allow.
 inline int resident_blocks(int shared_bytes, int most, const DeviceInfo& device) {
   if (shared_bytes > device.shared_bytes_per_block) return 0;
-  return std::min(most, device.shared_bytes_per_sm / (shared_bytes + kReservedBytes));
+  return std::min(most, device.shared_bytes_per_sm / (shared_bytes + kReservedSharedBytes));
 }
 
 inline int resident_clusters(int size, int blocks_per_sm, const Target& target) {

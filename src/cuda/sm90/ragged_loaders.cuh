@@ -8,15 +8,13 @@
 namespace ng::sm90::ragged {
 
 __device__ __forceinline__ BarrierPair stage_barriers(unsigned stage, uint32_t base) {
-  return {static_cast<int>(kStagePairsAt + stage % kStagePairs * kPairBytes),
-          static_cast<int>(stage / kStagePairs % 2), base};
+  return ring_barriers<kStagePairsAt, kStagePairs>(stage, base);
 }
 
 // Every consumer lane arrives on `empty`. A named barrier would do, but racecheck reports a race on
 // one that the loader reaches after the consumers have passed others.
 __device__ __forceinline__ BarrierPair slot_barriers(unsigned slot, uint32_t base) {
-  return {static_cast<int>(kScalePairsAt + slot % kSlots * kPairBytes),
-          static_cast<int>(slot / kSlots % 2), base};
+  return ring_barriers<kScalePairsAt, kSlots>(slot, base);
 }
 
 // Blocks of a cluster take turns to load a stage's tokens for both. The loop must stay short: each

@@ -23,8 +23,7 @@ struct Job : Tile {
 inline constexpr int kQueueReaders = kVariant.threads() - 32;
 
 __device__ __forceinline__ BarrierPair queue_barriers(unsigned index) {
-  return {static_cast<int>(kQueuePairsAt + index % kQueueEntries * kPairBytes),
-          static_cast<int>(index / kQueueEntries % 2)};
+  return ring_barriers<kQueuePairsAt, kQueueEntries>(index, shared_address(0));
 }
 
 __device__ __forceinline__ int queue_entry(unsigned index) {

@@ -12,10 +12,13 @@
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/named_barrier.cuh"
+#include "cuda/ptx/thread.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/params.cuh"
 
 namespace ng::sm90 {
+
+using ptx::uniform;
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
@@ -24,9 +27,6 @@ __device__ __forceinline__ uint32_t shared_address(int offset) {
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
-
-// The shuffle shows the compiler that the whole warp holds one value.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 // The same as shared_address(0). ptxas would work that out anew inside a loop, from a special
 // register that is slow to read.
@@ -55,6 +55,13 @@ struct BarrierPair {
   __device__ void wait_full_watched() const { ptx::mbarrier_wait_watched(full(), parity); }
   __device__ void wait_empty() const { ptx::mbarrier_wait(empty(), parity ^ 1); }
 };
+
+// Those of the `use`-th filling of a ring of `kSize` buffers.
+template <int kFirstPair, int kSize>
+__device__ __forceinline__ BarrierPair ring_barriers(unsigned use, uint32_t base) {
+  return {static_cast<int>(kFirstPair + use % kSize * kPairBytes),
+          static_cast<int>(use / kSize % 2), base};
+}
 
 // One arrival for the warp, after all that its lanes have done.
 __device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {

@@ -18,6 +18,7 @@
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/thread.cuh"
 #include "cuda/sm90/skinny_plan.hpp"
 
 namespace ng::sm90::skinny {
@@ -176,7 +177,7 @@ class Warp {
         tokens_(params.x, 0, params.m, col_) {
     const int lane = threadIdx.x % 32;
     const int end = min((place.rank + 1) * params.layout.rank_chunks, params.layout.chunks);
-    chunks_ = __shfl_sync(~0U, ceil_div(end - chunk, kWarps), 0);
+    chunks_ = ptx::uniform(ceil_div(end - chunk, kWarps));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       targets_[i] = pinned(slot + piece_offset(lane / 8 + 4 * i, lane % 8));
@@ -362,7 +363,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int block = blockIdx.x;
   const int first_row = block / params.split * params.rows;
   const Place place{block % params.split, first_row, min(params.rows, params.n - first_row)};
-  Warp<kDesign> warp(params, place, __shfl_sync(~0U, threadIdx.x / 32, 0));
+  Warp<kDesign> warp(params, place, ptx::uniform(threadIdx.x / 32));
   Finisher<kDesign> finisher(params, place);
 
   if (params.early_weights) warp.load_weights_early();

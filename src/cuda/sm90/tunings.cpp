@@ -11,7 +11,7 @@ namespace {
 
 int shared_budget(const DeviceInfo& device, int blocks) {
   return std::min(device.shared_bytes_per_block,
-                  device.shared_bytes_per_sm / blocks - kReservedBytes);
+                  device.shared_bytes_per_sm / blocks - kReservedSharedBytes);
 }
 
 // Gives the tuning the deepest ring that fits, but none deeper than a block's whole work.

@@ -31,8 +31,8 @@ def evaluate(
     device: DeviceOption = None,
 ) -> None:
     """Report a quantised model's perplexity on a text, beside the unquantised model's."""
+    from narrowgemm.integrations.transformers._config import load_tokenizer
     from narrowgemm.integrations.transformers._load import load_model
-    from narrowgemm.integrations.transformers._outline import load_tokenizer
 
     words, place, checkpoint = _read_text(text), pick_device(device), Checkpoint(model)
     original = _original(checkpoint, model, baseline, bool(format))

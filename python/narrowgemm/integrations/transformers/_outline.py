@@ -1,20 +1,15 @@
 """A checkpoint's model without weights, and where in it each stored layer belongs."""
 
 import re
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from narrowgemm.checkpoints import _files
-from narrowgemm.checkpoints._files import CONFIG, Checkpoint
-from narrowgemm.checkpoints._schemes import without_schemes
+from narrowgemm.checkpoints._files import Checkpoint
+from narrowgemm.integrations.transformers._config import empty_model, read_config
 from narrowgemm.nn import _wide
 
 _EXPERT_PART = re.compile(r"(.*experts)\.(?:(\d+)\.)?(\w+)")
@@ -35,66 +30,12 @@ class Place:
     """None for a stack of all."""
 
 
-def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    """An attention or experts implementation may name kernels on the Hub, which would be run."""
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not re.fullmatch(r"auto_map|_?(attn|experts)_implementation\w*", key)
-    }
-
-
-def read_config(checkpoint: Checkpoint) -> Any:
-    """Return transformers' configuration of the model, as if it were not quantised."""
-    path, kind = checkpoint.folder / CONFIG, checkpoint.config.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{path} has model_type {kind!r}, which transformers {transformers.__version__} "
-            "does not know; a checkpoint's own code is never run"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        _files.write_json(Path(folder, CONFIG), _without_code(without_schemes(checkpoint.config)))
-        try:
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # Each model checks its settings in its own way.
-            raise ValueError(f"{path} does not describe a {kind} model: {error}") from error
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """Return the checkpoint's tokenizer."""
-    config = read_config(checkpoint)
-    with tempfile.TemporaryDirectory() as folder:
-        _files.copy_companions(checkpoint.folder, Path(folder))
-        config.to_json_file(Path(folder, CONFIG))
-        try:
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises plain exceptions.
-            raise ValueError(
-                f"the tokenizer in {checkpoint.folder} did not load: {error}"
-            ) from error
-
-
-def _model_class(config: Any) -> Any:
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    for name in config.architectures or ():
-        named = getattr(transformers, name, None)
-        if getattr(named, "config_class", None) is type(config):
-            return named
-    if causal is None:
-        raise ValueError(f"transformers has none of its architectures, {config.architectures}")
-    return causal
-
-
 class Outline:
     """The model on the meta device."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = read_config(checkpoint)
-        try:
-            with torch.device("meta"):
-                self.model = _model_class(self.config)._from_config(read_config(checkpoint))
-        except Exception as error:  # As for the configuration.
-            raise ValueError(f"{checkpoint.folder / CONFIG} gives no model: {error!r}") from error
+        self.model = empty_model(checkpoint)
         self.tensors: dict[str, torch.Tensor] = self.model.state_dict()
         self.modules: dict[str, torch.nn.Module] = dict(self.model.named_modules())
         self._experts = {name for name, m in self.modules.items() if _wide.is_experts(m)}

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from narrowgemm.checkpoints import _files, _output, _schemes, _stored
+from narrowgemm.checkpoints import _describe, _files, _output, _schemes, _stored
 from narrowgemm.checkpoints._files import CONFIG, INDEX, WEIGHTS, Checkpoint
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import _convert, _wide
@@ -132,7 +132,7 @@ class Quantizer:
             wide = self._wide_modules()
             config = _schemes.without_schemes(self._checkpoint.config)
             config |= {"_name_or_path": self._origin}
-            config |= {_schemes.KEY: _schemes.describe(self._format, wide)}
+            config |= {_schemes.KEY: _describe.describe(self._format, wide)}
             _files.write_json(draft / CONFIG, config)
         self._warn(wide)
         return self._report

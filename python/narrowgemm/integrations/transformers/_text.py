@@ -11,8 +11,8 @@ from narrowgemm.checkpoints._files import Checkpoint
 
 def load_with_tokenizer(source: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return a checkpoint's model and its tokenizer."""
+    from narrowgemm.integrations.transformers._config import load_tokenizer
     from narrowgemm.integrations.transformers._load import load_model
-    from narrowgemm.integrations.transformers._outline import load_tokenizer
 
     checkpoint = Checkpoint(source)
     return load_model(checkpoint, device, dtype), load_tokenizer(checkpoint)

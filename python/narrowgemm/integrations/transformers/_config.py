@@ -38,6 +38,18 @@ def read_config(checkpoint: Checkpoint) -> Any:
             raise ValueError(f"{path} does not describe a {kind} model: {error}") from error
 
 
+def read_generation_config(checkpoint: Checkpoint) -> Any:
+    """Return the checkpoint's settings for `generate`, or None if it has no file of them."""
+    path = checkpoint.folder / "generation_config.json"
+    if not path.is_file():
+        return None
+    settings = _files.read_json(path)
+    try:
+        return transformers.GenerationConfig.from_dict(settings)
+    except Exception as error:  # It compares and iterates over values of any type.
+        raise ValueError(f"{path} holds a setting that is not valid: {error}") from error
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """Return the checkpoint's tokenizer."""
     config = read_config(checkpoint)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -138,8 +139,9 @@ def test_the_quantiser_check_finds_wrong_scales_and_codes(granularity, block):
         (
             "dense",
             "dense",
-            ["narrowgemm", "batch-invariant", "constant weights", "narrowgemm + kernel"],
+            ["narrowgemm", "batch-invariant", "constant weights, PDL", "narrowgemm, PDL"],
         ),
+        ("model", "model", ["narrowgemm", "narrowgemm, PDL"]),
         ("quantize", "quantize", ["narrowgemm", "copy"]),
         ("nvfp4", "nvfp4", ["W4A4", "W4A16", "torch BF16"]),
         ("nvfp4", "nvfp4 quantize", ["narrowgemm", "copy"]),
@@ -226,11 +228,61 @@ def test_the_summary_gives_geometric_means_and_leaves_out_wrong_results():
         case(16, 3, Timing(0.01, error="wrong"), 1.0),
         case(4096, 4, Timing(4.0), 1.0),
     ]
-    assert [row[1:] for row in rows_of(Results({}, cases), "Dense block FP8: peer")] == [
+    rows = rows_of(Results({}, cases), "Dense block FP8: peer")
+    assert [row[1:] for row in rows if row[0] == "DeepGEMM / narrowgemm"] == [
         ["M ≤ 16", "2 of 3", "2.00", "0.50", "16 x 2 x 8"],
         ["M > 1024", "1 of 1", "0.25", "0.25", "4096 x 4 x 8"],
         ["all", "3 of 4", "1.00", "0.25", "4096 x 4 x 8"],
     ]
+
+
+def test_the_fastest_peer_is_chosen_case_by_case_among_the_right_ones():
+    def case(m, **peers):
+        times = {"narrowgemm": Timing(2.0), "narrowgemm, PDL": Timing(1.0), **peers}
+        return Case("dense", {"m": m, "n": 8, "k": 8}, times)
+
+    cases = [
+        case(1, DeepGEMM=Timing(9.0), FlashInfer=Timing(8.0)),
+        case(16, DeepGEMM=Timing(2.0), FlashInfer=Timing(3.0), cuBLASLt=Timing(0.1, error="wrong")),
+    ]
+    rows = rows_of(Results({}, cases), "Dense block FP8: peer")
+    assert {row[0]: row[3:5] for row in rows if row[0].startswith("fastest")} == {
+        "fastest peer / narrowgemm": ["2.00", "1.00"],
+        "fastest peer / narrowgemm, PDL": ["4.00", "2.00"],
+    }
+
+
+@pytest.mark.parametrize(
+    "suite",
+    ["dense", "model", "scaled", "skinny", "grouped", "experts", "nvfp4", "lora", "quantize"],
+)
+def test_pdl_is_on_only_for_contenders_that_say_so(monkeypatch, suite):
+    seen = {}
+
+    def race(self, contenders, rotation, brisk=False):
+        for contender in contenders:
+            with contender.setting():
+                seen[contender.name] = ng.settings().dependent_launch
+        return {}
+
+    monkeypatch.setattr(Harness, "race", race)
+    with ng.configure(dependent_launch=True):
+        assert bench.run([suite], small("cpu", shapes=[(128, 256)])).stopped is None
+    assert seen.keys() >= {"narrowgemm", "narrowgemm, PDL"}
+    assert seen == {name: name.endswith(", PDL") for name in seen}
+
+
+RECORDED = sorted((Path(__file__).parents[1] / "docs" / "results").glob("*.json"))
+
+
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
+def test_every_recorded_contender_is_printed(path):
+    results = Results.load(path)
+    tables = _report.tables(results)
+    cells = {cell for table in tables for row in (table.header, *table.rows) for cell in row}
+    untabled = ("floor", "variants")  # These name no contender in a column of its own.
+    assert tables
+    assert {name for c in results.cases if c.suite not in untabled for name in c.times} <= cells
 
 
 def test_the_planners_share_counts_choices_within_7_percent():

@@ -1,6 +1,7 @@
-"""The benchmark's `linear` and `decode` suites."""
+"""The benchmark's `model`, `linear` and `decode` suites."""
 
 import pytest
+import torch
 
 import narrowgemm as ng
 from narrowgemm import bench
@@ -51,3 +52,41 @@ def test_a_wrong_layer_is_not_ranked(results_of, monkeypatch, suite, names):
     right = ng.nn.Fp8BlockLinear._multiply
     monkeypatch.setattr(ng.nn.Fp8BlockLinear, "_multiply", lambda *given: right(*given) * 0.9)
     assert failed(results_of(suite, "cpu")) == names
+
+
+LAYER = [(128, 256), (256, 128), (384, 256), (256, 384)]
+
+
+def spy_on_gemms(monkeypatch, after):
+    right = ng.fp8_block_gemm
+
+    def gemm(x, x_scale, w, w_scale, **options):
+        out = right(x, x_scale, w, w_scale, **options)
+        after(w, out)
+        return out
+
+    monkeypatch.setattr(ng, "fp8_block_gemm", gemm)
+
+
+def test_a_layers_gemms_take_turns_with_and_without_a_kernel_before_each(monkeypatch):
+    log, logs, add = [], {}, torch.Tensor.add_
+
+    def keep(case):
+        logs[case.suite] = log.copy()
+        log.clear()
+
+    spy_on_gemms(monkeypatch, lambda w, _: log.append(tuple(w.shape)))
+    monkeypatch.setattr(torch.Tensor, "add_", lambda *given: log.append("add") or add(*given))
+    results = bench.run(["model"], Options("cpu", [3], LAYER, rounds=1), on_case=keep)
+    assert results.stopped is None
+    assert not failed(results)
+    # The peer's 16 GEMMs come last, and only their additions are logged.
+    assert logs["model"][-32:-16] == [step for shape in LAYER for step in ("add", shape)] * 2
+    assert logs["model, back to back"][-8:] == LAYER * 2
+
+
+def test_one_wrong_gemm_of_a_layer_is_named(monkeypatch):
+    spy_on_gemms(monkeypatch, lambda w, out: out.neg_() if w.shape == LAYER[2] else None)
+    results = bench.run(["model"], Options("cpu", [3], LAYER, rounds=1))
+    assert failed(results) == {"narrowgemm", "narrowgemm, PDL"}
+    assert all(case.times["narrowgemm"].error.startswith("GEMM 3:") for case in results.cases)

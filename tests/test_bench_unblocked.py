@@ -4,7 +4,7 @@ import pytest
 
 import narrowgemm as ng
 from narrowgemm import bench
-from narrowgemm.bench import Case, Options, Timing, _report, _skinny
+from narrowgemm.bench import Options, _report
 
 SUITES = {"scaled": "fp8_scaled_gemm", "skinny": "gemm"}
 
@@ -42,12 +42,3 @@ def test_a_wrong_product_is_caught(monkeypatch, suite):
     right = getattr(ng, SUITES[suite])
     monkeypatch.setattr(ng, SUITES[suite], lambda *args, **kwargs: right(*args, **kwargs).neg_())
     assert all(c.times["narrowgemm"].error for c in run(suite, "cpu").cases if c.suite == suite)
-
-
-def test_an_absent_peers_time_is_derived_and_says_so():
-    case = Case("skinny", {"layer": "router", "m": 1}, {"cuBLAS": Timing(15.6)})
-    _skinny._add_derived(case)
-    assert case.us("TensorRT-LLM, derived") == pytest.approx(6.4)
-    case.times = {"cuBLAS": Timing(15.6), "TensorRT-LLM": Timing(5.0)}
-    _skinny._add_derived(case)
-    assert len(case.times) == 2

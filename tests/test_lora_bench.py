@@ -16,11 +16,13 @@ def test_the_suite_checks_and_times_both_forms():
     assert results.stopped is None
     assert len(results.cases) == 2 * (6 + 5)
     for case in results.cases:
-        assert [bool(timing.valid_us) for timing in case.times.values()] == [True, True], case
-        case.times["SGLang"] = Timing(case.us("narrowgemm") * (3 if case.problem["m"] == 9 else 2))
+        decode, us = case.problem["m"] == 9, case.us("narrowgemm")
+        assert all(timing.valid_us for timing in case.times.values()), case
+        assert len(case.times) == (4 if decode else 2)
+        case.times |= {"triton_v2": Timing(us * (3 if decode else 2)), "csgmv": Timing(us * 2.5)}
     text = _report.markdown(results)
-    assert "| SGLang / narrowgemm | decode | 6 of 6 | 3.00 |" in text
-    assert "| SGLang / narrowgemm | prefill | 6 of 6 | 2.00 |" in text
+    assert "| fastest peer / narrowgemm | decode | 6 of 6 | 2.50 |" in text
+    assert "| fastest peer / narrowgemm | prefill | 6 of 6 | 2.00 |" in text
 
 
 def test_variants_force_each_half_in_turn():

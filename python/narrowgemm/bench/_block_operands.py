@@ -36,10 +36,13 @@ def column_major(scale: Tensor) -> Tensor:
 class Weights:
     """Copies of one weight matrix and its scales."""
 
-    def __init__(self, harness: Harness, n: int, k: int, block: Shape = (BLOCK, BLOCK)) -> None:
+    def __init__(
+        self, harness: Harness, n: int, k: int, block: Shape = (BLOCK, BLOCK), copies: int = 0
+    ) -> None:
+        """By default there are enough `copies` to outgrow the cache by themselves."""
         codes, scale = gaussian_codes(n, k, block, harness.device)
         self.n, self.k, self.block = n, k, block
-        self.codes = [codes.clone() for _ in range(harness.copies(n * k))]
+        self.codes = [codes.clone() for _ in range(copies or harness.copies(n * k))]
         self.scales = [scale.clone() for _ in self.codes]
 
     @functools.cached_property

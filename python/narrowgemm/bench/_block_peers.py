@@ -14,8 +14,9 @@ from narrowgemm.bench._harness import Contender, Outputs
 
 CUBLASLT = "cuBLASLt"
 DEEP_GEMM = "DeepGEMM"
+FLASHINFER = "FlashInfer"
 TORCH_BF16 = "torch BF16"
-NAMES = (DEEP_GEMM, CUBLASLT, TORCH_BF16)
+NAMES = (DEEP_GEMM, FLASHINFER, CUBLASLT, TORCH_BF16)
 
 
 def contenders(operands: Operands) -> list[Contender]:
@@ -25,7 +26,7 @@ def contenders(operands: Operands) -> list[Contender]:
     deep_gemm = deep_gemm_contenders(
         lambda module, i: call_as_deep_gemm(module, operands, i), operands.check
     )
-    return [_cublaslt(operands), *deep_gemm]
+    return [_cublaslt(operands), *deep_gemm, *_flashinfer(operands)]
 
 
 def deep_gemm_contenders(
@@ -50,7 +51,9 @@ def deep_gemm_contenders(
 def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs:
     """Call DeepGEMM, or a module with its signatures."""
     weights, out = operands.weights, operands.out
-    module.fp8_gemm_nt((operands.x, operands.x_scale), (weights.codes[i], weights.scales[i]), out)
+    x, w = (operands.x, operands.x_scale), (weights.codes[i], weights.scales[i])
+    # DeepGEMM's own default, which SGLang's build of it lacks.
+    module.fp8_gemm_nt(x, w, out, compiled_dims="nk")
     return (out,)
 
 
@@ -62,6 +65,22 @@ def _deep_gemm_pdl(module: ModuleType, flag: bool) -> Iterator[None]:
         yield
     finally:
         module.set_pdl(before)
+
+
+def _flashinfer(operands: Operands) -> list[Contender]:
+    """It swaps the operands below 32 tokens. It reads x's scales as `column_major` lays them."""
+    module = _peers.load(_peers.FLASHINFER)
+    if module is None:
+        return []
+    x, weights, out = operands.x, operands.weights, operands.out
+
+    def call(i: int) -> Outputs:
+        module.fp8_blockscale_gemm_sm90(
+            x, weights.codes[i], operands.x_scale, weights.scales[i], out=out
+        )
+        return (out,)
+
+    return [Contender(FLASHINFER, call, operands.check)]
 
 
 def _cublaslt(operands: Operands) -> Contender:

@@ -1,17 +1,23 @@
 """The dense suite: the block-scaled FP8 GEMM on DeepSeek-V3's layer shapes."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-
-import torch
-from torch import Tensor
 
 from narrowgemm.bench import _block_peers, _floor, _variants
 from narrowgemm.bench._block_operands import Operands, each_problem
-from narrowgemm.bench._harness import Contender, Harness, Outputs
+from narrowgemm.bench._harness import Contender, Harness
+from narrowgemm.bench._launch import both_ways
+from narrowgemm.bench._product import CONSTANT
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
-from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
+from narrowgemm.bench._tables import (
+    FASTEST,
+    OURS,
+    Table,
+    of_suite,
+    summary_table,
+    times_table,
+    with_fastest,
+)
 
 NAME = "dense"
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
@@ -26,33 +32,15 @@ SHAPES = (
 )
 
 FEW_TOKENS = 128  # Up to here, the gaps between launches are a large part of the time.
-CONSTANT = "constant weights"
-_SERIAL = "no dependent launch"
 _INVARIANT = "batch-invariant"
-_BETWEEN = " + kernel"
 
 
-def _with_kernel_between(contender: Contender, counters: Tensor) -> Contender:
-    """Put a small ordinary kernel before each call, as a model's other layers do."""
-
-    def call(i: int) -> Outputs:
-        counters.add_(1)
-        return contender.call(i)
-
-    return dataclasses.replace(contender, name=contender.name + _BETWEEN, call=call)
-
-
-def _contenders(harness: Harness, operands: Operands) -> list[Contender]:
-    rivals = [operands.ours(), *_block_peers.contenders(operands)]
-    modes = [operands.ours(_INVARIANT, batch_invariant=True)]
+def _contenders(operands: Operands) -> list[Contender]:
+    ours = [operands.ours()]
     if len(operands.x) <= FEW_TOKENS:
-        counters = torch.zeros(1024, device=harness.device)
-        modes += [
-            operands.ours(CONSTANT, constant_weights=True),
-            operands.ours(_SERIAL, dependent_launch=False),
-            *(_with_kernel_between(rival, counters) for rival in rivals),
-        ]
-    return rivals + modes
+        ours = [*both_ways(operands.ours()), operands.with_constant_weights()]
+    invariant = operands.ours(_INVARIANT, batch_invariant=True)
+    return [*ours, *_block_peers.contenders(operands), invariant]
 
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
@@ -61,23 +49,25 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
         yield from _variants.gemm_cases(harness, problems, options.limit)
         return
     for operands in each_problem(harness, problems):
-        times = harness.race(_contenders(harness, operands), operands.rotation)
+        times = harness.race(_contenders(operands), operands.rotation)
         yield Case(NAME, operands.problem, times)
     yield from _floor.cases(harness, options.shapes_or(harness, SHAPES))
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    cases, peers = of_suite(all_cases, NAME), _block_peers.NAMES
-    few = [case for case in cases if _SERIAL in case.times]
-    between = [name + _BETWEEN for name in (OURS, *peers)]
-    modes = [(peer, mode) for peer in peers for mode in (CONSTANT, _SERIAL, _INVARIANT)]
-    modes += [(peer, between[0]) for peer in between[1:]] + [(OURS, _INVARIANT)]
+    peers = _block_peers.NAMES
+    cases, modes = with_fastest(of_suite(all_cases, NAME), peers), [CONSTANT, _INVARIANT]
+    pairs = [(peer, OURS) for peer in (*peers, FASTEST)]
     return [
-        times_table("Dense block FP8, M x N x K, in µs", cases, [OURS, _INVARIANT, *peers], peers),
-        times_table("Other ways to launch, in µs", few, [OURS, CONSTANT, _SERIAL, *between], []),
+        times_table("Dense block FP8, M x N x K, in µs", cases, [OURS, *peers], [FASTEST]),
+        times_table("Our other modes, in µs", cases, [OURS, *modes], []),
         _floor.table(all_cases),
-        summary_table("Dense block FP8 in our other modes", cases, modes),
-        summary_table("Dense block FP8: peer / ours", cases, [(peer, OURS) for peer in peers]),
+        summary_table(
+            "Dense block FP8 in our other modes",
+            cases,
+            [*((FASTEST, mode) for mode in modes), (OURS, _INVARIANT)],
+        ),
+        summary_table("Dense block FP8: peer / ours", cases, pairs),
     ]
 
 

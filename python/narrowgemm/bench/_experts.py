@@ -1,6 +1,5 @@
 """The experts suite: a whole mixture-of-experts layer, with every expert on one device."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,9 +9,10 @@ from narrowgemm.bench import _variants
 from narrowgemm.bench._expert_layers import Layer, LayerWeights, Model
 from narrowgemm.bench._grouped_operands import GroupedOperands
 from narrowgemm.bench._harness import Contender, Harness
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
-from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
+from narrowgemm.bench._tables import OURS, PDL, Table, of_suite, summary_table, times_table
 
 _NAME = "experts"
 _SEPARATE = "our separate calls"
@@ -29,12 +29,10 @@ _VARIANTS = 40
 
 def _race(harness: Harness, tokens: int, weights: LayerWeights) -> Case:
     layer = Layer(harness, tokens, weights)
-    setting = functools.partial(ng.configure, dependent_launch=True)
-    with setting():
-        plan = ng.explain(layer.fused, 0)
+    plan = ng.explain(layer.fused, 0)
     contenders = [
-        Contender(OURS, layer.fused, layer.check, setting, plan.label),
-        Contender(_SEPARATE, layer.separate, layer.check, setting),
+        *both_ways(Contender(OURS, layer.fused, layer.check, label=plan.label)),
+        *both_ways(Contender(_SEPARATE, layer.separate, layer.check)),
         Contender(_TORCH, layer.in_bf16, layer.check),
     ]
     problem = {"model": weights.model.name, "m": tokens, _SCRATCH: plan.scratch_bytes}
@@ -67,16 +65,18 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    found, peers = of_suite(all_cases, _NAME), (_SEPARATE, _TORCH)
+    found = of_suite(all_cases, _NAME)
     cases = [Case(_NAME, {key: c.problem[key] for key in ("model", "m")}, c.times) for c in found]
-    times = times_table("Expert layers: model and tokens, in µs", cases, [OURS, *peers], peers)
+    names = [OURS, _SEPARATE, _TORCH]
+    times = times_table("Expert layers: model and tokens, in µs", cases, names, [_TORCH])
+    pairs = [(_SEPARATE, OURS), (_SEPARATE + PDL, OURS + PDL), (_TORCH, OURS)]
     rows = [
         [*row, f"{case.problem[_SCRATCH] / 2**20:.2f}"]
         for row, case in zip(times.rows, found, strict=True)
     ]
     return [
         Table(times.title, [*times.header, "scratch, MiB"], rows),
-        summary_table("Expert layers: peer / ours", cases, [(peer, OURS) for peer in peers]),
+        summary_table("Expert layers: peer / ours", cases, pairs),
     ]
 
 

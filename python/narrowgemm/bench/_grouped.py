@@ -1,6 +1,7 @@
 """The grouped suite: DeepSeek-V3's two expert products, in DeepGEMM's layouts and in ours."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
@@ -9,6 +10,7 @@ import torch
 from narrowgemm.bench import _block_peers, _floor, _variants
 from narrowgemm.bench._grouped_operands import GroupedOperands, GroupedWeights, Layout
 from narrowgemm.bench._harness import Harness, Outputs
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
 from narrowgemm.bench._tables import (
@@ -17,6 +19,7 @@ from narrowgemm.bench._tables import (
     Table,
     describe,
     of_suite,
+    present,
     summary_table,
     times_table,
 )
@@ -63,8 +66,8 @@ def _case(
         limit = _VARIANTS if options.limit is None else options.limit
         return _variants.product_case(harness, operands, limit)
     contenders = [
-        operands.ours(),
-        GroupedOperands(harness, "packed", sizes, mean, weights).ours(_PACKED),
+        *both_ways(operands.ours()),
+        *both_ways(GroupedOperands(harness, "packed", sizes, mean, weights).ours(_PACKED)),
     ]
     if harness.on_gpu:
         call = functools.partial(_call_deep_gemm, operands)
@@ -85,13 +88,13 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 
 def _bandwidth_table(cases: Sequence[Case], card: float | None) -> Table:
     rows = []
-    for case in cases:
-        us, problem = case.us(OURS), case.problem
+    for name, case in itertools.product(present(cases, [OURS]), cases):
+        us, problem = case.us(name), case.problem
         if us and problem["m"] <= _FEW_ROWS:
             rate = problem["groups"] * problem["n"] * problem["k"] / us / 1e6
             shares = (f"{card:.2f}", f"{rate / card:.0%}") if card else (MISSING, MISSING)
-            rows.append([describe(case), f"{rate:.2f}", *shares])
-    header = ["problem", "our weights", "the card's large reads", "share"]
+            rows.append([describe(case), name, f"{rate:.2f}", *shares])
+    header = ["problem", "contender", "its weights", "the card's large reads", "share"]
     return Table("Grouped block FP8: bandwidth in TB/s", header, rows)
 
 

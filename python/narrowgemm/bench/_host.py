@@ -21,6 +21,8 @@ _BATCH = 200  # Few enough launches that the driver's queue never fills and bloc
 # No other suite has this N. The values of M reach different kernels, each loaded on first use.
 _NEW_TOKENS = (3, 100, 1500)
 _NEW_SHAPE = (1408, 3072)
+# On a first call these compile for seconds or not at all, as their caches on disk have it.
+_COMPILING = (_block_peers.DEEP_GEMM, _block_peers.FLASHINFER)
 
 
 def _measure(harness: Harness, contender: Contender, calls: int, batches: int) -> Timing:
@@ -55,8 +57,7 @@ def _unplanned(operands: Operands) -> Contender:
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
     for operands in each_problem(harness, options.problems(harness, _NEW_TOKENS, [_NEW_SHAPE])):
-        # DeepGEMM is left out: it compiles for seconds or not at all, as its cache on disk has it.
-        peers = [c for c in _block_peers.contenders(operands) if c.name != _block_peers.DEEP_GEMM]
+        peers = [c for c in _block_peers.contenders(operands) if c.name not in _COMPILING]
         times = {c.name: _measure(harness, c, 1, 1) for c in (_unplanned(operands), *peers)}
         yield Case(_FIRST, operands.problem, times)
 

@@ -12,7 +12,7 @@ from narrowgemm import _checker
 from narrowgemm.bench import _dense
 from narrowgemm.bench._block_operands import Weights
 from narrowgemm.bench._harness import Contender, Harness, Outputs
-from narrowgemm.bench._product import Product, each_product
+from narrowgemm.bench._product import CONSTANT, Product, each_product
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
 from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
@@ -21,7 +21,7 @@ _NAME = "linear"
 _TOKENS = (1, 16)
 _TORCH = "torch BF16"
 _SERIAL = "no dependent launch"
-_MODES = (OURS, _dense.CONSTANT, _SERIAL)
+_MODES = (OURS, CONSTANT, _SERIAL)
 _MAX_BF16_ERROR = 0.01
 
 
@@ -70,9 +70,10 @@ class _Call(Product):
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
     problems = options.problems(harness, _TOKENS, _dense.SHAPES)
     for call in each_product(harness, problems, _Layers, _Call):
+        # Modules turn dependent launch on, so here that is the default.
         contenders = [
             call.layer(OURS, dependent_launch=True, constant_weights=False),
-            call.layer(_dense.CONSTANT, dependent_launch=True, constant_weights=True),
+            call.layer(CONSTANT, dependent_launch=True, constant_weights=True),
             call.layer(_SERIAL, dependent_launch=False),
             call.in_bf16(),
         ]

@@ -4,20 +4,28 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import narrowgemm as ng
-from narrowgemm.bench import _peers, _variants
+from narrowgemm.bench import _lora_peers, _variants
 from narrowgemm.bench._harness import Contender, Harness
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._lora_batch import Batch
 from narrowgemm.bench._lora_work import Layer, Lookup, MlaStep, Work
 from narrowgemm.bench._results import Case, Timing
 from narrowgemm.bench._suite import Options, Suite
-from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
+from narrowgemm.bench._tables import (
+    FASTEST,
+    OURS,
+    Table,
+    of_suite,
+    summary_table,
+    times_table,
+    with_fastest,
+)
 from narrowgemm.compat import sglang
 
 _NAME = "lora"
@@ -37,37 +45,9 @@ _STEPS = ("step_a_q_fwd", "step_b_q_fwd", "step_a_v_fwd", "step_b_v_fwd")
 _VARIANTS = 20
 
 _BY_ADAPTER = "ours, triton's form"
-_TRITON, _CSGMV, _LONG_CHUNKS, _SGLANG = "triton", "csgmv", "csgmv, 128", "SGLang"
 _FLOOR = "floor"
 _LAUNCH_US = 1.0  # An empty dependent launch on an H200.
 _SHARE_OF_PEAK = 0.9  # What large reads reach there.
-
-_PEER_MODULES = (
-    "chunked_embedding_lora_a",
-    "chunked_sgmv_expand",
-    "chunked_sgmv_shrink",
-    "embedding_lora_a",
-    "gate_up_lora_b",
-    "kv_b_lora_absorbed",
-    "qkv_lora_b",
-    "sgemm_lora_a",
-    "sgemm_lora_b",
-)
-
-_dependent = functools.partial(ng.configure, dependent_launch=True)
-
-
-def _peer() -> SimpleNamespace | None:
-    """Return SGLang's functions, ready for weights of a new shape."""
-    modules = [_peers.load(f"{_peers.SGLANG}.{name}") for name in _PEER_MODULES]
-    if not all(modules):
-        return None
-    members = {name: value for module in modules for name, value in vars(module).items()}
-    # Its shrink keeps compiled kernels by a key that leaves out the pool's rank.
-    for member in members.values():
-        if type(member).__name__ == "CachedKernel":
-            member.kernel_cache.clear()
-    return SimpleNamespace(**members)
 
 
 def _batch(harness: Harness, tokens: int, rank: int) -> Batch:
@@ -105,26 +85,22 @@ def _works(harness: Harness, options: Options) -> Iterator[tuple[str, str, Calla
 
 
 def _contenders(harness: Harness, work: Work) -> list[Contender]:
-    contenders = [
-        work.contender(OURS, work.call(sglang, 16), _dependent),
-        work.contender(_BY_ADAPTER, work.call(sglang, None), _dependent),
+    ours = [
+        work.contender(OURS, work.call(sglang, 16)),
+        work.contender(_BY_ADAPTER, work.call(sglang, None)),
     ]
-    if harness.on_gpu and (peer := _peer()):
-        chunks = {_TRITON: None, _CSGMV: 16} | ({_LONG_CHUNKS: 128} if work.batch.prefill else {})
-        contenders += [work.contender(name, work.call(peer, size)) for name, size in chunks.items()]
-    return contenders
+    if not work.batch.prefill:
+        ours = [way for contender in ours for way in both_ways(contender)]
+    return ours + (_lora_peers.contenders(work) if harness.on_gpu else [])
 
 
 def _race(harness: Harness, suite: str, name: str, work: Work) -> Case:
     times = harness.race(_contenders(harness, work), work.rotation, brisk=not work.batch.prefill)
-    case = Case(suite, _problem(name, work.batch), times)
-    if peers := [(us, peer) for peer in (_TRITON, _CSGMV) if (us := case.us(peer))]:
-        times[_SGLANG] = Timing(*min(peers))
     if harness.on_gpu:
         bytes_per_us = ng.device_info(harness.device).memory_gb_per_s * 1e3 * _SHARE_OF_PEAK
         floor_us = work.traffic / bytes_per_us + work.launches * _LAUNCH_US
         times[_FLOOR] = Timing(round(floor_us, 3), "derived")
-    return case
+    return Case(suite, _problem(name, work.batch), times)
 
 
 def _variant_cases(harness: Harness, name: str, layer: Layer, limit: int | None) -> Iterator[Case]:
@@ -136,7 +112,7 @@ def _variant_cases(harness: Harness, name: str, layer: Layer, limit: int | None)
         def call(i: int, out: Tensor) -> Tensor:
             return layer.expand(i, layer.shrink(i, shrink), out, expand)
 
-        return layer.contender(OURS, call, _dependent, kernel)
+        return layer.contender(OURS, call, label=kernel)
 
     for half, explanation in (
         ("shrink", ng.explain(layer.shrink, 0)),
@@ -159,10 +135,13 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    layers = of_suite(all_cases, _NAME)
-    names = [OURS, _BY_ADAPTER, _TRITON, _CSGMV, _LONG_CHUNKS, _FLOOR]
-    pairs = [(_SGLANG, OURS), (_SGLANG, _BY_ADAPTER), (_LONG_CHUNKS, OURS), (_FLOOR, OURS)]
-    summary = summary_table("LoRA, against the faster of SGLang's two back ends", [], pairs)
+    layers, steps = (
+        with_fastest(of_suite(all_cases, suite), _lora_peers.NAMES) for suite in (_NAME, _OTHERS)
+    )
+    names = [OURS, _BY_ADAPTER, *_lora_peers.NAMES, _FLOOR]
+    pairs = [(peer, OURS) for peer in (_FLOOR, *_lora_peers.NAMES)]
+    pairs += [(FASTEST, _BY_ADAPTER), (FASTEST, OURS)]
+    summary = summary_table("LoRA, against SGLang's back ends", [], pairs)
     rows = []
     for phase, prefill in (("decode", False), ("prefill", True)):
         cases = [case for case in layers if (case.problem["m"] > _MOST_IN_DECODE) == prefill]
@@ -170,10 +149,8 @@ def _tables(all_cases: Sequence[Case]) -> list[Table]:
         last = {row[0]: row for row in summary_table("", cases, pairs).rows}
         rows += [[pair, phase, *row[2:]] for pair, row in last.items()]
     return [
-        times_table("LoRA shrink and expand, by tokens, in µs", layers, names, [_SGLANG]),
-        times_table(
-            "LoRA's MLA steps and look-up, in µs", of_suite(all_cases, _OTHERS), names, [_SGLANG]
-        ),
+        times_table("LoRA shrink and expand, by tokens, in µs", layers, names, [FASTEST]),
+        times_table("LoRA's MLA steps and look-up, in µs", steps, names, [FASTEST]),
         dataclasses.replace(summary, rows=rows),
     ]
 

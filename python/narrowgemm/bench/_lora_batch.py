@@ -1,4 +1,4 @@
-"""A batch of tokens for several adapters, as each of SGLang's two back ends describes it."""
+"""A batch of tokens for several adapters, as each of SGLang's back ends describes it."""
 
 import itertools
 from collections.abc import Sequence
@@ -27,6 +27,10 @@ class Batch:
     def rows(self) -> Sequence[Tensor]:
         """Return each adapter's tokens."""
         return torch.split(self._sorted.long(), self._counts)
+
+    def by_token(self) -> Tensor:
+        """Return each token's adapter, which is the `triton_v2` back end's form."""
+        return self._slots.to(self.device, torch.int32)
 
     def by_adapter(self) -> LoRABatchInfo:
         """The `triton` back end's form."""

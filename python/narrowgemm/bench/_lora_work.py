@@ -4,7 +4,6 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,13 +40,7 @@ class Work(ABC):
     def call(self, library: Any, chunk: int | None) -> Call:
         """Use the `csgmv` back end with chunks of this size, or else the `triton` one."""
 
-    def contender(
-        self,
-        name: str,
-        call: Call,
-        setting: Callable[[], AbstractContextManager[object]] = nullcontext,
-        label: str | None = None,
-    ) -> Contender:
+    def contender(self, name: str, call: Call, label: str | None = None) -> Contender:
         """The timed calls keep adding to one tensor, so the check makes a call of its own."""
         out = self.base.clone()
 
@@ -56,12 +49,11 @@ class Work(ABC):
             return ()
 
         def check(outputs: Outputs) -> str | None:
-            with setting():
-                error = (call(0, self.base.clone()) - self.expected).abs_()
+            error = (call(0, self.base.clone()) - self.expected).abs_()
             wrong = int((~(error <= _TOLERANCE * (1 + self.expected.abs()))).sum())
             return f"{wrong} of {error.numel()} elements are wrong" if wrong else None
 
-        return Contender(name, timed, check, setting, label)
+        return Contender(name, timed, check, label=label)
 
     def _info(self, chunk: int | None) -> LoRABatchInfo:
         return self.batch.by_chunk(chunk) if chunk else self.batch.by_adapter()

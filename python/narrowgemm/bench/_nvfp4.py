@@ -11,6 +11,7 @@ import narrowgemm as ng
 from narrowgemm import _checker
 from narrowgemm.bench import _dense, _quantize, _variants
 from narrowgemm.bench._harness import Contender, Harness, Outputs
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._product import Product, each_product
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
@@ -91,7 +92,8 @@ def _product_cases(harness: Harness, options: Options) -> Iterator[Case]:
     for product in each_product(harness, problems, Weights, Operands):
         modes = {mode: product.in_mode(mode) for mode in (W4A4, W4A16)}
         if not options.variants:
-            contenders = [*(each.ours(mode) for mode, each in modes.items()), product.peer()]
+            ours = [way for mode, each in modes.items() for way in both_ways(each.ours(mode))]
+            contenders = [*ours, product.peer()]
             yield Case(_NAME, product.problem, harness.race(contenders, product.rotation))
             continue
         limit = _VARIANTS if options.limit is None else options.limit
@@ -127,7 +129,7 @@ def _quantizer_cases(harness: Harness, options: Options) -> Iterator[Case]:
             forced = functools.partial(_quantizer, inputs)
             yield _variants.measure(harness, problem, rotation, explanation, labels, forced)
         else:
-            contenders = [_quantizer(inputs), _quantize.copy(inputs, 9 / 16)]
+            contenders = [*both_ways(_quantizer(inputs)), _quantize.copy(inputs, 9 / 16)]
             yield Case(_QUANTIZE, problem, harness.race(contenders, rotation))
         torch.cuda.empty_cache()
 

@@ -7,8 +7,10 @@ from types import ModuleType
 from narrowgemm.bench._harness import summarise
 
 DEEP_GEMM = "deep_gemm"
+FLASHINFER = "flashinfer.gemm"
 ANGELSLIM = "angelslim.compressor.diffusion.kernels.python.quantizers.fp8_per_block"
 SGLANG = "sglang.kernels.ops.lora.dense"
+SGLANG_V2 = "sglang.srt.lora.dense.runner"
 TRITON = "triton"
 TRTLLM = "trtllm_dsv3"
 
@@ -33,10 +35,12 @@ def load(name: str) -> ModuleType | None:
 def versions() -> dict[str, str]:
     """Return each peer's version, or why it is absent."""
     found = {}
-    for name in (DEEP_GEMM, ANGELSLIM, SGLANG, TRTLLM, TRITON):
+    for name in (DEEP_GEMM, FLASHINFER, ANGELSLIM, SGLANG, TRTLLM, TRITON):
         package = name.partition(".")[0]
         if load(name):
             found[package] = getattr(load(package), "__version__", "unknown")
         else:
             found[package] = f"absent ({_attempt(name)})"
+    if load(SGLANG) and not load(SGLANG_V2):
+        found["sglang's triton_v2"] = f"absent ({_attempt(SGLANG_V2)})"
     return found

@@ -8,7 +8,7 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from narrowgemm.bench import _block_peers, _dense, _floor
 from narrowgemm.bench._results import Results
-from narrowgemm.bench._tables import OURS, of_suite
+from narrowgemm.bench._tables import OURS, PDL, of_suite
 
 _COLUMNS = 4
 
@@ -28,7 +28,7 @@ def plot(results: Results, path: Path) -> None:
     lines = {}
     for index, ((n, k), cases) in enumerate(shapes.items()):
         axes = figure.add_subplot(rows, columns, index + 1, xscale="log", yscale="log")
-        for colour, name in enumerate((OURS, *_block_peers.NAMES)):
+        for colour, name in enumerate((OURS, OURS + PDL, *_block_peers.NAMES)):
             if points := [(case.problem["m"], us) for case in cases if (us := case.us(name))]:
                 (lines[name],) = axes.plot(
                     *zip(*points, strict=True), "o-", color=f"C{colour}", markersize=3

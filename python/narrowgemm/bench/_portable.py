@@ -7,6 +7,7 @@ import narrowgemm as ng
 from narrowgemm.bench import _dense, _nvfp4, _variants
 from narrowgemm.bench._block_operands import each_problem
 from narrowgemm.bench._harness import Contender, Harness
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._nvfp4 import BF16, W4A4, W4A16
 from narrowgemm.bench._product import Product, each_product
 from narrowgemm.bench._results import Case
@@ -44,7 +45,8 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
         if any(each.kernel == "portable_sm89" for each in fp8.explain().candidates):
             contenders.append(_forced(fp8, _SM89, "portable_sm89"))
         contenders += [_forced(fp4.in_mode(mode), mode, kernel) for mode in (W4A4, W4A16)]
-        yield Case(_NAME, fp8.problem, harness.race([*contenders, fp4.peer()], fp4.rotation))
+        ours = [way for contender in contenders for way in both_ways(contender)]
+        yield Case(_NAME, fp8.problem, harness.race([*ours, fp4.peer()], fp4.rotation))
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:

@@ -13,8 +13,9 @@ import narrowgemm as ng
 from narrowgemm import _checker
 from narrowgemm.bench._harness import Contender, Harness, Outputs
 from narrowgemm.bench._suite import Problem
-from narrowgemm.bench._tables import OURS
+from narrowgemm.bench._tables import OURS, PDL
 
+CONSTANT = "constant weights"
 _CHECKED_ROWS = 64
 
 W = TypeVar("W")
@@ -67,10 +68,14 @@ class Product(abc.ABC):
 
     def ours(self, name: str = OURS, kernel: str | None = None, **settings: Any) -> Contender:
         """Return our GEMM, on the planner's choice unless `kernel` forces another."""
-        setting = functools.partial(ng.configure, **{"dependent_launch": True, **settings})
+        setting = functools.partial(ng.configure, **settings)
         with setting():
             label = kernel or self.explain().label
         return Contender(name, lambda i: (self.run(i, kernel),), self.check, setting, label)
+
+    def with_constant_weights(self) -> Contender:
+        """Return our GEMM under the promise of constant weights, which acts only with PDL."""
+        return self.ours(CONSTANT + PDL, dependent_launch=True, constant_weights=True)
 
 
 def each_product(

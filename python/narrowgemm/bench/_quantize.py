@@ -12,6 +12,7 @@ import narrowgemm as ng
 from narrowgemm import _checker
 from narrowgemm.bench import _peers, _variants
 from narrowgemm.bench._harness import Contender, Harness, Outputs
+from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
 from narrowgemm.bench._tables import OURS, Table, of_suite, times_table
@@ -60,8 +61,7 @@ def quantizer(
         kept[i] = quantize(inputs[i])
         return kept[i]
 
-    setting = functools.partial(ng.configure, dependent_launch=True)
-    return Contender(name, call, functools.partial(check, inputs[0]), setting, label)
+    return Contender(name, call, functools.partial(check, inputs[0]), label=label)
 
 
 def _ours(
@@ -102,7 +102,7 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
                 forced = functools.partial(_ours, inputs, granularity)
                 yield _variants.measure(harness, problem, rotation, explanation, labels, forced)
             else:
-                contenders = [_ours(inputs, granularity), copy(inputs)]
+                contenders = [*both_ways(_ours(inputs, granularity)), copy(inputs)]
                 if angelslim and granularity == "block":
                     peer = angelslim.fp8_per_block_quant_triton
                     contenders.append(quantizer(_ANGELSLIM, peer, inputs, _checker_of(block)))

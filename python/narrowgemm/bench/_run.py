@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import narrowgemm as ng
 from narrowgemm.bench import (
     _cpu,
     _decode,
@@ -15,6 +16,7 @@ from narrowgemm.bench import (
     _host,
     _linear,
     _lora,
+    _model,
     _nvfp4,
     _peers,
     _planner,
@@ -32,6 +34,7 @@ from narrowgemm.bench._suite import Options, Problem
 SUITES = {
     "host": _host.SUITE,
     "dense": _dense.SUITE,
+    "model": _model.SUITE,
     "scaled": _scaled.SUITE,
     "skinny": _skinny.SUITE,
     "grouped": _grouped.SUITE,
@@ -67,7 +70,9 @@ def run(
     options = options or Options()
     harness = Harness(_environment.pick_device(options.device), options.rounds)
     cases = (suite.cases(harness, options) for name, suite in SUITES.items() if name in suites)
-    return _record(harness, itertools.chain.from_iterable(cases), path, on_case)
+    # A module that the caller made earlier has turned it on, which is not a plain call's default.
+    with ng.configure(dependent_launch=False):
+        return _record(harness, itertools.chain.from_iterable(cases), path, on_case)
 
 
 def time_variants(

@@ -11,10 +11,20 @@ from narrowgemm import _checker
 from narrowgemm.bench import _dense, _variants
 from narrowgemm.bench._block_operands import Weights, gaussian_codes
 from narrowgemm.bench._harness import Contender, Harness, Outputs
-from narrowgemm.bench._product import Product, each_product
+from narrowgemm.bench._launch import both_ways
+from narrowgemm.bench._product import CONSTANT, Product, each_product
 from narrowgemm.bench._results import Case, Timing
 from narrowgemm.bench._suite import Options, Suite
-from narrowgemm.bench._tables import OURS, Table, describe, of_suite, summary_table, times_table
+from narrowgemm.bench._tables import (
+    FASTEST,
+    OURS,
+    Table,
+    describe,
+    of_suite,
+    summary_table,
+    times_table,
+    with_fastest,
+)
 
 NAME = "scaled"
 _ERRORS = "accumulation"
@@ -67,10 +77,9 @@ class _Scaled(Product):
 
 def _contenders(harness: Harness, product: _Scaled) -> list[Contender]:
     fast = product.fast()
-    if len(product.x) <= _dense.FEW_TOKENS:
-        ours = [product.ours(), product.ours(_dense.CONSTANT, constant_weights=True)]
-    else:
-        ours = [product.ours(), fast.ours(OURS + _FAST)]
+    few = len(product.x) <= _dense.FEW_TOKENS
+    other_mode = product.with_constant_weights() if few else fast.ours(OURS + _FAST)
+    ours = [*both_ways(product.ours()), other_mode]
     if not harness.on_gpu:
         return ours
     return [*ours, product.torch_peer(_TORCH), fast.torch_peer(_TORCH + _FAST)]
@@ -117,10 +126,9 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    cases, modes = of_suite(all_cases, NAME), [OURS, OURS + _FAST]
-    names = [*modes, _dense.CONSTANT, _TORCH, _TORCH + _FAST]
-    pairs = [(_TORCH, OURS), (_TORCH + _FAST, OURS + _FAST)]
-    pairs += [(_TORCH + _FAST, OURS), (_TORCH, _dense.CONSTANT)]
+    modes, peers = [OURS, OURS + _FAST], [_TORCH, _TORCH + _FAST]
+    cases, names = with_fastest(of_suite(all_cases, NAME), peers), [*modes, CONSTANT, *peers]
+    pairs = [(_TORCH, OURS), (_TORCH + _FAST, OURS + _FAST), (_TORCH, CONSTANT), (FASTEST, OURS)]
     errors = [
         [describe(case), *(f"{case.times[mode].relative_error:.1e}" for mode in modes)]
         for case in of_suite(all_cases, _ERRORS)

@@ -8,12 +8,21 @@ from torch import Tensor
 
 import narrowgemm as ng
 from narrowgemm import _checker
-from narrowgemm.bench import _dense, _floor, _peers, _variants
+from narrowgemm.bench import _floor, _peers, _variants
 from narrowgemm.bench._harness import Contender, Harness, Outputs
-from narrowgemm.bench._product import Product, each_product
-from narrowgemm.bench._results import Case, Timing
+from narrowgemm.bench._launch import both_ways
+from narrowgemm.bench._product import CONSTANT, Product, each_product
+from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options, Suite
-from narrowgemm.bench._tables import OURS, Table, of_suite, summary_table, times_table
+from narrowgemm.bench._tables import (
+    FASTEST,
+    OURS,
+    Table,
+    of_suite,
+    summary_table,
+    times_table,
+    with_fastest,
+)
 
 NAME = "skinny"
 _TOKENS = (1, 4, 8, 16, 32, 64, 128, 256)
@@ -23,15 +32,9 @@ _LAYERS = {(2112, 7168): _FUSED_A, (256, 7168): _ROUTER, (128256, 4096): _HEAD}
 
 _TRTLLM = "TensorRT-LLM"
 _TRTLLM_TOKENS = 16
-_DERIVED = "TensorRT-LLM, derived"
-# Its time over cuBLAS's by M, as measured on an H200 with CUDA 13.0.
-_TRTLLM_SHARES = {
-    _FUSED_A: {1: 10.7 / 14.3, 4: 10.4 / 14.5, 8: 10.2 / 14.7, 16: 11.2 / 15.5},
-    _ROUTER: {1: 3.2 / 7.8, 4: 3.7 / 7.8, 8: 4.9 / 8.1, 16: 6.4 / 8.2},
-}
 _CUBLAS = "cuBLAS"
 _TORCH_CPU = "torch"
-_PEERS = (_TRTLLM, _DERIVED, _CUBLAS, _TORCH_CPU)
+_PEERS = (_TRTLLM, _CUBLAS, _TORCH_CPU)
 # torch lets cuBLAS add the parts of a split sum in BF16.
 _TORCH_SUM_ERROR = 2.0**-11
 _VARIANTS = 60
@@ -71,7 +74,9 @@ class _Skinny(Product):
 
     def trtllm_peers(self) -> list[Contender]:
         """Return TensorRT-LLM's kernel in each setting, if it is here and takes this problem."""
-        fits = self.layer in _TRTLLM_SHARES and len(self.x) <= _TRTLLM_TOKENS and self.x.is_cuda
+        fits = (
+            self.layer in (_FUSED_A, _ROUTER) and len(self.x) <= _TRTLLM_TOKENS and self.x.is_cuda
+        )
         if not fits or not (module := _peers.load(_peers.TRTLLM)):
             return []
         function = module.router_gemm if self.layer == _ROUTER else module.fused_a_gemm
@@ -86,22 +91,13 @@ class _Skinny(Product):
         ]
 
 
-def _add_derived(case: Case) -> None:
-    """Where TensorRT-LLM's kernel did not run, scale its recorded time by cuBLAS's."""
-    share = _TRTLLM_SHARES.get(case.problem["layer"], {}).get(case.problem["m"])
-    if share and not case.us(_TRTLLM) and (cublas_us := case.us(_CUBLAS)):
-        case.times[_DERIVED] = Timing(round(share * cublas_us, 3), "derived from cuBLAS's time")
-
-
 def _race(harness: Harness, product: _Skinny) -> Case:
-    contenders = [product.ours(), *product.trtllm_peers(), product.torch_peer()]
+    contenders = [*both_ways(product.ours()), *product.trtllm_peers(), product.torch_peer()]
     if len(product.x) <= _TRTLLM_TOKENS:
-        contenders.append(product.ours(_dense.CONSTANT, constant_weights=True))
+        contenders.append(product.with_constant_weights())
     if len(product.x) == 1 and product.weights[0].nbytes % 4 == 0:
         contenders += _floor.readers(harness, product.weights)
-    case = Case(NAME, product.problem, harness.race(contenders, product.rotation))
-    _add_derived(case)
-    return case
+    return Case(NAME, product.problem, harness.race(contenders, product.rotation))
 
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
@@ -117,11 +113,11 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
-    cases = of_suite(all_cases, NAME)
-    names = [OURS, _dense.CONSTANT, *_PEERS, _floor.FLOOR]
-    pairs = [(peer, ours) for ours in (OURS, _dense.CONSTANT) for peer in _PEERS]
+    cases = with_fastest(of_suite(all_cases, NAME), _PEERS)
+    names = [OURS, CONSTANT, *_PEERS, _floor.FLOOR]
+    pairs = [(peer, ours) for ours in (OURS, CONSTANT) for peer in (*_PEERS, FASTEST)]
     return [
-        times_table("Skinny BF16, M x N x K, in µs", cases, names, _PEERS),
+        times_table("Skinny BF16, M x N x K, in µs", cases, names, [FASTEST]),
         *(
             summary_table(
                 f"Skinny {layer}: peer / ours",

@@ -35,11 +35,15 @@ class Options:
         """Return the shapes asked for, else the suite's own, which a CPU swaps for small ones."""
         return self.shapes or (shapes if harness.on_gpu else _CPU_SHAPES)
 
+    def tokens_or(self, harness: Harness, tokens: Sequence[int]) -> Sequence[int]:
+        """Likewise return the values of M."""
+        return self.tokens or (tokens if harness.on_gpu else _CPU_TOKENS)
+
     def problems(
         self, harness: Harness, tokens: Sequence[int], shapes: Sequence[Shape]
     ) -> list[Problem]:
         """Likewise return every (M, N, K), those of one weight together."""
-        tokens = self.tokens or (tokens if harness.on_gpu else _CPU_TOKENS)
+        tokens = self.tokens_or(harness, tokens)
         return [(m, n, k) for n, k in self.shapes_or(harness, shapes) for m in tokens]
 
 

@@ -1,12 +1,15 @@
 """Tables of results, as plain text cells that the terminal and Markdown both show."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from narrowgemm.bench._results import Case
+from narrowgemm.bench._results import Case, Timing
 
 OURS = "narrowgemm"
+FASTEST = "fastest peer"
+PDL = ", PDL"  # After a contender's name: the same calls with dependent launch on.
 MISSING = "-"
 
 _CLASSES_OF_M = (("M ≤ 16", 16), ("16 < M ≤ 128", 128), ("128 < M ≤ 1024", 1024))
@@ -55,24 +58,37 @@ def ratio_cell(value: float | None) -> str:
 
 
 def present(cases: Sequence[Case], names: Sequence[str]) -> list[str]:
-    """Return those of the contenders that took part."""
-    return [name for name in names if any(name in case.times for case in cases)]
+    """Return those of the contenders that took part, each before its twin with PDL."""
+    twins = (twin for name in names for twin in (name, name + PDL))
+    return [name for name in twins if any(name in case.times for case in cases)]
+
+
+def with_fastest(cases: Sequence[Case], peers: Sequence[str], name: str = FASTEST) -> list[Case]:
+    """Return the cases with one more contender: whichever peer was right and fastest in each."""
+
+    def extend(case: Case) -> Case:
+        right = [(us, peer) for peer in peers if (us := case.us(peer))]
+        return replace(case, times=case.times | {name: Timing(*min(right))}) if right else case
+
+    return [extend(case) for case in cases]
 
 
 def times_table(
     title: str, cases: Sequence[Case], names: Sequence[str], peers: Sequence[str]
 ) -> Table:
     """Give each case a row: the contenders' times, then each peer's time over ours."""
-    names, peers = present(cases, names), present(cases, peers)
+    names = present(cases, names)
+    pairs = list(itertools.product(present(cases, peers), present(cases, [OURS])))
     rows = [
         [
             describe(case),
             *(time_cell(case, name) for name in names),
-            *(ratio_cell(ratio(case, peer, OURS)) for peer in peers),
+            *(ratio_cell(ratio(case, *pair)) for pair in pairs),
         ]
         for case in cases
     ]
-    return Table(title, ["problem", *names, *(f"{peer} / ours" for peer in peers)], rows)
+    ratios = [f"{peer} / ours{ours.removeprefix(OURS)}" for peer, ours in pairs]
+    return Table(title, ["problem", *names, *ratios], rows)
 
 
 def by_class_of_m(cases: Sequence[Case]) -> dict[str, list[Case]]:
@@ -87,7 +103,8 @@ def by_class_of_m(cases: Sequence[Case]) -> dict[str, list[Case]]:
 def summary_table(title: str, cases: Sequence[Case], pairs: Sequence[tuple[str, str]]) -> Table:
     """Give the geometric mean and the worst shape of each (peer, ours), by class of M."""
     rows = []
-    for peer, ours in pairs:
+    with_twins = [(peer, twin) for peer, ours in pairs for twin in present(cases, [ours])]
+    for peer, ours in with_twins:
         raced = [case for case in cases if peer in case.times and ours in case.times]
         for name, entered in by_class_of_m(raced).items():
             ratios = [(r, describe(case)) for case in entered if (r := ratio(case, peer, ours))]

@@ -7,6 +7,7 @@ from typing import Any
 import narrowgemm as ng
 from narrowgemm.bench._block_operands import each_problem
 from narrowgemm.bench._harness import Contender, Harness, Rotation
+from narrowgemm.bench._launch import dependent
 from narrowgemm.bench._product import Product
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Problem
@@ -58,18 +59,23 @@ def measure(
     """Sample every label quickly, then race the fastest few against the planner's choice.
 
     `forced(kernel=label)` makes the contender. The race's times are under "chosen" and the labels.
+    Dependent launch is on, as it was for the times that the planner's estimates are fitted to.
     """
     estimates = {candidate.label: candidate.estimated_us for candidate in explanation.candidates}
     chosen = explanation.label
+
+    def contender(label: str) -> Contender:
+        return dataclasses.replace(forced(kernel=label), setting=dependent)
+
     variants = [
-        harness.sample(forced(kernel=label), rotation) for label in dict.fromkeys([chosen, *labels])
+        harness.sample(contender(label), rotation) for label in dict.fromkeys([chosen, *labels])
     ]
     right = sorted((v.valid_us, v.label) for v in variants if v.valid_us and v.label)
     finalists = {CHOSEN: chosen} | {
         label: label for _, label in right[:_FINALISTS] if label != chosen
     }
     times = harness.race(
-        [dataclasses.replace(forced(kernel=label), name=name) for name, label in finalists.items()],
+        [dataclasses.replace(contender(label), name=name) for name, label in finalists.items()],
         rotation,
         brisk=True,
     )
@@ -91,7 +97,7 @@ def product_case(
     harness: Harness, product: Product, limit: int | None, labels: Labels | None = None
 ) -> Case:
     """Likewise measure one dense product of any kind."""
-    with ng.configure(dependent_launch=True):
+    with dependent():
         explanation = product.explain()
     problem = product.problem
     wanted = labels(*(problem[size] for size in "mnk")) if labels else shortlist(explanation, limit)

@@ -1,10 +1,10 @@
 """Finds and reads a checkpoint's files. Nothing is unpickled."""
 
-import codecs
+import glob
 import json
 import os
 import re
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,23 +15,9 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
-# What travels with the weights: the tokenizer, other settings, the licence, and code for others.
-COMPANIONS = (
-    CONFIG,
-    "*_config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "*.model",
-    "*.tiktoken",
-    "LICENSE*",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-)
+NAMED_WEIGHTS = "transformers_weights"
+"""The setting by which a configuration names another file of weights, or another index."""
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 Source = str | os.PathLike[str]
 
@@ -63,14 +49,35 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def find_folder(source: Source, wanted: tuple[str, ...], *, download: bool = True) -> Path:
-    """Return a local folder, or fetch the wanted files of a repository on the Hugging Face Hub."""
+def write_index(folder: Path, file: str) -> None:
+    """Write the index of a checkpoint that has one file of weights."""
+    places = dict.fromkeys(open_tensors(folder / file).keys(), file)
+    write_json(folder / INDEX, {"metadata": {}, "weight_map": places})
+
+
+def is_inside(name: object) -> bool:
+    """Whether a name from a file is that of something inside that file's folder."""
+    # Links are followed, since the Hub's cache consists of them. Windows' rules for paths include
+    # those of POSIX.
+    if not isinstance(name, str) or "\0" in name:
+        return False
+    place = PureWindowsPath(name)
+    return bool(place.parts) and not place.anchor and ".." not in place.parts
+
+
+def find_folder(
+    source: Source, wanted: tuple[str, ...], *, download: bool = True, revision: str | None = None
+) -> Path:
+    """Return a local folder, or fetch the wanted files of a repository on the Hugging Face Hub.
+
+    Sub-folders are searched only if a pattern names one.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         return path
     if path.exists():
         raise ValueError(f"{source} is a file; it should be the folder that holds the checkpoint")
-    if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII):
+    if not isinstance(source, str) or not HUB_NAME.fullmatch(source):
         raise ValueError(f"the folder {source} does not exist")
     import huggingface_hub
 
@@ -78,31 +85,14 @@ def find_folder(source: Source, wanted: tuple[str, ...], *, download: bool = Tru
         folder = huggingface_hub.snapshot_download(
             source,
             allow_patterns=list(wanted),
-            ignore_patterns="*/*",
+            ignore_patterns=None if any("/" in pattern for pattern in wanted) else "*/*",
+            revision=revision,
             local_files_only=not download,
         )
     except Exception as error:  # The hub and its HTTP client each raise their own.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is no folder, and the Hub did not give it: {cause}") from error
     return Path(str(folder))
-
-
-def companions(folder: Path) -> list[Path]:
-    """Return those of `COMPANIONS` that a folder holds."""
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return [path for path in files if any(fnmatchcase(path.name, p) for p in COMPANIONS)]
-
-
-def copy_companions(folder: Path, target: Path) -> None:
-    """Copy all but `CONFIG`, with JSON as plain UTF-8, which is all that transformers reads."""
-    for path in companions(folder):
-        if path.name != CONFIG:
-            data = path.read_bytes()
-            if path.suffix == ".json":
-                data = data.decode(json.detect_encoding(data), "surrogateescape").encode(
-                    errors="surrogateescape"
-                )
-            (target / path.name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
 
 
 def open_tensors(path: Path) -> Any:
@@ -119,8 +109,9 @@ class Checkpoint:
     """A model's folder. All its files are checked at once, and tensors are mapped on demand."""
 
     def __init__(self, source: Source, *, download: bool = True) -> None:
-        wanted = (*COMPANIONS, INDEX, "model*.safetensors")
-        self.folder = find_folder(source, wanted, download=download)
+        self.folder = find_folder(source, (CONFIG, "*_config.json", INDEX), download=download)
+        self._source, self._download = source, download
+        self._fetched: set[str] = set()
         self.config = read_json(self.folder / CONFIG)
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -128,33 +119,49 @@ class Checkpoint:
         """In safetensors' words, such as "BF16"."""
         self._open: dict[Path, Any] = {}
 
-        index = self._read_index()
-        shards = sorted(set(index.values())) or [WEIGHTS]
-        if not all((self.folder / shard).exists() for shard in shards):
-            find_folder(source, tuple(shards), download=download)  # They may have unusual names.
+        entry = self._find_weights()
+        index = self._read_index(entry) if entry.endswith(".json") else {}
+        shards = sorted(set(index.values())) or [entry]
+        self.fetch(glob.escape(shard) for shard in shards if not (self.folder / shard).exists())
         for shard in shards:
             self._list(shard, index)
         for name, shard in index.items():
             if name not in self.files:
-                raise ValueError(f"{self.folder / shard} lacks {name}, which {INDEX} places there")
+                raise ValueError(f"{self.folder / shard} lacks {name}, which {entry} places there")
 
-    def _read_index(self) -> dict[str, str]:
-        path = self.folder / INDEX
-        # Where both are present, transformers reads the single file too.
-        if (self.folder / WEIGHTS).exists():
-            return {}
-        if not path.exists():
-            raise ValueError(
-                f"{self.folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read"
-            )
+    def fetch(self, patterns: Iterable[str]) -> None:
+        """Download more files of the same commit, if the checkpoint is on the Hub."""
+        if wanted := tuple(sorted(set(patterns) - self._fetched)):
+            commit = self.folder.name if self.folder.parent.name == "snapshots" else None
+            find_folder(self._source, wanted, download=self._download, revision=commit)
+            self._fetched.update(wanted)
+
+    def _find_weights(self) -> str:
+        """Return the file of weights, or the index, that transformers would read."""
+        named = self.config.get(NAMED_WEIGHTS)
+        if named is not None:
+            if not is_inside(named) or not named.endswith((".safetensors", ".index.json")):
+                raise ValueError(
+                    f"{self.folder / CONFIG} has {NAMED_WEIGHTS} {named!r}, "
+                    "not a safetensors file or an index inside its folder"
+                )
+            self.fetch([glob.escape(named)])
+            return str(named)
+        self.fetch([WEIGHTS])
+        for name in (WEIGHTS, INDEX):
+            if (self.folder / name).exists():
+                return name
+        raise ValueError(
+            f"{self.folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read"
+        )
+
+    def _read_index(self, file: str) -> dict[str, str]:
+        path = self.folder / file
         index = read_json(path).get("weight_map")
         if not isinstance(index, dict) or not index:
             raise ValueError(f"{path} has no weight_map from tensors' names to files")
         for name, shard in index.items():
-            # Links are followed, since the Hub's cache consists of them. Windows' rules for paths
-            # include those of POSIX.
-            place = PureWindowsPath(shard) if isinstance(shard, str) and shard else None
-            if place is None or place.anchor or ".." in place.parts:
+            if not is_inside(shard):
                 raise ValueError(f"{path} places {name} in {shard!r}, not a file inside its folder")
         return index
 

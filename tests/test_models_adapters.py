@@ -109,7 +109,7 @@ def test_a_graph_follows_the_slots_and_their_contents(tmp_path, device, compiled
     [
         (factors(), {"use_dora": True}, "use_dora"),
         (factors(), {"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        (factors(), {"bias": "all"}, "bias = 'all'"),
+        (factors() | {f"{Q}.base_layer.bias": torch.ones(256)}, {"bias": "all"}, "bias = 'all'"),
         (factors(), {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
         (factors(), {"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         (factors(), {"peft_type": "IA3"}, "peft_type"),

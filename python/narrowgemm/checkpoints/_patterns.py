@@ -92,10 +92,11 @@ def _size(node: Any) -> int:
         return 0
     if not isinstance(node, _parser.SubPattern):
         return sum(map(_size, node))
-    return sum(
-        1 + _size(operands) * (operands[0] + 1 if str(operator).endswith("_REPEAT") else 1)
-        for operator, operands in node.data
-    )
+    size = 0
+    for operator, operands in node.data:
+        copies = operands[0] + 1 if str(operator).endswith("_REPEAT") else 1
+        size += len(operands) if str(operator) == "IN" else 1 + copies * _size(operands)
+    return size
 
 
 def _refusal(pattern: object, fault: str) -> ValueError:

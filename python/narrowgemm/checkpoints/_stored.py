@@ -3,52 +3,89 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
 from narrowgemm._nvfp4 import as_bytes
+from narrowgemm.checkpoints import _rounding
 from narrowgemm.checkpoints._files import Checkpoint
-from narrowgemm.checkpoints._schemes import Scheme
+from narrowgemm.checkpoints._scheme import Scheme
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, Nvfp4Linear, QuantizedLinear
 from narrowgemm.nn._block_linear import BLOCK
+from narrowgemm.nn._fp8_variants import (
+    SaturatingLinear,
+    WeightOnlyBlockLinear,
+    WeightOnlyScaledLinear,
+)
 from narrowgemm.nn._module import ceil_div
 
 WIDE_DTYPES = ("BF16", "F16", "F32", "F64")
 
 _CODES = ("weight", "weight_packed")
-_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "scale")
-_INPUT_SCALES = ("input_scale", "activation_scale")
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2", "input_global_scale")
-_KNOWN = {*_CODES, *_WEIGHT_SCALES, *_INPUT_SCALES, *_GLOBAL_SCALES, "bias", "weight_shape"}
+_KNOWN = {*_CODES, *_WEIGHT_SCALES, *_INPUT_SCALES, *_GLOBAL_SCALES, "bias"}
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+# What writers leave behind that the model's shapes, the scales or the configuration also say.
+_REDUNDANT = {
+    "weight_shape",
+    "input_scale_ub",
+    *(f"{side}_quantizer._amax" for side in ("weight", "input", "output")),
+}
 # These serve a quantised KV cache, which transformers' models do not have.
-_CACHE_SCALE = re.compile(r"(^|\.)(q|k|v|kv|prob|output)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(
+    r"(^|\.)((q|k|v|kv|prob|prob_output|output)_(global_scale|scale|zero_point)"
+    r"|[kv]_proj\.[kv]_bias|[qkv]_bmm_quantizer\.\w+|(q|k|v|kv)_fake_quantizer\.qscale_act)$"
+)
 _STACKED = re.compile(r"(.*experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
+_QUANTIZER = re.compile(r"(.*)[._]((?:weight|input|output)_quantizer\.\w+)")
 _NAN = 0x7F
+# No activations call for a scale beyond these. transformers saves uninitialised ones.
+_INPUT_SCALE_RANGE = (1e-20, 1e12)
+
+
+def is_cache_scale(name: str) -> bool:
+    """Whether a tensor is named like those of a quantised KV cache."""
+    return bool(_CACHE_SCALE.search(name))
 
 
 def group_by_layer(names: Iterable[str]) -> dict[str, dict[str, str]]:
     """Return each layer's tensors by their roles. A stack of experts counts as one layer."""
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        if _CACHE_SCALE.search(name):
+        if is_cache_scale(name):
             continue
         layer, _, role = name.rpartition(".")
-        if stacked := _STACKED.fullmatch(name):
+        if leftover := _QUANTIZER.fullmatch(name):
+            layer, role = leftover[1], leftover[2]
+        elif stacked := _STACKED.fullmatch(name):
             layer, role = stacked[1], stacked[2] or "weight"
             role = f"weight_{role}" if f"weight_{role}" in _KNOWN else role
+        if role in layers[layer]:
+            raise ValueError(f"{layers[layer][role]} and {name} are the same tensor of the model")
         layers[layer][role] = name
     return layers
 
 
 def is_quantized(checkpoint: Checkpoint, roles: dict[str, str]) -> bool:
     """Whether a layer's tensors are anything but a wide weight and its like."""
-    if roles.keys() & {"weight_packed", "weight_scale_inv", "weight_scale", "qweight"}:
+    if roles.keys() & {"weight_packed", "qweight", *_WEIGHT_SCALES} - {"scale"}:
         return True
     return "weight" in roles and checkpoint.dtypes[roles["weight"]] not in WIDE_DTYPES
+
+
+def refuse_extras(checkpoint: Checkpoint, roles: dict[str, str], *, wide: bool) -> None:
+    """Refuse whatever else would change a layer's result. A wide one needs no input scale."""
+    known = {"weight", "bias", "input_global_scale", *_INPUT_SCALES} if wide else _KNOWN
+    for role, name in roles.items():
+        if role in known or role in _REDUNDANT:
+            continue
+        if role not in _ZERO_POINTS or checkpoint.tensor(name).flatten().view(torch.uint8).any():
+            raise ValueError(f"{name} belongs to a scheme that is not supported")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +99,12 @@ class Stored:
     @classmethod
     def read(cls, checkpoint: Checkpoint, layer: str, roles: dict[str, str]) -> "Stored":
         """Map all but the bias, which is loaded with the model's wide tensors."""
-        tensors = {role: checkpoint.tensor(name) for role, name in roles.items() if role != "bias"}
+        refuse_extras(checkpoint, roles, wide=False)
+        wanted = _KNOWN - {"bias"}
+        tensors = {role: checkpoint.tensor(name) for role, name in roles.items() if role in wanted}
         for role, tensor in tensors.items():
-            if role not in _KNOWN and (role not in _ZERO_POINTS or tensor.float().any()):
-                raise ValueError(f"{roles[role]} belongs to a scheme that is not supported")
+            if not tensor.numel():
+                raise ValueError(f"{roles[role]} is empty")
         return cls(layer, tensors, roles)
 
     @property
@@ -73,13 +112,21 @@ class Stored:
         """The weight, whatever its name."""
         return as_bytes(self.tensors[self._role(_CODES)])
 
+    @property
+    def format(self) -> str:
+        """The only format that these tensors can be."""
+        has_global_scale = self.tensors.keys() & _GLOBAL_SCALES and self.codes.element_size() > 1
+        return "nvfp4" if self.codes.dtype == torch.uint8 or has_global_scale else "fp8"
+
     def has_shape(self, n: int, k: int) -> bool:
         """Whether the last two dimensions hold `[n, k]` elements."""
         return self.codes.shape[-2:] == (n, k / 2 if self.codes.dtype == torch.uint8 else k)
 
     def transposed(self) -> "Stored":
         """Swap the dimensions of the weight and of its grid of scales."""
-        tensors = {role: t.T if t.ndim == 2 else t for role, t in self.tensors.items()}
+        # ModelOpt's grid is `[rows, 1, columns, 1]`.
+        tensors = {x: t.squeeze((1, 3)) if t.ndim == 4 else t for x, t in self.tensors.items()}
+        tensors = {role: t.T if t.ndim == 2 else t for role, t in tensors.items()}
         return dataclasses.replace(self, tensors=tensors)
 
     def expert(self, index: int, count: int) -> "Stored":
@@ -90,12 +137,37 @@ class Stored:
         tensors = {role: t[index] if t.numel() > 1 else t for role, t in self.tensors.items()}
         return dataclasses.replace(self, tensors=tensors)
 
+    def parts(self, rows: Sequence[int], scheme: Scheme) -> "list[Stored] | None":
+        """Cut fused layers apart, if they have kept a scale each where one would serve a layer."""
+        singles = {*_INPUT_SCALES, *_GLOBAL_SCALES}
+        if self.format == "fp8" and not scheme.block and (scheme.unblocked or scheme.activations):
+            singles |= {*_WEIGHT_SCALES}
+        own = {x for x in singles & self.tensors.keys() if self.tensors[x].numel() == len(rows)}
+        if len(rows) == 1 or not own:
+            return None
+
+        def cut(role: str, tensor: Tensor) -> Sequence[Tensor]:
+            if role in own:
+                return tensor.flatten().unbind()
+            if tensor.numel() == 1:
+                return [tensor] * len(rows)
+            if len(tensor) != sum(rows):
+                raise self._misshapen(role, f"[{sum(rows)}, ...], to be cut like its other scales")
+            return tensor.split(list(rows))
+
+        pieces = {role: cut(role, tensor) for role, tensor in self.tensors.items()}
+        return [
+            dataclasses.replace(self, tensors={role: each[i] for role, each in pieces.items()})
+            for i in range(len(rows))
+        ]
+
     def to_layer(
         self, n: int, k: int, scheme: Scheme, bias: Tensor | None, device: torch.device
     ) -> QuantizedLinear:
         """Check everything against an `[n, k]` weight, and make the layer."""
-        role = self._role(_CODES)
-        if self.codes.dtype not in (torch.float8_e4m3fn, torch.uint8):
+        role, dtypes = self._role(_CODES), [torch.float8_e4m3fn, torch.uint8]
+        dtypes += [torch.bfloat16, torch.float16, torch.float32] if scheme.unrounded else []
+        if self.codes.dtype not in dtypes:
             raise ValueError(
                 f"{self.names[role]} has dtype {self.codes.dtype}; "
                 "a quantised weight should be float8_e4m3fn, or uint8 of packed NVFP4"
@@ -109,8 +181,10 @@ class Stored:
         )
         bias = None if bias is None else bias.to(device)
         try:
-            make = placed._nvfp4 if self.codes.dtype == torch.uint8 else placed._fp8
+            make = placed._nvfp4 if self.format == "nvfp4" else placed._fp8
             return make(n, k, scheme, bias)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise ValueError(f"{self.layer}: {error}") from error
 
@@ -119,25 +193,36 @@ class Stored:
             raise ValueError(f"{self.names[role]} belongs to NVFP4, but the weight is FP8")
         role = self._role(_WEIGHT_SCALES)
         scale = self._widen(role)
-        static = self._is_static(scheme, _INPUT_SCALES)
-        input_scale = self._single(self._role(_INPUT_SCALES)) if static else None
+        input_scale = self._input_scale(scheme)
 
         def fits(*shape: int) -> bool:
             # Some writers squeeze their scales, and others add dimensions.
             return [s for s in scale.shape if s != 1] == [s for s in shape if s != 1]
 
-        if scheme.block is None and (fits() or (fits(n) and scale.shape != (1, n))):
+        # A row of scales beside a square weight may be one for each input.
+        if scheme.block is None and (fits() or (fits(n) and (n != k or scale.shape != (1, n)))):
             scale = scale.reshape(-1, 1)
-            codes = self._without_nan(scale, (1 if len(scale) > 1 else n, k))
+            codes = self._fp8_codes(scale, (1 if len(scale) > 1 else n, k))
+            if scheme.activations == "wide":
+                return WeightOnlyScaledLinear(codes, scale, bias)
+            if scheme.input_limit is not None:
+                return SaturatingLinear(codes, scale, bias, scheme.input_limit)
             return Fp8ScaledLinear(codes, scale, bias, input_scale=input_scale)
-        block = scheme.block or (BLOCK, BLOCK)
+        if scheme.unblocked:
+            raise self._misshapen(role, f"[{n}, 1], or a single number")
+        rows, columns = scheme.block or (BLOCK, BLOCK)
+        # A block that covers an axis is as good as the least that the GEMM takes.
+        block = (
+            rows if rows < n else ceil_div(n, BLOCK) * BLOCK,
+            columns if columns < k else ceil_div(k, BLOCK) * BLOCK,
+        )
         grid = [ceil_div(n, block[0]), ceil_div(k, block[1])]
         if not fits(*grid):
             others = "" if scheme.block else f", or [{n}, 1], or a single number"
-            raise self._misshapen(role, f"{grid} for blocks of {block[0]} x {block[1]}{others}")
+            raise self._misshapen(role, f"{grid} for blocks of {rows} x {columns}{others}")
         scale = scale.reshape(grid)
-        return Fp8BlockLinear(
-            self._without_nan(scale, block),
+        return (WeightOnlyBlockLinear if scheme.activations == "wide" else Fp8BlockLinear)(
+            self._fp8_codes(scale, block),
             scale,
             bias,
             input_scale=input_scale,
@@ -145,7 +230,20 @@ class Stored:
             pow2_scales=scheme.pow2_scales,
         )
 
+    def _input_scale(self, scheme: Scheme) -> Tensor | None:
+        if scheme.activations != "static" and (
+            scheme.activations or not self.tensors.keys() & _INPUT_SCALES
+        ):
+            return None
+        role = self._role(_INPUT_SCALES)
+        scale = self._single(role)
+        if not _INPUT_SCALE_RANGE[0] < scale < _INPUT_SCALE_RANGE[1]:
+            raise ValueError(f"{self.names[role]} is {float(scale):.3g}, so was never calibrated")
+        return scale
+
     def _nvfp4(self, n: int, k: int, scheme: Scheme, bias: Tensor | None) -> QuantizedLinear:
+        for role in self.tensors.keys() & {*_WEIGHT_SCALES} - {"weight_scale"}:
+            raise ValueError(f"{self.names[role]} belongs to FP8, but the weight is of 4 bits")
         role = self._role(("weight_scale",))
         scale, shape = self.tensors[role], (n, k // NVFP4_BLOCK)
         if scale.shape != shape:
@@ -161,17 +259,17 @@ class Stored:
             value = self._single(role, may_be_zero=role == "weight_scale_2")
             return value if role == dividing else value.reciprocal()
 
+        whole, codes = global_scale("weight_global_scale", "weight_scale_2"), self.codes
+        if codes.dtype != torch.uint8:
+            steps = scale.float() / whole.reshape(1)
+            codes = _rounding.to_nvfp4(self.names[self._role(_CODES)], codes, steps)
+        # NVFP4 activations always have a stored scale, whatever is declared of FP8 ones.
         inputs = ("input_global_scale", "input_scale")
-        return Nvfp4Linear(
-            self.codes,
-            scale,
-            global_scale("weight_global_scale", "weight_scale_2"),
-            bias,
-            input_global_scale=global_scale(*inputs) if self._is_static(scheme, inputs) else None,
+        is_static = scheme.activations == "static" or (
+            scheme.activations != "wide" and self.tensors.keys() & {*inputs, *_INPUT_SCALES}
         )
-
-    def _is_static(self, scheme: Scheme, roles: tuple[str, ...]) -> bool:
-        return bool(self.tensors.keys() & roles) if scheme.static is None else scheme.static
+        input_scale = global_scale(*inputs) if is_static else None
+        return Nvfp4Linear(codes, scale, whole, bias, input_global_scale=input_scale)
 
     def _role(self, options: tuple[str, ...]) -> str:
         found = [role for role in options if role in self.tensors]
@@ -203,8 +301,11 @@ class Stored:
             raise ValueError(f"{self.names[role]} is 0; it should be positive")
         return scale
 
-    def _without_nan(self, scale: Tensor, block: tuple[int, int]) -> Tensor:
-        """AngelSlim writes a block of zeros as NaN codes under a scale of 0. Others are faults."""
+    def _fp8_codes(self, scale: Tensor, block: tuple[int, int]) -> Tensor:
+        if self.codes.element_size() > 1:
+            steps = self.tensors[self._role(_WEIGHT_SCALES)].reshape(scale.shape)
+            return _rounding.to_fp8(self.names[self._role(_CODES)], self.codes, steps, block)
+        # AngelSlim writes a block of zeros as NaN codes under a scale of 0. Others are faults.
         magnitudes = self.codes.view(torch.uint8) & _NAN
         if magnitudes.max() < _NAN:
             return self.codes

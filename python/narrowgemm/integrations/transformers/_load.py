@@ -6,18 +6,20 @@ from logging import getLogger
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.checkpoints import _stored
-from narrowgemm.checkpoints._files import Checkpoint, read_json
-from narrowgemm.checkpoints._schemes import Schemes
+from narrowgemm.checkpoints._files import Checkpoint
+from narrowgemm.checkpoints._schemes import Scheme, Schemes
 from narrowgemm.checkpoints._stored import Stored
+from narrowgemm.integrations.transformers._load_wide import WideTensors
 from narrowgemm.integrations.transformers._outline import Outline, Place
-from narrowgemm.nn import _wide, shard
+from narrowgemm.nn import Fp8Experts, LinearExperts, _wide, shard
 from narrowgemm.nn._convert import install
+from narrowgemm.nn._fp8_variants import VARIANTS
 
+_HALVES = ("gate_proj", "up_proj")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _log = getLogger("narrowgemm")
 
@@ -40,101 +42,108 @@ class _Loader:
         self.dtype = dtype or (declared if declared in _DTYPES else torch.bfloat16)
         self.layers = _stored.group_by_layer(checkpoint.files)
         self.places = {layer: self.outline.place(layer) for layer in self.layers}
+        self.rounds_otherwise = False
 
     def load(self) -> Any:
+        self._forget_placeholders()
         # The stored layers of each module that we replace. Experts are replaced as a whole.
         ours: dict[tuple[str, ...], dict[str, Place]] = defaultdict(dict)
         replaced = {p.modules for layer, p in self.places.items() if p and self._is_narrow(layer)}
-        state: dict[str, Tensor] = {}
+        parted = set(itertools.chain.from_iterable(replaced))
+        wide = WideTensors(self.checkpoint, self.outline, self.dtype)
         for layer, place in self.places.items():
+            roles, is_narrow = self.layers[layer], self._is_narrow(layer)
+            if place and not is_narrow:
+                foreign = {x: key for x, key in roles.items() if not self.outline.find(key)}
+                _stored.refuse_extras(self.checkpoint, foreign, wide=True)
             if place and place.modules in replaced:
                 ours[place.modules][layer] = place
-                if "bias" in self.layers[layer] and place.expert is None:
-                    state |= self._wide_tensor(self.layers[layer]["bias"], place)
-            elif not self._is_narrow(layer):
-                for name in self.layers[layer].values():
-                    state |= self._wide_tensor(name, place)
-            elif self.outline.find(f"{layer}.weight") or self.outline.find(layer):
+                if "bias" in roles and place.expert is None:
+                    wide.add(roles["bias"], place)
+            elif place and parted & {*place.modules}:
+                raise ValueError(f"{layer} is stored both fused and apart")
+            elif not is_narrow:
+                for name in roles.values():
+                    wide.add(name, place)
+            elif any(map(self.outline.find, (f"{layer}.weight", layer, *roles.values()))):
                 raise ValueError(
                     f"{layer} is quantised, but in this model it is no plain linear layer or expert"
                 )
+            else:
+                wide.unused += roles.values()
         for name in itertools.chain.from_iterable(ours):
-            state |= self._stand_ins(name)
+            wide.stand_in_for(name)
 
-        model = self._load_wide(state)
+        model = wide.load()
         for names, places in ours.items():
             modules = [model.get_submodule(name) for name in names]
             build = self._experts if _wide.is_experts(modules[0]) else self._linears
             for name, module in zip(names, build(modules, places), strict=True):
                 install(model, name, module)
+        if self.schemes.declared_in and not ours:
+            _log.warning("No weight is quantised, despite %s", self.schemes.declared_in)
+        if self.rounds_otherwise:
+            _log.warning(
+                "The experts' activations get exact scales, not the powers of two that %s declares",
+                self.schemes.declared_in,
+            )
         return model.to(self.device)
 
     def _is_narrow(self, layer: str) -> bool:
         return _stored.is_quantized(self.checkpoint, self.layers[layer])
 
-    def _wide_tensor(self, key: str, place: Place | None) -> dict[str, Tensor]:
-        tensor, role = self.checkpoint.tensor(key), key.rpartition(".")[2]
-        if place and len(place.modules) > 1 and role in ("weight", "bias"):
-            rows = self.outline.sizes(place)[0]
-            if tensor.shape[:1] != (sum(rows),):
-                raise ValueError(f"{key} has shape {list(tensor.shape)}, not {sum(rows)} rows")
-            names = (f"{module}.{role}" for module in place.modules)
-            return dict(zip(names, tensor.split(rows), strict=True))
-        found = self.outline.find(key)
-        if found and not found[2] and tensor.shape != self.outline.tensors[found[1]].shape:
-            raise ValueError(
-                f"{key} has shape {list(tensor.shape)}; "
-                f"by config.json it should be {list(self.outline.tensors[found[1]].shape)}"
-            )
-        return {found[0] if found else key: tensor}
-
-    def _stand_ins(self, module: str) -> dict[str, Tensor]:
-        """Weights that take no memory, so that transformers neither allocates nor misses them."""
-        zero = torch.zeros((), dtype=self.dtype)
-        names = (f"{module}.{leaf}" for leaf in ("weight", *_wide.STACKS))
-        tensors = self.outline.tensors
-        return {name: zero.expand(tensors[name].shape) for name in names if name in tensors}
-
-    def _load_wide(self, state: dict[str, Tensor]) -> Any:
-        folder, logging = self.checkpoint.folder, transformers.utils.logging
-        generation, settings = None, folder / "generation_config.json"
-        if settings.exists():
-            generation = transformers.GenerationConfig.from_dict(read_json(settings))
-        # Its bar would cover only the wide tensors, and its report is given below in one line.
-        had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
-        logging.disable_progress_bar()
-        logging.set_verbosity_error()
-        try:
-            model, report = type(self.outline.model).from_pretrained(
-                None,
-                config=self.outline.config,
-                state_dict=state,
-                dtype=self.dtype,
-                generation_config=generation
-                or self.outline.model.__dict__.get("generation_config"),
-                output_loading_info=True,
-            )
-        finally:
-            logging.set_verbosity(verbosity)
-            if had_bars:
-                logging.enable_progress_bar()
-        for name in sorted(report["missing_keys"]):
-            raise ValueError(f"{folder} has no tensor for {name}")
-        if unused := sorted(report["unexpected_keys"]):
-            _log.warning(
-                "The model ignores %d tensors of %s: %s, ...", len(unused), folder, unused[0]
-            )
-        model.name_or_path = model.config.name_or_path = str(folder)
-        return model
+    def _forget_placeholders(self) -> None:
+        """transformers leaves a weight wide if blocks do not divide it, yet saves unset scales."""
+        firsts = {(p.modules, p.part): x for x, p in self.places.items() if p and p.expert == 0}
+        for layer, place in list(self.places.items()):
+            roles = self.layers[layer]
+            if place is None or "weight_scale_inv" not in roles:
+                continue
+            first = firsts.get((place.modules, place.part.replace("gate_up", "gate")), layer)
+            key = roles.get("weight") or self.layers[first].get("weight")
+            if key is None or self.checkpoint.dtypes[key] not in _stored.WIDE_DTYPES:
+                continue
+            rows, k = self.outline.sizes(place)
+            block = self.schemes.of(layer, *place.modules).block or ()
+            if not any(size % side for size in (sum(rows), k) for side in block):
+                continue
+            # Codes that were cast to a wide type still need their scales.
+            weight = self.checkpoint.tensor(key)
+            if not torch.equal(weight.to(torch.float8_e4m3fn).to(weight.dtype), weight):
+                del roles["weight_scale_inv"]
+                roles.pop("activation_scale", None)
+                if not roles:
+                    del self.places[layer]
 
     def _read(self, layer: str) -> Stored:
         return Stored.read(self.checkpoint, layer, self.layers[layer])
 
+    def _scheme(self, stored: Stored, place: Place) -> Scheme:
+        names, parents = place.modules, []
+        if place.part:
+            part = "gate_proj" if place.part == "gate_up_proj" else place.part
+            names = (f"{place.modules[0]}.{place.expert or 0}.{part}",)
+            parents = [stored.layer.rsplit(".", 1 + (place.expert is not None))[0], *place.modules]
+        classes = [base.__name__ for base in type(self.outline.modules[place.modules[0]]).__mro__]
+        return self.schemes.of(
+            stored.layer, *names, parents=parents, classes=classes, format=stored.format
+        )
+
+    def _parts(self, stored: Stored, place: Place, rows: list[int]) -> list[Module] | None:
+        """Return a layer for each of `rows`, without biases, if they cannot be held as one."""
+        if not self._is_narrow(stored.layer):
+            return None
+        scheme, k = self._scheme(stored, place), self.outline.sizes(place)[1]
+        parts = stored.parts(rows, scheme)
+        if parts is None:
+            return None
+        pairs = zip(parts, rows, strict=True)
+        return [part.to_layer(n, k, scheme, None, self.device) for part, n in pairs]
+
     def _layer(self, stored: Stored, place: Place, bias: Tensor | None) -> Any:
         rows, k = self.outline.sizes(place)
         if self._is_narrow(stored.layer):
-            scheme = self.schemes.of(stored.layer, *place.modules)
-            return stored.to_layer(sum(rows), k, scheme, bias, self.device)
+            return stored.to_layer(sum(rows), k, self._scheme(stored, place), bias, self.device)
         # A wide expert among quantised ones.
         if stored.codes.shape != (sum(rows), k):
             raise ValueError(f"{stored.layer} should have {sum(rows)} outputs and {k} inputs")
@@ -151,11 +160,19 @@ class _Loader:
         # Packed codes run along K, so they are `[N, K / 2]` even for a transposed layer.
         if _wide.is_conv1d(wide[0]) and stored.codes.dtype != torch.uint8:
             stored = stored.transposed()
-        bias = None if wide[0].bias is None else torch.cat([module.bias for module in wide])
-        whole = self._layer(stored, place, bias)
+        rows = self.outline.sizes(place)[0]
+        if parts := self._parts(stored, place, rows):
+            for part, module in zip(parts, wide, strict=True):
+                part.bias = None if module.bias is None else module.bias.requires_grad_(False)
+            return parts
+        # Of layers that are stored fused, only some may have a bias.
+        biases = [module.bias for module in wide]
+        if len({each is None for each in biases}) > 1:
+            raise ValueError(f"{layer} fuses layers of which only some have a bias")
+        whole = self._layer(stored, place, None if biases[0] is None else torch.cat(biases))
         if len(wide) == 1:
             return [whole]
-        edges = [0, *itertools.accumulate(self.outline.sizes(place)[0])]
+        edges = [0, *itertools.accumulate(rows)]
         return [shard(whole, 0, start, stop) for start, stop in itertools.pairwise(edges)]
 
     def _gather_codes(
@@ -163,12 +180,15 @@ class _Loader:
     ) -> tuple[Stored, dict[str, Place]]:
         """transformers saves its FP8 experts' weights singly, but leaves their scales stacked."""
         stack = places[scales.layer].part
-        parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+        parts = _HALVES if stack == "gate_up_proj" else (stack,)
         singles = {(place.expert, place.part): layer for layer, place in places.items()}
         layers = [singles.get((expert, part), "") for expert in range(count) for part in parts]
         codes = [self._read(layer).codes for layer in layers if layer]
-        if not all(layers) or len({(each.shape, each.dtype) for each in codes}) > 1:
+        kinds = {(each.shape, each.dtype) for each in codes}
+        if not all(layers) or len(kinds) > 1 or codes[0].ndim != 2:
             raise ValueError(f"{scales.layer} has scales, but not a like weight for every expert")
+        for layer in filter(lambda single: len(self.layers[single]) > 1, layers):
+            raise ValueError(f"{layer} has more than a weight, though {scales.layer} has scales")
         tensors = scales.tensors | {"weight": torch.cat(codes).unflatten(0, (count, -1))}
         rest = {layer: place for layer, place in places.items() if layer not in layers}
         return Stored(scales.layer, tensors, scales.names | {"weight": scales.layer}), rest
@@ -186,28 +206,49 @@ class _Loader:
             for layer, stack in stacks.items()
             for rows, k in [self.outline.sizes(places[layer])]
         )
+        in_halves = getattr(wide, "is_concatenated", True) and not hasattr(wide, "down_proj_bias")
         parts: list[dict[str, Module]] = [{} for _ in range(count)]
+
+        def put(layer: str, expert: int, part: str, module: Module) -> None:
+            clashes = {"gate_up_proj": _HALVES, **dict.fromkeys(_HALVES, ("gate_up_proj",))}
+            if parts[expert].keys() & {part, *clashes.get(part, ())}:
+                raise ValueError(f"{layer} holds a weight that is also stored under another name")
+            parts[expert][part] = module
+
         for layer, place in places.items():
             if place.expert is None:
                 for index in range(count):
                     stored = stacks[layer].expert(index, count)
                     stored = stored if upright else stored.transposed()
-                    bias = _wide.bias_of(wide, place.part, index)
-                    parts[index][place.part] = self._layer(stored, place, bias)
+                    inner = self.outline.sizes(place)[0][0] // 2
+                    fused = in_halves and place.part == "gate_up_proj"
+                    if fused and (halves := self._parts(stored, place, [inner, inner])):
+                        for part, half in zip(_HALVES, halves, strict=True):
+                            put(layer, index, part, half)
+                    else:
+                        bias = _wide.bias_of(wide, place.part, index)
+                        put(layer, index, place.part, self._layer(stored, place, bias))
             elif place.expert >= count:
                 raise ValueError(f"{layer} is beyond the {count} experts of config.json")
-            elif hasattr(wide, "down_proj_bias") or not getattr(wide, "is_concatenated", True):
+            elif not in_halves:
                 raise ValueError(f"{layer} is stored singly, but this model needs stacked experts")
             elif "bias" in self.layers[layer]:
                 raise ValueError(f"{layer} has a bias, but this model's experts have none")
             else:
-                parts[place.expert][place.part] = self._layer(self._read(layer), place, None)
+                put(layer, place.expert, place.part, self._layer(self._read(layer), place, None))
+        return [self._join(wide, next(iter(places.values())).modules[0], parts)]
 
+    def _join(self, wide: Module, name: str, parts: list[dict[str, Module]]) -> Module:
         gate_up = []
         for index, found in enumerate(parts):
-            first = ["gate_up_proj"] if "gate_up_proj" in found else ["gate_proj", "up_proj"]
+            first = ["gate_up_proj"] if "gate_up_proj" in found else _HALVES
             if missing := [part for part in (*first, "down_proj") if part not in found]:
-                name = next(iter(places.values())).modules[0]
                 raise ValueError(f"{self.checkpoint.folder} has no {name}.{index}.{missing[0]}")
             gate_up.append([found[part] for part in first])
-        return [_wide.replace_experts(wide, gate_up, [found["down_proj"] for found in parts])]
+        down = [found["down_proj"] for found in parts]
+        experts = _wide.replace_experts(wide, gate_up, down)
+        if isinstance(experts, Fp8Experts):
+            if isinstance(down[0], VARIANTS):
+                return LinearExperts(gate_up, down)
+            self.rounds_otherwise |= getattr(down[0], "pow2_scales", False)
+        return experts

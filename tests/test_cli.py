@@ -1,5 +1,6 @@
 """The commands, as a user runs them. Nothing here needs a network."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -176,3 +177,45 @@ def test_the_package_runs_as_a_module():
     )
     assert done.returncode == 1
     assert "narrowgemm: suite is 'sparse'" in done.stderr
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"narrowgemm {importlib.metadata.version('narrowgemm')}\n"
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [
+        (KeyboardInterrupt(), 130, "interrupted"),
+        (MemoryError(), 1, "out of memory"),
+        (KeyError("x"), 1, "KeyError: 'x'"),
+        (EOFError("short"), 1, "EOFError: short"),
+        (ValueError("a\x1b[2J\n[red]\udcff"), 1, r"a\x1b[2J [red]\udcff"),
+    ],
+)
+def test_any_failure_is_one_plain_line(monkeypatch, capsys, error, status, line):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(ng, "cuda_architectures", fail)
+    assert main(["info"]) == status
+    assert capsys.readouterr().err == f"narrowgemm: {line}\n"
+
+
+def test_a_closed_pipe_is_one_line():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "narrowgemm", "info"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writer)
+    assert done.returncode == 1
+    assert re.fullmatch(r"narrowgemm: .*Broken pipe\n", done.stderr)
+
+
+def test_names_in_a_file_stay_text(tmp_path, capsys):
+    name = "[bold]a\x1b]0;title\x07"
+    tensors = {f"{name}.{role}": torch.ones(4, 128) for role in ("weight", "input")}
+    safetensors.torch.save_file(tensors, tmp_path / "layers", {"source": name})
+    assert main(["demo", "--device", "cpu", "--load", "layers"]) == 0
+    assert capsys.readouterr().out.count(r"[bold]a\x1b]0;title\x07") == 2

@@ -1,9 +1,11 @@
 """`narrowgemm run`, with small programs in place of an engine."""
 
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import termios
 import textwrap
 
 import pytest
@@ -127,3 +129,55 @@ def test_signals_reach_the_command():
             process.kill()
         # The pipe closes only when the shell has gone too.
         assert process.communicate(timeout=10)[0] == b""
+
+
+# It reports each signal with its sender, so one that was passed on shows even beside the original.
+LISTENER = """
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while True:
+    info = signal.sigwaitinfo(signal.valid_signals())
+    print(info.si_signo, "forwarded" if info.si_pid == os.getppid() else "direct", flush=True)
+    if info.si_signo == signal.SIGHUP and info.si_pid == os.getppid():
+        raise SystemExit(3)
+"""
+
+
+@pytest.mark.timeout(120)
+def test_each_signal_arrives_once_in_a_terminals_foreground():
+    keyboard, terminal = os.openpty()
+    with subprocess.Popen(
+        [sys.executable, "-m", "narrowgemm", "run", "--", sys.executable, "-S", "-c", LISTENER],
+        env=python_environment(),
+        stdin=terminal,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    ) as process:
+
+        def expect(number, how):
+            assert process.stdout.readline() == f"{int(number)} {how}\n"
+            # A second copy would come before this.
+            process.send_signal(signal.SIGRTMIN)
+            assert process.stdout.readline() == f"{int(signal.SIGRTMIN)} forwarded\n"
+
+        try:
+            assert process.stdout.readline() == "ready\n"
+            for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1):
+                process.send_signal(number)
+                expect(number, "forwarded")
+                os.killpg(process.pid, number)
+                expect(number, "direct")
+            for key, number in ((b"\x03", signal.SIGINT), (b"\x1c", signal.SIGQUIT)):
+                os.write(keyboard, key)
+                expect(number, "direct")
+                process.send_signal(number)
+                expect(number, "forwarded")
+            # A terminal that goes away tells only its session's leader.
+            os.close(keyboard)
+            assert process.wait() == 3
+        finally:
+            process.kill()
+            os.close(terminal)

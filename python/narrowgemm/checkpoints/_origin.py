@@ -1,7 +1,7 @@
 """What a quantised checkpoint says about its original, and whether another checkpoint is that."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from narrowgemm.checkpoints._stored import Stored
 
 KEY = "_name_or_path"
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # transformers adds and drops these when it saves a model again.
 _PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
 _ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|gate_up|down)_proj")
@@ -30,19 +29,7 @@ _SLACK_OF_LARGEST = 2.0**-16
 def record(checkpoint: Checkpoint, source: str) -> dict[str, Any]:
     """Return entries for a quantised copy's configuration. They name a repository, never a path."""
     is_local = checkpoint.folder == Path(source).expanduser()
-    return _without_paths(checkpoint.config, source) | {KEY: "" if is_local else source}
-
-
-def _without_paths(settings: dict[str, Any], source: str) -> dict[str, Any]:
-    """Return new values for the entries that hold a path, which a model's parts have too."""
-    changed: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, dict) and (inner := _without_paths(value, source)):
-            changed[key] = value | inner
-        elif key == KEY and isinstance(value, str) and value:
-            if value == source or not _HUB_NAME.fullmatch(value) or Path(value).is_dir():
-                changed[key] = ""
-    return changed
+    return {KEY: "" if is_local else source}
 
 
 def candidates(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
@@ -51,7 +38,9 @@ def candidates(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
     Those are the one that it names, and those of its model type in the folders beside it.
     """
     named, folder = checkpoint.config.get(KEY), checkpoint.folder.resolve()
-    beside = sorted(str(path.parent) for path in folder.parent.glob(f"*/{CONFIG}") if path.is_file())
+    beside = sorted(
+        str(path.parent) for path in folder.parent.glob(f"*/{CONFIG}") if path.is_file()
+    )
     for name in dict.fromkeys([named, *beside] if named and isinstance(named, str) else beside):
         try:
             found = Checkpoint(name, download=False)
@@ -66,7 +55,9 @@ def differing_tensor(quantized: Checkpoint, wide: Checkpoint) -> str | None:
     schemes, keys = Schemes(quantized), {_PREFIXES.sub("", key): key for key in wide.files}
 
     def counterpart(*names: str) -> Tensor | None:
-        found = (name if name in wide.files else keys.get(_PREFIXES.sub("", name)) for name in names)
+        found = (
+            name if name in wide.files else keys.get(_PREFIXES.sub("", name)) for name in names
+        )
         key = next(filter(None, found), None)
         return None if key is None else wide.tensor(key)
 
@@ -78,7 +69,9 @@ def differing_tensor(quantized: Checkpoint, wide: Checkpoint) -> str | None:
     narrow = {x: roles for x, roles in layers.items() if _stored.is_quantized(quantized, roles)}
     try:
         for layer, roles in layers.items():
-            for key in (key for role, key in roles.items() if layer not in narrow or role == "bias"):
+            for key in (
+                key for role, key in roles.items() if layer not in narrow or role == "bias"
+            ):
                 ours = quantized.tensor(key)
                 # Some writers store a tied head, which the original leaves out.
                 tied = ("embed_tokens.weight", "wte.weight") if key == "lm_head.weight" else ()
@@ -87,23 +80,27 @@ def differing_tensor(quantized: Checkpoint, wide: Checkpoint) -> str | None:
                 if not any(torch.equal(ours, option.to(ours.dtype)) for option in options):
                     return key
         for layer, roles in narrow.items():
-            stored, scheme = Stored.read(quantized, layer, roles), schemes.of(layer)
-            if not any(_is_rounding(stored, scheme, weight) for weight in counterparts(layer)):
-                return layer
+            weights = counterparts(layer)
+            try:
+                stored, scheme = Stored.read(quantized, layer, roles), schemes.of(layer)
+                if not any(_is_rounding(stored, scheme, weight) for weight in weights):
+                    return layer
+            except ValueError:
+                return layer  # Only its model says how to decode it, or it is damaged.
     finally:
         quantized.release()
         wide.release()
     return None
 
 
-def _cut_from_stack(layer: str, find: Any) -> list[Tensor]:
+def _cut_from_stack(layer: str, find: Callable[[str], Tensor | None]) -> list[Tensor]:
     """Return each way in which one expert's weight may lie in a stack of all."""
     if not (match := _ONE_EXPERT.fullmatch(layer)):
         return []
     expert, part = int(match[2]), match[3]
     stack = find(f"{match[1]}.{'down' if part == 'down' else 'gate_up'}_proj")
     if stack is None and part == "up":
-        stack, part = find(f"{match[1]}.up_proj"), "whole"
+        stack, part = find(f"{match[1]}.up_proj"), "up, without a gate"
     if stack is None or stack.ndim != 3 or expert >= len(stack):
         return []
     weights = [stack[expert], stack[expert].T]
@@ -115,9 +112,9 @@ def _cut_from_stack(layer: str, find: Any) -> list[Tensor]:
 
 def _is_rounding(stored: Stored, scheme: Scheme, weight: Tensor) -> bool:
     if weight.ndim == stored.codes.ndim == 3 and len(weight) == len(stored.codes):
-        experts = (stored.expert(index, len(weight)) for index in range(len(weight)))
-        return all(_is_rounding(*pair) for pair in zip(experts, [scheme] * len(weight), weight))
-    if weight.ndim != 2 or stored.codes.ndim != 2:
+        count = len(weight)
+        return all(_is_rounding(stored.expert(i, count), scheme, weight[i]) for i in range(count))
+    if weight.ndim != 2 or stored.codes.ndim != 2 or stored.codes.dtype not in _GRIDS:
         return False
     try:
         values, error = _decode(stored, scheme)

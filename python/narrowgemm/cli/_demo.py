@@ -14,6 +14,7 @@ from narrowgemm.bench._harness import Contender, Harness, Outputs, summarise
 from narrowgemm.bench._tables import Table
 from narrowgemm.cli import _layers
 from narrowgemm.cli._output import DeviceOption, show
+from narrowgemm.cli._plain import plain, say
 from narrowgemm.integrations.transformers._text import load_with_tokenizer, reply
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -39,11 +40,13 @@ def demo(
     harness = Harness(pick_device(device), rounds=5)
     found, source = _layers.load(load) if load else _find_layers(model, layers)
     if save:
-        _layers.save(found, source, save)
-        typer.echo(f"Saved {len(found)} layers to {save}.")
+        # The file is made to be passed on, so it does not tell where the model lies.
+        is_folder = not load and Path(source).expanduser().is_dir()
+        _layers.save(found, Path(source).resolve().name if is_folder else source, save)
+        say(f"Saved {len(found)} layers to {save}.")
     with harness.running():
         rows = [_run_layer(harness, layer) for layer in found]
-    show(Table(f"{source} on {ng.device_info(harness.device).name}", _HEADER, rows))
+    show(Table(f"{plain(source)} on {ng.device_info(harness.device).name}", _HEADER, rows))
     typer.echo(
         "\nThe error is the norm of the difference from the unquantised product, over that"
         " product's norm.\nIt comes from rounding the operands to FP8: every element agrees with"
@@ -53,7 +56,7 @@ def demo(
         network, tokenizer = load_with_tokenizer(source, harness.device, torch.bfloat16)
         ng.quantize_(network, "fp8-block")
         typer.echo(f"\nThe whole model in block FP8\n> {_PROMPT}")
-        typer.echo(reply(network, tokenizer, _PROMPT, _REPLY_TOKENS))
+        say(reply(network, tokenizer, _PROMPT, _REPLY_TOKENS))
 
 
 def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], str]:
@@ -62,8 +65,9 @@ def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], st
             return _layers.record(name, count), name
         except Exception as error:  # The hub, its HTTP client and each model raise their own.
             if model is not None:
-                raise ValueError(f"--model {name} did not load: {summarise(error)}") from error
-            typer.echo(f"{name} did not load: {summarise(error)}", err=True)
+                cause = error if isinstance(error, ValueError) else summarise(error)
+                raise ValueError(f"--model {name} did not load: {cause}") from error
+            say(f"{name} did not load: {summarise(error)}", err=True)
     typer.echo("No model could be loaded, so the data below are synthetic.")
     return _layers.synthetic(), _SYNTHETIC
 
@@ -107,7 +111,7 @@ def _run_layer(harness: Harness, layer: _layers.Layer) -> list[str]:
         if timing.error:
             raise RuntimeError(f"{name} failed on {layer.name}: {timing.error}")
     return [
-        layer.name,
+        plain(layer.name),
         " x ".join(map(str, (len(x), *weight.shape))),
         f"{error_of(out):.2%}",
         *(f"{timing.us:.1f}" for timing in times.values()),

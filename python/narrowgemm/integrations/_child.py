@@ -5,18 +5,48 @@ import ctypes
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
-_FORWARDED = (*_FROM_KEYS, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_NAMES = ("HUP", "INT", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "TERM", "WINCH")
+_FORWARDED = (
+    *(signal.Signals[f"SIG{name}"] for name in _NAMES),
+    *range(signal.SIGRTMIN, signal.SIGRTMAX + 1),
+)
 _PR_SET_PDEATHSIG = 1
 
+_WITNESS = """
+import os, signal
+while number := os.read(0, 1):
+    os.write(1, b"y" if signal.sigtimedwait(number, 0) else b"n")
+"""
 
-def _is_in_foreground() -> bool:
-    with contextlib.suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+
+@contextlib.contextmanager
+def _group_witness() -> Iterator[Callable[[int], bool]]:
+    """Give a function that tells whether a signal just received went to our whole process group.
+
+    Ctrl-C does, and so does a shell's `kill %1`, whose siginfo is like that of a plain `kill`. So
+    an idle process of the group keeps its signals pending, and is asked whether it has this one.
+    """
+    witness = subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _WITNESS],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()),
+    )
+
+    def saw(number: int) -> bool:
+        assert witness.stdin
+        assert witness.stdout
+        with contextlib.suppress(BrokenPipeError):
+            witness.stdin.write(bytes([number]))
+        return witness.stdout.read(1) == b"y"
+
+    with witness:
+        yield saw
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -24,16 +54,22 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     prctl = ctypes.CDLL(None).prctl
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
+    waiting: list[int] = []
+    asking = threading.Lock()
 
     def forward(number: int, frame: object) -> None:
         if child is None:
             early.append(number)
-        # The terminal has sent it to the child too, and servers take a second one as "abort".
-        elif not (number in _FROM_KEYS and _is_in_foreground()):
-            child.send_signal(number)
-
-    # The child may be running, and be signalled through us, before Popen returns.
-    previous = {number: signal.signal(number, forward) for number in _FORWARDED}
+            return
+        waiting.append(number)
+        # Handlers interrupt one another, and the witness takes one question at a time.
+        while waiting and asking.acquire(blocking=False):
+            with contextlib.suppress(ProcessLookupError, IndexError):
+                number = waiting.pop(0)
+                # Servers take a second Ctrl-C as "abort", so the child must not get it twice.
+                if not (went_to_group(number) and os.getpgid(child.pid) == os.getpgrp()):
+                    child.send_signal(number)
+            asking.release()
 
     def restore_handlers() -> None:
         for number, handler in previous.items():
@@ -44,16 +80,22 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
         # SIGKILL cannot be passed on, and must not leave a server holding its GPUs.
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
-    try:
+    with _group_witness() as went_to_group:
+        # The child may be running, and be signalled through us, before Popen returns. A handler
+        # that was not set from Python could not be put back.
+        ours = [number for number in _FORWARDED if signal.getsignal(number) is not None]
+        previous = {number: signal.signal(number, forward) for number in ours}
         try:
-            child = subprocess.Popen(
-                command, env=environment, close_fds=False, preexec_fn=prepare_child
-            )
-        except OSError as error:
-            raise OSError(f"cannot run {command[0]!r}: {error.strerror}") from None
-        for number in early:
-            child.send_signal(number)
-        status = child.wait()
-    finally:
-        restore_handlers()
+            try:
+                child = subprocess.Popen(
+                    command, env=environment, close_fds=False, preexec_fn=prepare_child
+                )
+            except OSError as error:
+                raise OSError(f"cannot run {command[0]!r}: {error.strerror}") from None
+            for number in early:
+                went_to_group(number)  # Perhaps, but before the child had joined it.
+                child.send_signal(number)
+            status = child.wait()
+        finally:
+            restore_handlers()
     return status if status >= 0 else 128 - status

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from narrowgemm.checkpoints import _files
+from narrowgemm.checkpoints import _companions, _files
 from narrowgemm.checkpoints._files import CONFIG, Checkpoint
 from narrowgemm.checkpoints._schemes import without_schemes
+from narrowgemm.integrations.transformers._counts import CountError, Counts
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
@@ -30,12 +31,16 @@ def read_config(checkpoint: Checkpoint) -> Any:
             f"{path} has model_type {kind!r}, which transformers {transformers.__version__} "
             "does not know; a checkpoint's own code is never run"
         )
+    counts = Counts(checkpoint)
+    counts.check_settings()
     with tempfile.TemporaryDirectory() as folder:
         _files.write_json(Path(folder, CONFIG), _without_code(without_schemes(checkpoint.config)))
         try:
             return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Each model checks its settings in its own way.
-            raise ValueError(f"{path} does not describe a {kind} model: {error}") from error
+            raise ValueError(
+                f"{path} does not describe a {kind} model{counts.hint()}: {error}"
+            ) from error
 
 
 def read_generation_config(checkpoint: Checkpoint) -> Any:
@@ -54,14 +59,16 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """Return the checkpoint's tokenizer."""
     config = read_config(checkpoint)
     with tempfile.TemporaryDirectory() as folder:
-        _files.copy_companions(checkpoint.folder, Path(folder))
+        _companions.copy_tokenizer(checkpoint, Path(folder))
         config.to_json_file(Path(folder, CONFIG))
         try:
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer("", verbose=False)  # Some settings are not read until it is used.
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise ValueError(
                 f"the tokenizer in {checkpoint.folder} did not load: {error}"
             ) from error
+    return tokenizer
 
 
 def _model_class(config: Any) -> Any:
@@ -77,9 +84,14 @@ def _model_class(config: Any) -> Any:
 
 def empty_model(checkpoint: Checkpoint) -> Any:
     """Return the checkpoint's model on the meta device, as if it were not quantised."""
-    config = read_config(checkpoint)
+    config, counts = read_config(checkpoint), Counts(checkpoint)
     try:
-        with torch.device("meta"):
-            return _model_class(config)._from_config(config)
+        with torch.device("meta"), counts.bounding_modules():
+            model = _model_class(config)._from_config(config)
+    except CountError:
+        raise
     except Exception as error:  # As for the configuration.
-        raise ValueError(f"{checkpoint.folder / CONFIG} gives no model: {error!r}") from error
+        path = checkpoint.folder / CONFIG
+        raise ValueError(f"{path} gives no model{counts.hint()}: {error!r}") from error
+    counts.check_model(model)
+    return model

@@ -10,8 +10,8 @@ from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
 from narrowgemm._settings import Settings, configure, settings
+from narrowgemm.conversion._in_place import quantize_
 from narrowgemm.integrations.transformers import Adapters, from_pretrained
-from narrowgemm.nn._convert import quantize_
 
 __version__: str = _library.core.ng_version().decode()
 

@@ -1,18 +1,42 @@
 """Writes `quantization_config`."""
 
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
+_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 
-def describe(format: str, wide: list[str]) -> dict[str, Any]:
-    """Return the `quantization_config` of one of our formats, in which `wide` modules are left."""
+
+def describe(
+    format: str, wide: Collection[str], experts: Mapping[str, tuple[int, Collection[str]]]
+) -> dict[str, Any]:
+    """Return the `quantization_config` of one of our formats.
+
+    Args:
+        format: The format's name.
+        wide: The layers that stay wide, under every name that a reader may ask about.
+        experts: Likewise the layers of experts, with their counts and their projections' names.
+            Engines ask about an expert's projection, also where the file holds a stack.
+    """
+
+    def each_expert(most: int | None) -> set[str]:
+        return {
+            f"{name}.{expert}.{part}"
+            for name, (count, parts) in experts.items()
+            for expert in range(count)[:most]
+            for part in {*_EXPERT_PARTS, *parts}
+        }
+
+    # transformers tries each entry on each module, so its lists name only the first expert.
+    short = sorted({*wide, *experts, *each_expert(1)})
     if format == "fp8-block":
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
-            "modules_to_not_convert": wide,
-            "ignored_layers": wide,
+            "modules_to_not_convert": short,
+            "ignored_layers": sorted({*short, *each_expert(None)}),
         }
     fp8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
     group: dict[str, Any] = {"targets": ["Linear"], "output_activations": None}
@@ -30,5 +54,5 @@ def describe(format: str, wide: list[str]) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": group["format"],
         "config_groups": {"group_0": group},
-        "ignore": wide,
+        "ignore": [*short, *(rf"re:{re.escape(name)}\." for name in sorted(experts))],
     }

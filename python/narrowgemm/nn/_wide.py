@@ -28,6 +28,12 @@ def is_linear(module: Module) -> bool:
     return type(module) is torch.nn.Linear or is_conv1d(module)
 
 
+def is_plain_linear(module: Module) -> bool:
+    """Whether nothing has changed what the layer computes, as pruning or a new `forward` does."""
+    is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    return is_linear(module) and "weight" in module._parameters and not is_patched
+
+
 def weight_of(linear: Any) -> Tensor:
     """Return a linear layer's weight as `[N, K]`."""
     weight: Tensor = linear.weight.detach()
@@ -40,7 +46,14 @@ def is_experts(module: Any) -> bool:
         all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in STACKS)
         and module.state_dict().keys() <= _EXPERT_TENSORS
         and (hasattr(module, "_apply_gate") or _is_dealt(module))
+        and not getattr(module, "has_post_expert_norm", False)
+        and len(module.gate_up_proj) == len(module.down_proj)
     )
+
+
+def has_single_form(experts: Module) -> bool:
+    """Whether each expert is three plain matrices, which a checkpoint can hold apart."""
+    return not hasattr(experts, "down_proj_bias") and getattr(experts, "is_concatenated", True)
 
 
 def _is_dealt(module: Module) -> bool:
@@ -52,6 +65,11 @@ def stacks_of(experts: Any) -> tuple[Tensor, Tensor]:
     gate_up, down = experts.gate_up_proj.detach(), experts.down_proj.detach()
     upright = gate_up.shape[1:] == (2 * down.shape[2], down.shape[1])
     return (gate_up, down) if upright else (gate_up.mT, down.mT)
+
+
+def weights_of(module: Module) -> list[Tensor]:
+    """Return the weights of a linear layer or of experts, each with K last."""
+    return [weight_of(module)] if is_linear(module) else list(stacks_of(module))
 
 
 def bias_of(experts: Module, stack: str, expert: int) -> Tensor | None:
@@ -68,13 +86,37 @@ def replace_experts(
     if _is_dealt(wide):
         return DealtExperts(gate_up, down, activation)
     layers = [*(part for parts in gate_up for part in parts), *down]
-    if len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers)):
-        # Large values reveal a clamp.
-        width = stacks_of(wide)[0].shape[1]
-        probe = torch.linspace(-1, 1, 7 * width, device="cpu").view(width, 7).T ** 3 * 1000
-        if torch.allclose(activation(probe), swiglu(probe)):
-            return Fp8Experts(*_stack(gate_up), *_stack([[layer] for layer in down]))
+    is_uniform = len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers))
+    if is_uniform and _has_swiglu(wide):
+        return Fp8Experts(*_stack(gate_up), *_stack([[layer] for layer in down]))
     return LinearExperts(gate_up, down, activation)
+
+
+def runs_one_by_one(wide: Module, format: str) -> bool:
+    """Whether a module is experts that have no grouped kernel in a format of ours."""
+    return is_experts(wide) and not (
+        format != "nvfp4" and not _is_dealt(wide) and has_single_form(wide) and _has_swiglu(wide)
+    )
+
+
+def one_by_one(names: Sequence[str]) -> str:
+    """Word the warning of such experts."""
+    return (
+        f"narrowgemm runs the experts in {some(names)} one by one, which is slow; "
+        "only FP8 experts with SwiGLU, dynamic activations and no bias have a grouped kernel"
+    )
+
+
+def some(names: Sequence[str]) -> str:
+    """Name the first of several modules."""
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _has_swiglu(wide: Module) -> bool:
+    # Large values reveal a clamp.
+    width = stacks_of(wide)[0].shape[1]
+    probe = torch.linspace(-1, 1, 7 * width, device="cpu").view(width, 7).T ** 3 * 1000
+    return torch.allclose(_activation(wide)(probe), swiglu(probe))
 
 
 def _gate(act_fn: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:

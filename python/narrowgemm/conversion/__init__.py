@@ -1,0 +1,1 @@
+"""Decides which of a model's layers are quantised, for `quantize_` and the command alike."""

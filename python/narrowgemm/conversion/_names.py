@@ -1,0 +1,69 @@
+"""How transformers gets from the names in a checkpoint to those in a model."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+_PREFIXES = (("model.language_model.", "model."), ("model.", "model.language_model."))
+
+# The names of one expert's gate, up and down projections.
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_PARTS = ("w1", "w3", "w2")
+
+
+class StoredNames:
+    """The renamings and conversions of one transformers model."""
+
+    def __init__(self, model: Any) -> None:
+        self.tensors: dict[str, Tensor] = model.state_dict()
+        self._prefix = model.base_model_prefix
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._reversed = [rule.reverse_transform() for rule in reversed(self._renamings)]
+
+    def find(self, key: str) -> tuple[str, str, bool] | None:
+        """Look for a stored tensor in the model.
+
+        Returns:
+            The spelling of `key` that transformers understands, the model's name for the tensor,
+            and whether transformers rearranges it on the way.
+        """
+        others = [new + key.removeprefix(old) for old, new in _PREFIXES if key.startswith(old)]
+        for spelling in (key, *others):
+            name, converter = rename_source_key(
+                spelling, self._renamings, self._converters, self._prefix, self.tensors
+            )
+            if name in self.tensors:
+                return spelling, name, converter is not None
+            if spelling in self.tensors:
+                return spelling, spelling, False
+        return None
+
+    def stored(self, module: str, tensor: str = "weight") -> str:
+        """Return a module's name in the family's own checkpoints."""
+        key = f"{module}.{tensor}"
+        for rule in self._reversed:
+            key = rule.rename_source_key(key)[0]
+        return key.removesuffix(".weight").removesuffix(f".{tensor}")
+
+    def is_rearranged(self, module: str) -> bool:
+        """Whether transformers cuts, joins or permutes a linear layer's weight as it loads it."""
+        return any(
+            re.search(target, f"{module}.weight")
+            for rule in self._converters
+            if (rule.scope_prefix or "") in module
+            for target in rule.target_patterns
+        )
+
+    def expert_parts(self, experts: str) -> tuple[str, ...] | None:
+        """Return the names under which transformers takes a layer's experts singly, if it does."""
+        parent = self.stored(experts, "down_proj")
+        for parts in (EXPERT_PARTS, NUMBERED_PARTS):
+            found = self.find(f"{parent}.0.{parts[0]}.weight")
+            if found and found[1] == f"{experts}.gate_up_proj":
+                return parts
+        return None

@@ -1,0 +1,183 @@
+"""Decides what becomes of each tensor of a checkpoint, before anything is written."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from narrowgemm.checkpoints import _stored
+from narrowgemm.checkpoints._describe import describe
+from narrowgemm.checkpoints._files import CONFIG, Checkpoint
+from narrowgemm.conversion._choice import choose
+from narrowgemm.conversion._family import is_built_singly
+from narrowgemm.conversion._names import EXPERT_PARTS
+from narrowgemm.conversion._readers import READERS, Obstacle
+from narrowgemm.integrations.transformers._outline import Outline, Place
+from narrowgemm.nn import _wide
+from narrowgemm.nn._convert import Format
+
+_EXPERT = re.compile(r"(.*\.experts)\.(?:(\d+)\.)?(\w+)")
+# SGLang builds these families, and all with towers, without the leading "model.".
+_UNPREFIXED = ("mixtral", "gemma4_text")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A stored tensor that is not copied as it is."""
+
+    layer: str
+    place: Place
+    transposed: bool
+    is_wide: bool = False
+    """It is only taken apart."""
+    parts: tuple[str, ...] = ()
+    """For a stack that is written an expert at a time, the projections that each gives."""
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the tensor holds a matrix for each expert."""
+        return bool(self.place.part) and self.place.expert is None
+
+
+class Plan:
+    """The jobs by their tensors' names, and the configuration that describes the result."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        format: Format | None,
+        skip: Sequence[str],
+        readers: Collection[str],
+    ) -> None:
+        self._checkpoint, self._outline = checkpoint, Outline(checkpoint)
+        layers = _stored.group_by_layer(checkpoint.files)
+        self._keys = {
+            layer: roles["weight"] for layer, roles in layers.items() if "weight" in roles
+        }
+        self._places = {x: place for x in self._keys if (place := self._outline.place(x))}
+        self._stored: dict[str, list[str]] = defaultdict(list)
+        for layer, place in self._places.items():
+            for name in place.modules:
+                self._stored[name].append(layer)
+
+        self.choice = choose(self._outline.model, format, skip, readers, self._stored)
+        if not self.choice.modules:
+            raise ValueError(f"{checkpoint.folder} {self.choice.why_empty()}")
+        obstacles = self.choice.obstacles | self._rearranged(readers)
+        for obstacle, names in obstacles.items():
+            if obstacle.is_fatal or (format is None and "transformers" in obstacle.readers):
+                raise ValueError(self._refusal(obstacle, names, readers))
+        for name in self.choice.modules:
+            if name not in self._stored:
+                raise ValueError(f"{checkpoint.folder} has no tensor for {name}")
+        self.warnings = [f"{o}, as in {_wide.some(names)}" for o, names in obstacles.items()]
+        self.warnings += self.choice.warnings_of_experts()
+        self.jobs = self._find_jobs()
+
+    def _rearranged(self, readers: Collection[str]) -> dict[Obstacle, list[str]]:
+        """Under NVFP4, transformers loses each `weight` that it should join, cut or permute."""
+        if self.choice.format != "nvfp4" or "transformers" not in readers:
+            return {}
+        found = ((key, self._outline.find(key)) for key in self._keys.values())
+        names = [key for key, match in found if match and match[2] and key.endswith(".weight")]
+        cause = "an NVFP4 checkpoint with weights that it rearranges"
+        return {Obstacle(("transformers",), cause): names} if names else {}
+
+    def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
+        rest = [name for name in READERS if name in readers and name not in obstacle.readers]
+        options = " ".join(f"--for {name}" for name in rest[1:] or ["narrowgemm"])
+        return (
+            f"{self._outline.config.model_type} is not written as {self.choice.format}: "
+            f"{obstacle}, as in {_wide.some(names)}. "
+            f"Choose another format, or other readers with {options}"
+        )
+
+    def _find_jobs(self) -> dict[str, Job]:
+        chosen, modules = self.choice.modules, self._outline.modules
+        jobs = {
+            self._keys[layer]: self._job(layer, place, is_wide=False)
+            for layer, place in self._places.items()
+            if all(name in chosen for name in place.modules)
+        }
+        # Engines expect all of a model's experts in one form.
+        any_single = any(job.parts for job in jobs.values())
+        for layer, place in self._places.items():
+            if place.part and place.expert is None and self._keys[layer] not in jobs:
+                experts = modules[place.modules[0]]
+                if any_single or is_built_singly(experts, self.choice.format):
+                    jobs[self._keys[layer]] = self._job(layer, place, is_wide=True)
+        return jobs
+
+    def _job(self, layer: str, place: Place, is_wide: bool) -> Job:
+        name = place.modules[0]
+        module = self._outline.modules[name]
+        job = Job(layer, place, _wide.is_conv1d(module))
+        if job.is_stack:
+            upright = all(self._fits(other, self._places[other]) for other in self._stored[name])
+            parts = self._outline.names.expert_parts(name) or EXPERT_PARTS
+            parts = parts[:2] if place.part == "gate_up_proj" else parts[2:]
+            job = Job(layer, place, not upright, is_wide, parts * _wide.has_single_form(module))
+        if not self._fits(layer, place, job.transposed):
+            key, (rows, k) = self._keys[layer], self._outline.sizes(place)
+            raise ValueError(
+                f"{key} has shape {list(self._checkpoint.shapes[key])}; "
+                f"by {CONFIG} it should have {sum(rows)} outputs and {k} inputs"
+            )
+        return job
+
+    def _fits(self, layer: str, place: Place, transposed: bool = False) -> bool:
+        rows, k = self._outline.sizes(place)
+        shape: tuple[int, ...] = (k, sum(rows)) if transposed else (sum(rows), k)
+        if place.part and place.expert is None:
+            shape = (len(_wide.stacks_of(self._outline.modules[place.modules[0]])[0]), *shape)
+        return self._checkpoint.shapes[self._keys[layer]] == shape
+
+    def extra_layers(self) -> list[str]:
+        """Return the stored matrices that the model lacks, as for multi-token prediction."""
+        shapes, keys = self._checkpoint.shapes, self._keys.items()
+        return [
+            x
+            for x, key in keys
+            if len(shapes[key]) > 1 and not self._outline.find(key) and x not in self._places
+        ]
+
+    def quantization_config(self) -> dict[str, Any]:
+        """Readers match the names in the files or those in the model, so both are listed."""
+        narrow = {key for key, job in self.jobs.items() if not job.is_wide}
+        wide = set(self.choice.wide)
+        counts: dict[str, int] = defaultdict(int)
+        parts: dict[str, set[str]] = defaultdict(set)
+        for key, shape in self._checkpoint.shapes.items():
+            layer = key.removesuffix(".weight")
+            if key in narrow or len(shape) < 2 or layer.endswith("bias"):
+                continue
+            match = _EXPERT.fullmatch(layer)
+            if match and (match[2] or len(shape) == 3):
+                count = int(match[2]) + 1 if match[2] else shape[0]
+                counts[match[1]] = max(counts[match[1]], count)
+                parts[match[1]] |= {match[3]} if match[2] else set()
+            if layer in self._keys and not (match and match[2]):
+                wide.add(layer)
+        for name in self.choice.wide_experts:
+            counts[name] = max(map(len, self._outline.modules[name].parameters(recurse=False)))
+
+        experts = {
+            x: (count, parts[name]) for name, count in counts.items() for x in self._spellings(name)
+        }
+        names = {x for name in wide for x in self._spellings(name)}
+        settings = describe(self.choice.format, names, experts)
+        if any(map(_wide.is_conv1d, self.choice.modules.values())):
+            # transformers has no FP8 form of these layers, and on a GPU would keep their codes.
+            settings["dequantize"] = True
+        return settings
+
+    def _spellings(self, name: str) -> set[str]:
+        config = self._outline.config
+        is_unprefixed = "text_config" in config.sub_configs or config.model_type in _UNPREFIXED
+        found = {name}
+        if config.model_type.startswith("gemma4") and name.endswith(".experts"):
+            found.add(f"{name.removesuffix('experts')}moe.experts")
+        if is_unprefixed and self.choice.format != "fp8-block":
+            found |= {spelling.removeprefix("model.") for spelling in found}
+        return found

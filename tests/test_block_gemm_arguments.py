@@ -61,7 +61,7 @@ def test_fp16_overflows_to_infinity(family):
 FAULTS = {
     "x-dtype": ("x", lambda a: a["x"].to(BF16)),
     "x-e5m2": ("x", lambda a: a["x"].view(torch.float8_e5m2)),
-    "x-vector": ("x", lambda a: a["x"][0]),
+    "x-scalar": ("x", lambda a: a["x"][0, 0]),
     "w-dtype": ("w", lambda a: a["w"].view(torch.uint8)),
     "w-other_k": ("w", lambda a: a["w"][:, :-16]),
     "w-vector": ("w", lambda a: a["w"][0]),

@@ -185,7 +185,7 @@ def test_empty_tensors(device, shape):
     ("x", "global_scale", "message"),
     [
         (torch.ones(4, 24), 1.0, "x has K = 24"),
-        (torch.ones(32), 1.0, r"x has shape \[32\]"),
+        (torch.ones(()), 1.0, r"x has shape \[\]"),
         (torch.ones(4, 32, dtype=torch.int32), 1.0, "x has dtype int32"),
         (torch.ones(4, 32), torch.ones(3), r"global_scale has shape \[3\]"),
         (torch.ones(4, 32), torch.ones(1).half(), "global_scale has dtype float16"),

@@ -31,7 +31,7 @@ def arguments(kind, device):
         ("fp8", "w_scale", (N, 1, 1), FP32, "w_scale has 3 dimensions"),
         ("fp8", "bias", (M,), FP32, r"bias has shape \[4\]; it should be \[24\]"),
         ("bf16", "x", (M, K), FP32, "x has dtype float32; it should be float16 or bfloat16"),
-        ("bf16", "x", (1, M, K), BF16, "x has 3 dimensions"),
+        ("bf16", "x", (1, M, K), BF16, r"out has .* leading dimensions, \[1, 4\]"),
         ("bf16", "w", (N, K), FP16, "w has dtype float16; it should be bfloat16"),
         ("bf16", "w", (N, K + 1), BF16, r"w has shape \[24, 33\]"),
         ("bf16", "bias", (N,), torch.int32, "bias has dtype int32"),

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._gemm import _output
+from narrowgemm._leading import leading_shape, merge, merge_output, restore
 from narrowgemm._operation import operation
 
 run_fp8_grouped_gemm = operation("fp8_grouped_gemm")
@@ -73,7 +75,8 @@ def fp8_experts(
     """Compute each token's weighted sum of `down(silu(gate(x)) * up(x))` over its experts.
 
     Both products take their input quantised in groups of 128, and round to bfloat16. The sum is
-    FP32, in top-k order. An id outside the local experts adds nothing.
+    FP32, in top-k order. An id outside the local experts adds nothing. T stands for any number of
+    leading dimensions. Autocast casts `x` as for `F.linear`, unless `out` is given.
 
     Args:
         x: `[T, H]` tokens; bfloat16, float16 or float32.
@@ -95,9 +98,25 @@ def fp8_experts(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
+    if out is None and any_autocast():
+        x = autocast(x)
+    weights = (w_gate_up, w_gate_up_scale, w_down, w_down_scale)
+    if x.ndim != 2:
+        leading = leading_shape("x", x)
+        inputs = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
+        rows = fp8_experts(
+            merge("x", x, leading),
+            merge("expert_ids", expert_ids, leading),
+            merge("expert_weights", expert_weights, leading),
+            *weights,
+            first_expert=first_expert,
+            expected_rows=expected_rows,
+            out=None if out is None else merge_output("out", out, leading, inputs),
+            kernel=kernel,
+        )
+        return restore(rows, leading, out)
     if out is None:
         out = x.new_empty(x.shape)
-    weights = (w_gate_up, w_gate_up_scale, w_down, w_down_scale)
     _run_fp8_experts(
         x, expert_ids, expert_weights, *weights, out, first_expert, expected_rows, kernel
     )

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._operation import operation
 
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -23,8 +25,17 @@ def _output(
     dtype = out_dtype or default
     if dtype not in _OUTPUT_DTYPES:
         raise RuntimeError(f"out_dtype is {dtype}; it should be bfloat16, float16 or float32")
+    x_shape, w_shape = x.shape, w.shape
+    if len(x_shape) == 2 == len(w_shape):  # Slicing a shape is slow.
+        return x.new_empty((x_shape[0], w_shape[0]), dtype=dtype)
     # An operand of the wrong rank is left for the library to refuse.
-    return x.new_empty((*x.shape[:-1], w.shape[-2]) if w.ndim > 1 else (), dtype=dtype)
+    return x.new_empty((*x_shape[:-1], w_shape[-2]) if len(w_shape) > 1 else (), dtype=dtype)
+
+
+def _merge_token_scales(x_scale: Tensor, leading: Shape) -> Tensor:
+    if x_scale.numel() == 1:
+        return x_scale.reshape(1)
+    return merge("x_scale", x_scale, leading, kept=int(x_scale.ndim > len(leading)))
 
 
 def _offsets_in_block(w_offset: tuple[int, int]) -> tuple[int, int]:
@@ -50,7 +61,8 @@ def fp8_block_gemm(
     """Compute `alpha * x @ w.T + bias + addend` from block-scaled FP8 operands.
 
     Sums are FP32 and the result is rounded once. Any sizes and strides work. Scales are float32,
-    or int32 words that each pack four UE8M0 scales along K.
+    `float8_e8m0fnu`, or int32 words that each pack four UE8M0 scales along K. M stands for any
+    number of leading dimensions, which are the same in each argument.
 
     Args:
         x: `[M, K]` activations, `float8_e4m3fn`.
@@ -72,6 +84,26 @@ def fp8_block_gemm(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
+    if x.ndim != 2:
+        leading = leading_shape("x", x)
+        inputs = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale, "bias": bias}
+        rows = None if out is None else merge_output("out", out, leading, inputs)
+        if addend is not None:
+            addend = rows if addend is out else merge("addend", addend, leading)
+        rows = fp8_block_gemm(
+            merge("x", x, leading),
+            merge("x_scale", x_scale, leading),
+            w,
+            w_scale,
+            bias=bias,
+            alpha=alpha,
+            addend=addend,
+            out=rows,
+            out_dtype=out_dtype,
+            w_offset=w_offset,
+            kernel=kernel,
+        )
+        return restore(rows, leading, out)
     if out is None or out_dtype is not None:
         out = _output(x, w, out, out_dtype, torch.bfloat16)
     n_offset, k_offset = w_offset if w_offset == (0, 0) else _offsets_in_block(w_offset)
@@ -93,13 +125,14 @@ def fp8_scaled_gemm(
 ) -> Tensor:
     """Compute `x @ w.T + bias` from FP8 operands with a scale per tensor or per row.
 
-    Sums are FP32 and the result is rounded once. Any sizes and strides work.
+    Sums are FP32 and the result is rounded once. Any sizes and strides work. Scales are float32 or
+    `float8_e8m0fnu`. M stands for any number of leading dimensions.
 
     Args:
         x: `[M, K]` activations, `float8_e4m3fn`.
-        x_scale: float32; `[M]` or `[M, 1]` for a scale per token, or a single element.
+        x_scale: `[M]` or `[M, 1]` for a scale per token, or a single element.
         w: `[N, K]` weights, `float8_e4m3fn`.
-        w_scale: float32; `[N]` or `[N, 1]` for a scale per channel, or a single element.
+        w_scale: `[N]` or `[N, 1]` for a scale per channel, or a single element.
         bias: `[N]`.
         fast_accumulation: Let a kernel keep the whole sum in FP8 tensor cores, which hold about 14
             bits of it. Batch-invariant mode and `allow_fast_accumulation=False` overrule this.
@@ -113,7 +146,23 @@ def fp8_scaled_gemm(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
-    out = _output(x, w, out, out_dtype, torch.bfloat16)
+    if x.ndim != 2:
+        leading = leading_shape("x", x)
+        inputs = {"x": x, "x_scale": x_scale, "w": w, "w_scale": w_scale, "bias": bias}
+        rows = fp8_scaled_gemm(
+            merge("x", x, leading),
+            _merge_token_scales(x_scale, leading),
+            w,
+            w_scale,
+            bias=bias,
+            fast_accumulation=fast_accumulation,
+            out=None if out is None else merge_output("out", out, leading, inputs),
+            out_dtype=out_dtype,
+            kernel=kernel,
+        )
+        return restore(rows, leading, out)
+    if out is None or out_dtype is not None:
+        out = _output(x, w, out, out_dtype, torch.bfloat16)
     _run_fp8_scaled_gemm(x, x_scale, w, w_scale, bias, out, bool(fast_accumulation), kernel)
     return out
 
@@ -130,7 +179,8 @@ def gemm(
     """Compute `x @ w.T + bias` from 16-bit operands. It is tuned for few tokens.
 
     Sums are FP32 and the result is rounded once, so a float32 result is the sum itself. Any sizes
-    and strides work.
+    and strides work. M stands for any number of leading dimensions. Autocast casts `x` and `w` as
+    for `F.linear`, unless `out` or `out_dtype` is given.
 
     Args:
         x: `[M, K]` activations, bfloat16 or float16.
@@ -146,8 +196,18 @@ def gemm(
     Raises:
         RuntimeError: An argument is wrong. Nothing has been written.
     """
-    # An operand of another dtype is left for the library to refuse.
-    default = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
-    out = _output(x, w, out, out_dtype, default)
+    if out is None and out_dtype is None and any_autocast():
+        x, w = autocast(x), autocast(w)
+    if x.ndim != 2:
+        leading = leading_shape("x", x)
+        inputs = {"x": x, "w": w, "bias": bias}
+        rows = None if out is None else merge_output("out", out, leading, inputs)
+        x = merge("x", x, leading)
+        rows = gemm(x, w, bias=bias, out=rows, out_dtype=out_dtype, kernel=kernel)
+        return restore(rows, leading, out)
+    if out is None or out_dtype is not None:
+        # An operand of another dtype is left for the library to refuse.
+        default = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+        out = _output(x, w, out, out_dtype, default)
     _run_gemm(x, w, bias, out, kernel)
     return out

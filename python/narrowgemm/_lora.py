@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._leading import merge, merge_output, restore
 from narrowgemm._operation import operation
 
 # Slices are packed by an adapter's rank, and the kernels move 8 elements at a time.
@@ -30,22 +32,26 @@ class LoraPlan:
     follows the values of `adapters` at each replay.
 
     Args:
-        adapters: `[S]`, int32 or int64: each token's slot. Any other number, such as -1, is none.
+        adapters: Each token's slot, int32 or int64, in the shape of the input without K. Any other
+            number, such as -1, is none.
         slots: The number of slots in each pool.
     """
 
     def __init__(self, adapters: Tensor, slots: int) -> None:
-        if adapters.ndim != 1 or adapters.dtype not in (torch.int32, torch.int64):
+        if adapters.dtype not in (torch.int32, torch.int64):
             raise RuntimeError(
                 f"adapters has shape {list(adapters.shape)} and dtype {adapters.dtype}; "
-                "it should be [S], of int32 or int64"
+                "it should be of int32 or int64"
             )
-        if adapters.shape[0] > _MAX_TOKENS:
-            raise RuntimeError(f"adapters has {len(adapters)} entries; it should have at most 2^26")
+        if adapters.numel() > _MAX_TOKENS:
+            raise RuntimeError(
+                f"adapters has {adapters.numel()} entries; it should have at most 2^26"
+            )
         if slots < 1:
             raise RuntimeError(f"slots is {slots}; it should be 1 or more")
+        self._shape = tuple(adapters.shape)
         # Tokens without an adapter sort before the first segment or after the last.
-        ordered, self._permutation = adapters.contiguous().sort(stable=True)
+        ordered, self._permutation = adapters.flatten().contiguous().sort(stable=True)
         self._slots = torch.arange(slots + 1, dtype=adapters.dtype, device=adapters.device)
         self._starts = torch.searchsorted(ordered, self._slots)
 
@@ -145,8 +151,10 @@ class LoraPool:
     def apply(self, x: Tensor, adapters: Tensor | LoraPlan, out: Tensor) -> Tensor:
         """Add each token's update to the base layer's output, in place.
 
+        S stands for any number of leading dimensions.
+
         Args:
-            x: `[S, K]`, the layer's input.
+            x: `[S, K]`, the layer's input. Autocast casts it, if the pool has another dtype.
             adapters: `[S]`, each token's slot or -1; or a `LoraPlan` of that, which saves a sort.
             out: `[S, N]`, the base layer's output.
 
@@ -157,19 +165,28 @@ class LoraPool:
             RuntimeError: An argument is wrong. Nothing has been written.
         """
         plan = adapters if isinstance(adapters, LoraPlan) else LoraPlan(adapters, self.slots)
-        tokens, slots, slices = plan._permutation.shape[0], self.slots, len(self._widths)
+        leading, slots = plan._shape, self.slots
         if plan._slots.shape[0] != slots + 1:
             raise RuntimeError(
                 f"adapters is a plan for {len(plan._slots) - 1} slots; it should be for {slots}"
             )
+        if any_autocast() and x.dtype != self._a.dtype:
+            x = autocast(x)
         for name, tensor, width in (("x", x, self._a.shape[2]), ("out", out, self._b.shape[1])):
-            if tensor.shape != (tokens, width) or tensor.dtype != self._a.dtype:
+            if tensor.shape != (*leading, width) or tensor.dtype != self._a.dtype:
                 raise RuntimeError(
                     f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype}; for this "
-                    f"pool and these adapters it should be [{tokens}, {width}], of {self._a.dtype}"
+                    f"pool and these adapters it should be {[*leading, width]}, of {self._a.dtype}"
                 )
+        if len(leading) == 1:
+            return self._add_updates(x, plan, out)
+        rows = merge_output("out", out, leading, {})
+        return restore(self._add_updates(merge("x", x, leading), plan, rows), leading, out)
+
+    def _add_updates(self, x: Tensor, plan: LoraPlan, out: Tensor) -> Tensor:
+        slots, slices = self.slots, len(self._widths)
         batch = (plan._starts, None, plan._slots, self._ranks, plan._permutation, slots)
-        shrunk = x.new_empty((tokens, self._a.shape[1]))
+        shrunk = x.new_empty((x.shape[0], self._a.shape[1]))
         run_shrink(x, self._a, shrunk, slices, *batch, None)
         run_expand(shrunk, self._b, out, self._scalings, self._offsets, slices, *batch, None)
         return out

@@ -1,15 +1,28 @@
 """Turns an operator of `torch.ops.narrowgemm` into the function that the public API calls."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from narrowgemm._autograd import forbid_backward
+from narrowgemm._autograd import assign, depend, forbid_derivatives, is_transformed
 from narrowgemm._library import binding
 from narrowgemm._log import deferred, raise_deferred
+from narrowgemm._overloads import define_functional, register_fake, register_negated_views
+
+_T = TypeVar("_T")
+
+_TENSOR = torch.TensorType.get()
+
+
+def widen_e8m0(scale: _T) -> _T | Tensor:
+    """Turn `float8_e8m0fnu` scales into float32, which holds each exactly. All else stays."""
+    if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu:
+        return scale.float()
+    return scale
 
 
 def _eager_function(name: str) -> Callable[..., bool]:
@@ -36,40 +49,37 @@ def _eager_function(name: str) -> Callable[..., bool]:
     return function or (lambda *arguments: False)
 
 
-def _register_fake(overload: Any) -> None:
-    names = [argument.name for argument in overload._schema.arguments]
-
-    # One meta tensor among real ones selects this implementation, which would compute nothing.
-    def require_one_device(*arguments: object) -> None:
-        devices = [
-            (name, value.device)
-            for name, value in zip(names, arguments, strict=False)
-            if isinstance(value, Tensor)
-        ]
-        first, expected = devices[0]
-        for name, device in devices:
-            if device != expected:
-                raise RuntimeError(f"{name} is on {device}; it should be on {expected}, as {first}")
-
-    torch.library.register_fake(overload, require_one_device)
-
-
 def operation(name: str) -> Callable[..., None]:
     """Return a function that takes the operator's parameters up to `label`, all by position."""
     overload = getattr(torch.ops.narrowgemm, name).default
-    _register_fake(overload)
+    parameters = list(enumerate(overload._schema.arguments))
+    written = tuple(i for i, each in parameters if each.is_write)
+    # An optional output is a workspace.
+    results = tuple(i for i, each in parameters if each.is_write and each.type == _TENSOR)
+    fp8_scales = tuple(
+        i for i, each in parameters if "fp8" in name and "scale" in each.name and not each.is_write
+    )
+    register_fake(overload)
+    register_negated_views(overload)
+    functional = define_functional(overload, results)
     eager = _eager_function(name)
-    written = tuple(i for i, argument in enumerate(overload._schema.arguments) if argument.is_write)
 
-    def dispatch(*arguments: Any) -> None:
+    def dispatch(*given: Any) -> None:
+        arguments = [widen_e8m0(x) if i in fp8_scales else x for i, x in enumerate(given)]
         batch_invariant = torch.are_deterministic_algorithms_enabled()
         outputs = [arguments[i] for i in written if arguments[i] is not None]
-        sources = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
-        if sources and torch.is_grad_enabled():
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if is_transformed():
+            with torch.no_grad():
+                values = functional(*arguments, batch_invariant)
+            values = [depend(x, tensors) for x in (values if len(results) > 1 else [values])]
+            for i, value in zip(results, values, strict=True):
+                assign(arguments[i], value)
+        elif torch.is_grad_enabled() and (sources := [x for x in tensors if x.requires_grad]):
             with torch.no_grad():
                 overload(*arguments, batch_invariant)
             for output in outputs:
-                forbid_backward(output, sources)
+                forbid_derivatives(output, sources)
         else:
             overload(*arguments, batch_invariant)
             if not torch.compiler.is_compiling():
@@ -79,7 +89,8 @@ def operation(name: str) -> Callable[..., None]:
         if is_dynamo_compiling():
             dispatch(*arguments)
             return
-        if not eager(*arguments):
+        # A dual tensor looks like a plain one.
+        if forward_ad._current_level >= 0 or not eager(*arguments):
             dispatch(*arguments)
         if deferred:
             raise_deferred()

@@ -1,10 +1,12 @@
 """Conversions to and from scaled FP8."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from narrowgemm._leading import Shape, merge, merge_output, require_apart, restore
 from narrowgemm._operation import operation
 
 Granularity = Literal["block", "group", "row", "tensor"]
@@ -47,11 +49,26 @@ def _scale_shape(name: str, x: Tensor, granularity: str, block_size: int) -> tup
     return (*shape[:-2], (shape[-2] + block_size - 1) // block_size, across)
 
 
-def _merged(x: Tensor) -> Tensor:
-    """`x` with one to three dimensions."""
-    if x.ndim > _MAX_DIMS:
-        return x.flatten(0, -_MAX_DIMS)
-    return x if x.ndim else x.unsqueeze(0)
+def _batch_of(x: Tensor) -> tuple[Shape, int]:
+    """What to merge in a tensor of no or too many dimensions, and how many dimensions follow."""
+    return tuple(x.shape[:-2]), min(x.ndim, 2)
+
+
+def output_pair(out: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Check that a quantiser's `out` is two tensors."""
+    is_pair = isinstance(out, (tuple, list)) and len(out) == 2
+    if not is_pair or not all(isinstance(each, Tensor) for each in out):
+        raise RuntimeError("out should be a pair of tensors, (codes, scale)")
+    return out[0], out[1]
+
+
+def values_dtype(out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    """Check and return the dtype of a dequantiser's result."""
+    if out is not None and out_dtype is not None and out_dtype != out.dtype:
+        raise RuntimeError(f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}")
+    if out_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise RuntimeError(f"out_dtype is {out_dtype}; it should be float32, bfloat16 or float16")
+    return out_dtype or torch.float32
 
 
 def _token_major_strides(shape: tuple[int, ...]) -> list[int]:
@@ -84,6 +101,25 @@ def _check_given_scale(scale: Tensor, granularity: str, pow2_scales: bool) -> No
         raise RuntimeError("pow2_scales is True; it should be False, as a given scale is kept")
 
 
+def _quantize_with_scale(
+    x: Tensor, scale: Tensor, out: tuple[Tensor, Tensor] | None, kernel: str | None
+) -> tuple[Tensor, Tensor]:
+    if out is None:
+        out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scale
+    codes, copy = out
+    if copy is not scale:
+        if copy.dtype != torch.float32 or copy.numel() != 1 or copy.device != x.device:
+            raise RuntimeError(
+                f"the scale of out has shape {list(copy.shape)} and dtype {copy.dtype}, on "
+                f"{copy.device}; it should be one element of float32, on {x.device}"
+            )
+        require_apart("scale", copy, {"x": x, "codes": codes})
+    _run_quantize_with_scale(x, scale, codes, kernel)
+    if copy is not scale:
+        copy.copy_(scale.reshape(copy.shape))
+    return out
+
+
 def quantize_fp8(
     x: Tensor,
     granularity: Granularity,
@@ -91,6 +127,7 @@ def quantize_fp8(
     block_size: int = 128,
     pow2_scales: bool = False,
     scale: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
     kernel: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Find FP8 codes and float32 scales such that `x` is about `codes * scale`.
@@ -110,33 +147,54 @@ def quantize_fp8(
             "tensor", with a scale of no dimensions.
         block_size: A power of two from 16 to 256.
         pow2_scales: Rounds each scale up to a power of two.
-        scale: Per tensor, one float32 element on the device of `x`, to use as the scale.
+        scale: Per tensor, one element of float32 or `float8_e8m0fnu` on the device of `x`, to use
+            as the scale.
+        out: The codes and the scales to write into, with any strides.
         kernel: Forces a kernel, by its name or by a label from `explain`.
 
     Returns:
-        The codes, as contiguous `float8_e4m3fn` of the shape of `x`, and the scales.
+        The codes, as `float8_e4m3fn` of the shape of `x`, and the scales. New codes are contiguous.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        RuntimeError: An argument is wrong. Nothing has been written.
     """
     shape = _scale_shape("x", x, granularity, block_size)
-    source = _merged(x)
-    reshaped = source.ndim != x.ndim
-    codes = source.new_empty(source.shape, dtype=torch.float8_e4m3fn)
+    if out is not None:
+        out = output_pair(out)
+    if not 0 < x.ndim <= _MAX_DIMS:
+        (batch, kept), per_tensor, parts = _batch_of(x), granularity == "tensor", None
+        if out is not None:
+            others = {"x": x, "scale": out[1]}
+            parts = merge_output("codes", out[0], batch, others, kept), out[1]
+            if not per_tensor:
+                parts = parts[0], merge_output("scale", out[1], batch, {"x": x, "codes": out[0]}, 2)
+        codes, scale = quantize_fp8(
+            merge("x", x, batch, kept),
+            granularity,
+            block_size=block_size,
+            pow2_scales=pow2_scales,
+            scale=scale,
+            out=parts,
+            kernel=kernel,
+        )
+        given = (None, None) if out is None else out
+        codes = restore(codes, batch, given[0])
+        return codes, scale if per_tensor else restore(scale, batch, given[1])
     if scale is not None:
         _check_given_scale(scale, granularity, pow2_scales)
-        _run_quantize_with_scale(source, scale, codes, kernel)
-        return codes.view(x.shape) if reshaped else codes, scale
+        return _quantize_with_scale(x, scale, out, kernel)
 
-    merged_shape = _scale_shape("x", source, granularity, block_size) if reshaped else shape
-    if granularity == "group":
-        strides = _token_major_strides(merged_shape)
-        scale = x.new_empty_strided(merged_shape, strides, dtype=torch.float32)
+    if out is not None:
+        codes, scale = out
     else:
-        scale = x.new_empty(merged_shape, dtype=torch.float32)
+        codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        if granularity == "group":
+            scale = x.new_empty_strided(shape, _token_major_strides(shape), dtype=torch.float32)
+        else:
+            scale = x.new_empty(shape, dtype=torch.float32)
     code = _GRANULARITIES[granularity]
-    _run_quantize(source, codes, scale, code, block_size, _AMAX, bool(pow2_scales), kernel)
-    return (codes.view(x.shape), scale.view(shape)) if reshaped else (codes, scale)
+    _run_quantize(x, codes, scale, code, block_size, _AMAX, bool(pow2_scales), kernel)
+    return codes, scale
 
 
 def dequantize_fp8(
@@ -145,34 +203,43 @@ def dequantize_fp8(
     granularity: Granularity,
     *,
     block_size: int = 128,
-    out_dtype: torch.dtype = torch.float32,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> Tensor:
     """Multiply each code by its scale in float32, and round the product to `out_dtype`.
 
     Args:
         codes: `float8_e4m3fn`, with any strides.
-        scale: float32, of the shape that `quantize_fp8` returns, with any strides.
+        scale: float32 or `float8_e8m0fnu`, of the shape that `quantize_fp8` returns.
         granularity: As in `quantize_fp8`.
         block_size: As in `quantize_fp8`.
-        out_dtype: float32, bfloat16 or float16.
+        out: Of the shape of `codes`, to write into.
+        out_dtype: float32 (the default), bfloat16 or float16.
         kernel: Forces a kernel, by its name or by a label from `explain`.
 
     Returns:
-        A contiguous tensor of the shape of `codes`.
+        `out`, or a new contiguous tensor of the shape of `codes`.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        RuntimeError: An argument is wrong. Nothing has been written.
     """
-    shape = _scale_shape("codes", codes, granularity, block_size)
-    if out_dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise RuntimeError(f"out_dtype is {out_dtype}; it should be float32, bfloat16 or float16")
-    # Merging would hide leading dimensions that differ but have the same product.
-    if codes.ndim > _MAX_DIMS and granularity != "tensor" and scale.shape != shape:
-        raise RuntimeError(f"scale has shape {list(scale.shape)}; it should be {list(shape)}")
-    source = _merged(codes)
-    reshaped = source.ndim != codes.ndim
-    out = source.new_empty(source.shape, dtype=out_dtype)
-    scale = _merged(scale) if reshaped else scale
-    _run_dequantize(source, scale, out, _GRANULARITIES[granularity], block_size, kernel)
-    return out.view(codes.shape) if reshaped else out
+    _scale_shape("codes", codes, granularity, block_size)
+    dtype = values_dtype(out, out_dtype)
+    if not 0 < codes.ndim <= _MAX_DIMS:
+        batch, kept = _batch_of(codes)
+        inputs = {"codes": codes, "scale": scale}
+        values = dequantize_fp8(
+            merge("codes", codes, batch, kept),
+            scale if granularity == "tensor" else merge("scale", scale, batch, kept),
+            granularity,
+            block_size=block_size,
+            out=None if out is None else merge_output("out", out, batch, inputs, kept),
+            out_dtype=out_dtype,
+            kernel=kernel,
+        )
+        return restore(values, batch, out)
+    if out is None:
+        out = codes.new_empty(codes.shape, dtype=dtype)
+    _run_dequantize(codes, scale, out, _GRANULARITIES[granularity], block_size, kernel)
+    return out

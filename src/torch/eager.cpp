@@ -67,6 +67,16 @@ ng_dtype dtype_of(DLDataType type) {
   }
 }
 
+// A tensor without memory (a ZeroTensor, or one under functionalisation) gives its offset as its
+// address. Real addresses are rarely so low, which saves most tensors the question.
+bool lacks_memory(PyObject* object, const void* data, size_t element_bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  if (address >= uintptr_t{1} << 40) return false;
+  static PyObject* const name = PyUnicode_InternFromString("storage_offset");
+  const Reference offset = own(PyObject_CallMethodObjArgs(object, name, nullptr));
+  return !offset || address == PyLong_AsSize_t(offset.get()) * element_bytes;
+}
+
 bool read_tensor(PyObject* object, bool grad_enabled, ng_tensor& view) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   if (type != front.tensor_type && type != front.parameter_type) return false;
@@ -85,9 +95,9 @@ bool read_tensor(PyObject* object, bool grad_enabled, ng_tensor& view) {
   view.ndim = tensor.ndim;
   std::copy_n(tensor.shape, tensor.ndim, view.shape);
   std::copy_n(tensor.strides, tensor.ndim, view.strides);
-  // The imaginary part of a conjugate is negated lazily, and DLPack does not say so.
-  return (view.dtype != NG_FLOAT32 && view.dtype != NG_FLOAT16) ||
-         !is_true(PyObject_CallFunctionObjArgs(front.is_neg, object, nullptr));
+  // A tensor of any dtype may be negated lazily, and DLPack does not say so.
+  return !is_true(PyObject_CallFunctionObjArgs(front.is_neg, object, nullptr)) &&
+         !lacks_memory(object, view.data, tensor.dtype.bits / 8);
 }
 
 bool read_value(const Parameter& parameter, PyObject* value, bool grad_enabled,

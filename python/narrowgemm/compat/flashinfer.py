@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 import narrowgemm as ng
-from narrowgemm._nvfp4 import BLOCK, ScaleLayout, as_bytes
+from narrowgemm._nvfp4 import as_bytes
 from narrowgemm._nvfp4_check import check_on_first_use
+from narrowgemm._nvfp4_layouts import BLOCK, ScaleLayout, check_layout
 from narrowgemm._operation import operation
 
 __all__ = [
@@ -114,6 +115,8 @@ def fp4_gemm(
         raise RuntimeError(f"tactic is {tactic}; it should be below {_TACTICS}")
     if globalScale.numel() != 1:
         raise RuntimeError(f"globalScale has {globalScale.numel()} elements; it should have 1")
+    check_layout("mat1Scale", mat1Scale, "128x4")
+    check_layout("mat2Scale", mat2Scale, "128x4")
     x, w, target = as_bytes(mat1), as_bytes(mat2), out
     if x.ndim == 2 or (x.ndim == 3 and len(x) == 1):
         x, w, target = (t[0] if t.ndim == 3 and len(t) == 1 else t for t in (x, w, out))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm._autograd import forbid_derivatives
 from narrowgemm._gemm import fp8_block_gemm
 from narrowgemm.compat.deep_gemm import set_pdl
 
@@ -31,22 +32,23 @@ def deep_gemm_mm_fp8_blockscale(
         raise RuntimeError("A_scales is None; it should hold a scale per row of A and 128 of K")
     if block_size is not None and tuple(block_size) != (128, 128):
         raise RuntimeError(f"block_size is {block_size}; it should be [128, 128]")
-    if isinstance(alpha, Tensor):
-        # Reading a CUDA tensor would synchronise, and a graph would freeze its value.
-        if alpha.device.type != "cpu" or alpha.numel() != 1:
-            raise RuntimeError(
-                f"alpha is a tensor of shape {list(alpha.shape)} on {alpha.device}; it should be "
-                "a number, or one element on the CPU"
-            )
-        alpha = alpha.item()
+    # Reading a CUDA tensor would synchronise, and a graph would freeze its value.
+    if isinstance(alpha, Tensor) and (alpha.device.type != "cpu" or alpha.numel() != 1):
+        raise RuntimeError(
+            f"alpha is a tensor of shape {list(alpha.shape)} on {alpha.device}; it should be "
+            "a number, or one element on the CPU"
+        )
     if not torch.compiler.is_compiling():
         set_pdl(enable_pdl)
-    return fp8_block_gemm(
+    out = fp8_block_gemm(
         A,
         A_scales,
         B,
         B_scales,
-        alpha=1.0 if alpha is None else float(alpha),
+        alpha=1.0 if alpha is None else float(alpha.item() if isinstance(alpha, Tensor) else alpha),
         out=out,
         out_dtype=out_dtype,
     )
+    if isinstance(alpha, Tensor):
+        forbid_derivatives(out, [alpha])
+    return out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._gemm import fp8_block_gemm
+from narrowgemm._operation import widen_e8m0
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import ceil_div, require, single
@@ -37,7 +38,8 @@ class Fp8BlockLinear(QuantizedLinear):
 
     Args:
         weight: `[N, K]`, `float8_e4m3fn`.
-        weight_scale_inv: float32, one for each block that `weight` touches. It multiplies.
+        weight_scale_inv: float32 or `float8_e8m0fnu`, one for each block that `weight` touches. It
+            multiplies.
         bias: `[N]`.
         input_scale: One float32 element: a static scale for all activations.
         block_size: A block's rows and columns. The columns are a multiple of 16.
@@ -72,6 +74,7 @@ class Fp8BlockLinear(QuantizedLinear):
         counts = (
             ceil_div(n + grid[1], grid[0]) for n, grid in zip(weight.shape, given, strict=True)
         )
+        weight_scale_inv = widen_e8m0(weight_scale_inv)
         require("weight_scale_inv", weight_scale_inv, torch.float32, *counts)
 
         grids = [

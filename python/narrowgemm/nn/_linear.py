@@ -5,14 +5,16 @@ import abc
 import torch
 from torch import Tensor
 
-from narrowgemm._autograd import forbid_backward
+from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._autograd import forbid_derivatives, is_transformed
 from narrowgemm.nn._module import QuantizedModule, require
 
 
 class QuantizedLinear(QuantizedModule, abc.ABC):
     """Computes `x @ weight.T + bias` for `x` of `[..., K]`, and gives the result the dtype of `x`.
 
-    `x` is bfloat16, float16 or float32. A backward pass through the result raises.
+    `x` is bfloat16, float16 or float32, and autocast casts it as for `torch.nn.Linear`. A
+    derivative through the result raises.
     """
 
     def __init__(self, out_features: int, in_features: int, bias: Tensor | None) -> None:
@@ -28,10 +30,13 @@ class QuantizedLinear(QuantizedModule, abc.ABC):
             raise RuntimeError(
                 f"x has shape {list(x.shape)}; it should be [..., {self.in_features}]"
             )
-        tracked = x.requires_grad and torch.is_grad_enabled()
+        if any_autocast():
+            x = autocast(x)
+        # Integer codes would cut the way from `x` to the result without a word.
+        tracked = (x.requires_grad and torch.is_grad_enabled()) or is_transformed()
         out = self._multiply((x.detach() if tracked else x).reshape(-1, self.in_features))
         if tracked:
-            forbid_backward(out, [x])
+            forbid_derivatives(out, [x, *self.buffers(recurse=False)])
         return out.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

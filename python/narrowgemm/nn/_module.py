@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm._operation import widen_e8m0
 from narrowgemm._settings import prefer_dependent_launch
 
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
@@ -16,7 +17,8 @@ class QuantizedModule(torch.nn.Module):
 
     def _hold(self, **buffers: Tensor | None) -> None:
         for name, tensor in buffers.items():
-            self.register_buffer(name, None if tensor is None else tensor.detach().contiguous())
+            held = None if tensor is None else tensor.detach().resolve_neg().contiguous()
+            self.register_buffer(name, held)
         self._notice_device()
 
     def _notice_device(self) -> None:
@@ -53,7 +55,7 @@ def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) ->
 def single(name: str, scale: Tensor | None) -> Tensor | None:
     """Return a float32 scale of one element with the shape `[1]`."""
     if scale is not None:
-        scale = scale.reshape(1) if scale.numel() == 1 else scale
+        scale = widen_e8m0(scale.reshape(1) if scale.numel() == 1 else scale)
         require(name, scale, torch.float32, 1)
     return scale
 

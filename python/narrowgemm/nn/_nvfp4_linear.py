@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from narrowgemm._nvfp4 import (
-    BLOCK,
     as_bytes,
     convert_nvfp4_scales,
     dequantize_nvfp4,
     nvfp4_gemm,
     quantize_nvfp4,
 )
+from narrowgemm._nvfp4_layouts import BLOCK, check_layout
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
 
@@ -24,7 +24,7 @@ class Nvfp4Linear(QuantizedLinear):
 
     Args:
         weight_packed: `[N, K / 2]`, uint8, with K a multiple of 16.
-        weight_scale: `[N, K / 16]`, `float8_e4m3fn`.
+        weight_scale: `[N, K / 16]` in the linear layout, `float8_e4m3fn` or uint8.
         weight_global_scale: One float32 element.
         bias: `[N]`.
         input_global_scale: One float32 element, under which activations are quantised to NVFP4
@@ -68,6 +68,8 @@ class Nvfp4Linear(QuantizedLinear):
         return alpha if self.input_global_scale is None else alpha / self.input_global_scale
 
     def _tiled(self, name: str, scale: Tensor) -> Tensor:
+        check_layout(name, scale, "linear")
+        scale = scale.view(torch.float8_e4m3fn) if scale.dtype == torch.uint8 else scale
         require(name, scale, torch.float8_e4m3fn, self.out_features, self.in_features // BLOCK)
         shape = (self.out_features, self.in_features)
         return convert_nvfp4_scales(scale.contiguous(), shape, "linear", "128x4")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._gemm import fp8_scaled_gemm
+from narrowgemm._operation import widen_e8m0
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
@@ -14,7 +15,7 @@ class Fp8ScaledLinear(QuantizedLinear):
 
     Args:
         weight: `[N, K]`, `float8_e4m3fn`.
-        weight_scale: float32; `[N, 1]` or a single element.
+        weight_scale: float32 or `float8_e8m0fnu`; `[N, 1]` or a single element.
         bias: `[N]`.
         input_scale: One float32 element: a static scale for all activations. Without it, each
             token gets its own.
@@ -34,6 +35,7 @@ class Fp8ScaledLinear(QuantizedLinear):
     ) -> None:
         require("weight", weight, torch.float8_e4m3fn, "N", "K")
         super().__init__(weight.shape[0], weight.shape[1], bias)
+        weight_scale = widen_e8m0(weight_scale)
         per_tensor = weight_scale.numel() == 1
         if not per_tensor:
             require("weight_scale", weight_scale, torch.float32, self.out_features, 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm._operation import widen_e8m0
 from narrowgemm.compat.deep_gemm.utils.layout import _mn_major
 from narrowgemm.compat.deep_gemm.utils.math import ceil_div
 
@@ -33,10 +34,11 @@ def transform_sf_into_required_layout(
 ) -> Tensor:
     """Return per-row scales MN-major, and block scales as they are. No value is ever rounded.
 
-    `sf` is float32 or packed int32. `disable_ue8m0_cast` and `psum_layout` concern only the packing
-    that DeepGEMM does on Blackwell, and have no effect.
+    `sf` is float32, packed int32, or `float8_e8m0fnu`, which becomes float32. `disable_ue8m0_cast`
+    and `psum_layout` concern only the packing that DeepGEMM does on Blackwell, and have no effect.
     """
     rows = _rows_per_scale(recipe, is_sfa)
+    sf = widen_e8m0(sf)
     if sf.dtype not in (torch.float32, torch.int32):
         raise RuntimeError(f"sf has dtype {sf.dtype}; it should be float32, or packed int32")
     packed = sf.dtype == torch.int32

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from narrowgemm.compat.deep_gemm.utils.math import align, pack_ue8m0_to_int
+from narrowgemm._operation import widen_e8m0
+from narrowgemm.compat.deep_gemm.utils.math import align, as_bare_exponents, pack_ue8m0_to_int
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
@@ -29,11 +30,13 @@ def get_tma_aligned_size(x: int, element_size: int, /) -> int:
     return align(x, _TMA_BYTES // element_size)
 
 
-def _require_float_scales(sf: Tensor) -> None:
+def _float_scales(sf: Tensor) -> Tensor:
+    sf = widen_e8m0(sf)
     if sf.dtype != torch.float32:
         raise RuntimeError(f"sf has dtype {sf.dtype}; it should be float32")
     if sf.ndim not in (2, 3):
         raise RuntimeError(f"sf has shape {list(sf.shape)}; it should be [MN, S] or [G, MN, S]")
+    return sf
 
 
 def _mn_major(sf: Tensor) -> Tensor:
@@ -50,8 +53,7 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor, /) -> Tensor:
 
     The GEMMs take any strides, so there is no need to call this first.
     """
-    _require_float_scales(sf)
-    return _mn_major(sf)
+    return _mn_major(_float_scales(sf))
 
 
 def _without_gaps(sf: Tensor, ends: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     Nothing is rounded: any other value is an error. Spare bytes are 0, as are the rows outside the
     groups of `psum_layout`.
     """
-    _require_float_scales(sf)
+    sf = _float_scales(as_bare_exponents(sf))
     if psum_layout is not None:
         sf = _without_gaps(sf, psum_layout)
     return _mn_major(pack_ue8m0_to_int(torch.nn.functional.pad(sf, (0, -sf.shape[-1] % 4))))

@@ -35,8 +35,18 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
     Anything larger, and NaN, gives 2^127.
     """
-    magnitude = x.float().view(torch.int32) & (_EXPONENT | _MANTISSA)
+    magnitude = x.float().resolve_neg().view(torch.int32) & (_EXPONENT | _MANTISSA)
     return ((magnitude.clamp(1, _LARGEST_POWER) + _MANTISSA) & _EXPONENT).view(torch.float32)
+
+
+def as_bare_exponents(x: Tensor) -> Tensor:
+    """Put each byte of `float8_e8m0fnu` into a float32's exponent field. All else stays.
+
+    The values of the bytes 0 and 255 have a mantissa bit, which packing would refuse.
+    """
+    if x.dtype != torch.float8_e8m0fnu:
+        return x
+    return (x.view(torch.uint8).int() << _MANTISSA_BITS).view(torch.float32)
 
 
 def _pack_exponents(x: Tensor) -> Tensor:
@@ -52,6 +62,7 @@ def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     Nothing is rounded. A set sign or mantissa bit raises on the CPU, and is a device assertion on
     CUDA, where a check on the host would have to synchronise.
     """
+    x = as_bare_exponents(x.resolve_neg())
     if x.dtype != torch.float32:
         raise RuntimeError(f"x has dtype {x.dtype}; it should be float32")
     if x.ndim == 0 or x.shape[-1] % 4:

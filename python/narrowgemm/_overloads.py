@@ -1,0 +1,69 @@
+"""What an operator needs beside its kernels: fake tensors, negated views and a functional form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_library = torch.library.Library("narrowgemm", "FRAGMENT")
+
+
+def register_fake(overload: Any) -> None:
+    """Let fake and meta tensors through, if all are on one device."""
+    names = [argument.name for argument in overload._schema.arguments]
+
+    # One meta tensor among real ones selects this implementation, which would compute nothing.
+    def require_one_device(*arguments: object) -> None:
+        devices = [
+            (name, value.device)
+            for name, value in zip(names, arguments, strict=False)
+            if isinstance(value, Tensor)
+        ]
+        first, expected = devices[0]
+        for name, device in devices:
+            if device != expected:
+                raise RuntimeError(f"{name} is on {device}; it should be on {expected}, as {first}")
+
+    torch.library.register_fake(overload, require_one_device)
+
+
+def register_negated_views(overload: Any) -> None:
+    """Resolve lazily negated tensors. torch's own fallback aborts on such an output."""
+    parameters = overload._schema.arguments
+
+    def on_copies(*arguments: Any) -> None:
+        plain = [x.clone() if isinstance(x, Tensor) and x.is_neg() else x for x in arguments]
+        overload(*plain)
+        for parameter, given, copy in zip(parameters, arguments, plain, strict=False):
+            if parameter.is_write and copy is not given:
+                given.copy_(copy)
+
+    _library.impl(overload, on_copies, "Negative")
+
+
+def define_functional(overload: Any, results: tuple[int, ...]) -> Any:
+    """Define an operator that returns new values for the arguments at `results`, and writes none.
+
+    `torch.func` takes no custom operator that writes. A kernel for functionalisation on the
+    operator itself would keep `torch.compile` from writing in place.
+    """
+    name = "_functional_" + overload._schema.name.partition("::")[2]
+    parameters = overload._schema.arguments
+
+    def on_copies(*arguments: Any) -> Any:
+        copies = [
+            each.clone() if parameter.is_write and each is not None else each
+            for parameter, each in zip(parameters, arguments, strict=True)
+        ]
+        overload(*copies)
+        return copies[results[0]] if len(results) == 1 else tuple(copies[i] for i in results)
+
+    inputs = ", ".join(
+        f"{each.type.getElementType()}? {each.name}"
+        if isinstance(each.type, torch.OptionalType)
+        else f"{each.type} {each.name}"
+        for each in parameters
+    )
+    _library.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * len(results))})")
+    _library.impl(name, on_copies, "CompositeExplicitAutograd")
+    return getattr(torch.ops.narrowgemm, name).default

@@ -4,14 +4,14 @@ A model's folder is often a trainer's too, so a file is copied only if something
 name that readers look for, or a mention in the model's settings or code. Patterns ignore case.
 """
 
+import fnmatch
 import functools
 import glob
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -83,14 +83,20 @@ _OTHER_WEIGHTS = (
     *("*.onnx", "*.h5", "*.msgpack", "params.json", "adapter_*", "*quant*config.json", "recipe.*"),
 )
 
-_MENTION = re.compile(r"""["'/]([\w-][\w.-]*\.\w+)(?=["'])""")
+_MENTION = re.compile(r"""["'/]([\w-][\w.-]*\.[a-z]\w*)(?=["'])""")
 _IMPORT = re.compile(r"(?m)^[ \t]*from \.(?: import[ (]+)?(\w+)")
 _LARGEST_CARD = 1 << 24
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+@functools.cache
+def any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Return an expression that matches what one of these shell patterns does."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)")
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
     """Whether a name, in lower case, fits one of these patterns."""
-    return any(fnmatchcase(name.lower(), pattern) for pattern in patterns)
+    return bool(any_of(patterns).match(name.lower()))
 
 
 @functools.cache

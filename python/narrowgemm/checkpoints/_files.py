@@ -133,7 +133,8 @@ class Checkpoint:
         """Download more files of the same commit, if the checkpoint is on the Hub."""
         if wanted := tuple(sorted(set(patterns) - self._fetched)):
             commit = self.folder.name if self.folder.parent.name == "snapshots" else None
-            find_folder(self._source, wanted, download=self._download, revision=commit)
+            # The Hub's client warns if no pattern matches.
+            find_folder(self._source, (CONFIG, *wanted), download=self._download, revision=commit)
             self._fetched.update(wanted)
 
     def _find_weights(self) -> str:

@@ -1,10 +1,8 @@
 """Tells a checkpoint's files from the others in its folder."""
 
 import contextlib
-import fnmatch
 import hashlib
 import os
-import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -21,7 +19,7 @@ _RIVALS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors"),
     "recipe.yaml",
 )
-_READ = re.compile("|".join(map(fnmatch.translate, (*_PARTS, *_SHARDS, *_RIVALS))))
+_READ = _companions.any_of((*_PARTS, *_SHARDS, *_RIVALS))
 
 
 def is_read(name: str) -> bool:

@@ -7,7 +7,7 @@ import time
 import warnings
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 if sys.version_info >= (3, 11):
     from re import _parser  # type: ignore[attr-defined]

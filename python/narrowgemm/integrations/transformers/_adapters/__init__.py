@@ -123,7 +123,7 @@ class Adapters:
         """Catch up with modules that are new to us, or have been replaced, moved or cast."""
         dtype = self._dtype()
         for name, layer in self._layers.items():
-            module = self._model.get_submodule(name)
+            module = _rows.path_to(self._model, name)[-1]  # Quicker than get_submodule.
             if layer.hook not in module._forward_hooks:
                 self._attach(layer, module)
             layer.follow(module, dtype)
@@ -251,11 +251,10 @@ def _check_alike(layer: Layer, rows: Rows, x: Tensor, choice: Choice) -> None:
     slots = choice.read()
     if slots is not None and len({slot if slot in layer.factors else -1 for slot in slots}) == 1:
         return
+    fault = f"gets an input of shape {list(x.shape)}, and its rows' sequences cannot be known"
     if rows is Rows.MEDIA:
-        fault = "is among the vision or audio layers, and the input_ids do not show whose input"
-    else:
-        fault = f"gets an input of shape {list(x.shape)}, and it is unknown whose rows"
+        fault = "is among the vision or audio layers, and its inputs' sequences cannot be known"
     raise ValueError(
-        f"{layer.name} {fault} it has, so sequences cannot adapt it differently; "
+        f"{layer.name} {fault}, so sequences cannot adapt it differently; "
         "run each adapter's sequences as a batch of their own, with one slot"
     )

@@ -25,7 +25,9 @@ def sizes(module: Any) -> tuple[int, int]:
 
 def device_of(module: Module) -> torch.device:
     """Return where a module's tensors are. The CPU stands in for those that are offloaded."""
-    device = next(itertools.chain(module.parameters(), module.buffers())).device
+    own = (*module._parameters.values(), *module._buffers.values())  # Quicker to reach.
+    tensors = itertools.chain(own, module.parameters(), module.buffers())
+    device = next(tensor for tensor in tensors if tensor is not None).device
     return torch.device("cpu") if device.type == "meta" else device
 
 

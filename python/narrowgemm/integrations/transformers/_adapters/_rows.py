@@ -18,7 +18,7 @@ _MEDIA = re.compile(
 _STACK = re.compile(r"(layers?|blocks?|^h)$")
 # Shapes show these layouts too, except where another size happens to equal the batch's.
 _NOT_BY_SEQUENCE = re.compile(r"(^|[._])(rel|relative|distance|altup)([._]|$)")
-_TIME_FIRST = ("fsmt", "led", "longformer", "xlnet")
+_TIME_FIRST = re.compile(r"FSMT..coder|XLNetLayer|(LEDEncoder|Longformer)SelfAttention")
 
 
 class Rows(enum.Enum):
@@ -60,7 +60,7 @@ def _is_multimodal(model: Any) -> bool:
 
 def media_model(root: Module, name: str) -> Any:
     """Return the multimodal model of whose towers or projectors a module is part, or None."""
-    path: list[Any] = _path(root, name)
+    path = path_to(root, name)
     depth = next((i for i, module in enumerate(path[:-1]) if _is_multimodal(module)), None)
     if depth is None:
         return None
@@ -73,7 +73,7 @@ def media_model(root: Module, name: str) -> Any:
 
 def rows_of(model: Module, name: str) -> Rows:
     """Classify a layer by its place."""
-    path, parts = _path(model, name), name.split(".")
+    path, parts = path_to(model, name), name.split(".")
     if media_model(model, name) is not None:
         return Rows.MEDIA
     if _NOT_BY_SEQUENCE.search(name):
@@ -90,16 +90,16 @@ def rows_of(model: Module, name: str) -> Rows:
     return Rows.GATHERED if is_listed or is_expert else Rows.SEQUENCES
 
 
-def _path(model: Module, name: str) -> list[Module]:
+def path_to(model: Any, name: str) -> list[Any]:
+    """Return the modules from the model down to the one of that name."""
     path = [model]
     for part in name.split("."):
-        path.append(getattr(path[-1], part))
+        path.append(path[-1]._modules[part])
     return path
 
 
 def _puts_time_first(module: Module) -> bool:
-    family = getattr(getattr(module, "config", None), "model_type", None)
-    return family in _TIME_FIRST or any(
+    return bool(_TIME_FIRST.fullmatch(type(module).__name__)) or any(
         getattr(part, "batch_first", True) is False for part in (module, *module.children())
     )
 

@@ -77,10 +77,24 @@ def test_a_single_scale_serves_a_whole_operand(device, per_tensor):
     problem.assert_right(scaled_mm(problem))
 
 
-@pytest.mark.parametrize(("m", "is_fast"), [(128, False), (129, True)])
-def test_fast_accumulation_starts_above_128_tokens(m, is_fast):
-    plan = ng.explain(scaled_mm, case_of("fp8", m, 256, K).build("cpu"), device="h100")
-    assert any("fast" in candidate.kernel for candidate in plan.candidates) == is_fast
+@pytest.mark.parametrize("m", [128, 129, 2048])
+def test_no_batch_gets_fast_accumulation(m):
+    def offers_it(function, *arguments, **keywords):
+        plan = ng.explain(function, *arguments, device="h100", **keywords)
+        return any("fast" in candidate.kernel for candidate in plan.candidates)
+
+    problem = case_of("fp8", m, 256, K).build("cpu")
+    assert offers_it(ng.fp8_scaled_gemm, *problem.operands, fast_accumulation=True)
+    assert not offers_it(scaled_mm, problem)
+
+
+def test_a_long_sum_of_one_sign_is_accurate(device):
+    """Fast accumulation would lose several percent of it."""
+    m, n, k = (2048, 2048, 8192) if device == "cuda" else (130, 8, 8192)
+    x, w = (torch.rand(rows, k, device=device).add(1).to(FP8) for rows in (m, n))
+    one = torch.ones(1, device=device)
+    out = sglang.fp8_scaled_mm(x, w.T, one, one, FP32)
+    torch.testing.assert_close(out.double(), x.double() @ w.double().T, rtol=2**-9, atol=0)
 
 
 def test_a_given_output_is_returned_and_decides_the_dtype(device):

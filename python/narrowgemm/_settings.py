@@ -100,13 +100,14 @@ def configure(
     Args:
         num_sms: The most SMs that a kernel may occupy; 0 is all of them.
         dependent_launch: Let a kernel start while its predecessor in the stream ends. It waits
-            before it reads an input or writes anything.
-        constant_weights: A promise that no running kernel writes a GEMM's weights, which may then
-            load before that wait.
+            before it reads an input or writes anything. Without this, our kernels never let a
+            successor start early.
+        constant_weights: A promise that no running kernel writes a GEMM's weights or their NVFP4
+            scales, which may then load before that wait. Our quantisers count among those kernels.
         batch_invariant: Make a row's bits independent of the rest of its batch. This is also on
             under `torch.use_deterministic_algorithms`.
-        allow_fast_accumulation: Give fast accumulation to the FP8 products that ask for it, as
-            SGLang's does above 128 tokens. False makes them all sum accurately.
+        allow_fast_accumulation: Give fast accumulation to the FP8 products that pass
+            `fast_accumulation=True`. False makes them sum accurately, as all others do.
         kernel: Names or labels of kernels, with spaces between, to force on the calls of their
             operations and kind of device; "" forces none.
     """

@@ -7,7 +7,6 @@ from narrowgemm._gemm import fp8_scaled_gemm, gemm
 
 _FP8 = (torch.float8_e4m3fn,)
 _HALVES = (torch.bfloat16, torch.float16)
-_ACCURATE_TOKENS = 128  # Up to here memory sets the pace, so fast accumulation would gain nothing.
 
 
 def _check_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -58,8 +57,8 @@ def fp8_scaled_mm(
 ) -> Tensor:
     """Return `scales_a[m] * scales_b[n] * (mat_a @ mat_b)[m, n] + bias[n]`, rounded once.
 
-    `mat_a` is `[M, K]`, and `mat_b` is `[K, N]`, best as the transpose of a row-major weight. Above
-    128 tokens this asks for fast accumulation, as SGLang does.
+    `mat_a` is `[M, K]`, and `mat_b` is `[K, N]`, best as the transpose of a row-major weight.
+    Unlike SGLang's, it never uses fast accumulation.
     """
     _check_operands(("mat_a", "mat_b"), mat_a, mat_b, 0, _FP8)
     m, n = mat_a.shape[0], mat_b.shape[1]
@@ -74,7 +73,6 @@ def fp8_scaled_mm(
         mat_b.t(),
         _flat_scales("scales_b", scales_b, n, "column of mat_b"),
         bias=bias,
-        fast_accumulation=m > _ACCURATE_TOKENS,
         out_dtype=out_dtype,
     )
 

@@ -1,6 +1,7 @@
 """The `deep_gemm` of `narrowgemm run`: alone, and over a module that records what it is handed."""
 
 import logging
+import os
 import sys
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -14,6 +15,7 @@ from narrowgemm._checker import FP32_SUMS, Reference
 from narrowgemm.compat.deep_gemm.utils import layout
 from narrowgemm.integrations import _deep_gemm, _report, _routing, _vllm
 
+UE8M0 = "VLLM_USE_DEEP_GEMM_E8M0"  # vLLM requantises weights for DeepGEMM unless this is 0.
 REAL_NAMES = (
     "fp8_gemm_nt",
     "m_grouped_fp8_gemm_nt_contiguous",
@@ -37,7 +39,9 @@ def _fresh_process(monkeypatch, caplog):
     monkeypatch.setattr(layout, "_alignment", 128)
     monkeypatch.setenv("NARROWGEMM_ENGINES", "force")
     loaded = {name: each for name, each in sys.modules.items() if name.startswith("deep_gemm")}
-    yield
+    with mock.patch.dict(os.environ):
+        os.environ.pop(UE8M0, None)
+        yield
     _deep_gemm._forget()
     sys.modules.update(loaded)
 
@@ -206,12 +210,41 @@ def test_the_copy_inside_vllm_is_the_real_one(monkeypatch):
     assert "deep_gemm" not in sys.modules
     assert imported() is vendored
     assert vendored.fp8_gemm_nt is not real.fp8_gemm_nt
+    assert UE8M0 not in os.environ
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "0"), ("1", "1")])
+def test_the_stand_in_does_not_make_vllm_requantise(monkeypatch, given, expected):
+    monkeypatch.setitem(sys.modules, "vllm", ModuleType("vllm"))
+    if given is not None:
+        os.environ[UE8M0] = given
+    imported()
+    assert os.environ[UE8M0] == expected
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "version", "expected"),
+    [(None, None, "0"), ("nvcc", (12, 8), "0"), ("nvcc", (12, 9), None), ("nvcc", None, None)],
+)
+def test_lifting_the_check_for_nvcc_does_not_make_vllm_requantise(nvcc, version, expected):
+    wrapper = SimpleNamespace(_deep_gemm_nvcc_path=lambda: nvcc, _nvcc_version=lambda _: version)
+    _vllm.attach(wrapper)
+    assert wrapper._deep_gemm_nvcc_path() is not None
+    assert os.environ.get(UE8M0) == expected
 
 
 def test_an_engine_is_not_lured_onto_untuned_kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang", ModuleType("sglang"))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 9))
     assert _deep_gemm.replace(None)
     monkeypatch.setenv("NARROWGEMM_ENGINES", "1")
     assert not _deep_gemm.replace(None)
+
+
+@pytest.mark.parametrize(("major", "stands_in"), [(9, True), (10, False), (12, False)])
+def test_the_stand_in_does_not_make_sglang_requantise(monkeypatch, major, stands_in):
+    monkeypatch.setitem(sys.modules, "sglang", ModuleType("sglang"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert _deep_gemm.replace(None) == stands_in

@@ -34,9 +34,7 @@ def bf16_gemm_nt(
     sums = d if c is None else torch.empty(d.shape, dtype=torch.float32, device=d.device)
     if not a.is_cuda or _is_skinny_or_invariant(a):
         gemm(a, b, out=sums)
-    elif sums.dtype == a.dtype:
-        torch.mm(a, b.mT, out=sums)
-    else:
+    else:  # For a 16-bit output, torch lets cuBLAS round the parts of a split K to 16 bits.
         sums.copy_(torch.mm(a, b.mT, out_dtype=torch.float32))
     if c is not None:
         d.copy_(sums.add_(c))

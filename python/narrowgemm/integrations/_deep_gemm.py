@@ -7,6 +7,7 @@ and its headers, which SGLang compiles against, are where they were.
 import ctypes
 import functools
 import importlib
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -206,6 +207,18 @@ def _would_slow_an_engine() -> bool:
     return capability is not None and not _routing.is_tuned(10 * capability[0] + capability[1])
 
 
+def _would_round_sglang_weights() -> bool:
+    """From Blackwell on, SGLang requantises to UE8M0 scales once `deep_gemm` imports."""
+    if "sglang" not in sys.modules or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability()[0] >= 10
+
+
+def keep_vllm_weights() -> None:
+    """For when vLLM calls DeepGEMM only because of us. It would then requantise to UE8M0 scales."""
+    os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
+
+
 def _submodules(package: str) -> dict[str, ModuleType]:
     """The loaded ones, by the rest of their names."""
     loaded = list(sys.modules.items())
@@ -227,6 +240,11 @@ def replace(failure: Exception | None) -> bool:
     elif not _environment.is_forced() and _would_slow_an_engine():
         _report.handed_back(_NAME, "this card", "it has no tuned kernels, and --force is not given")
         return False
+    elif _would_round_sglang_weights():
+        _report.handed_back(_NAME, "this card", "SGLang would requantise the weights to UE8M0")
+        return False
+    elif "vllm" in sys.modules:
+        keep_vllm_weights()
     source = ours if module is None else module
     module = module or _stand_alone()
     _forget()

@@ -60,6 +60,14 @@ def test_an_operator_writes_lazy_outputs(device, dtype):
     assert stored.tolist() == [[204, -84], [-84, 140]]
 
 
+def test_the_compiler_is_refused_a_negated_view(device):
+    torch.compiler.reset()
+    _, arguments = public_call("gemm", device)
+    compiled = torch.compile(ng.gemm, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="resolve_neg"):
+        compiled(torch._neg_view(arguments["x"]), arguments["w"])
+
+
 def test_a_module_keeps_the_values_of_negated_tensors(device):
     layer, arguments = public_call("Fp8BlockLinear", device)
     negated = (torch._neg_view(-each) for each in (layer.weight_scale_inv, layer.bias))

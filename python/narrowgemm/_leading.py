@@ -76,8 +76,9 @@ def require_apart(name: str, out: Tensor, others: Mapping[str, object]) -> None:
             )
         reach += (size - 1) * step
     start, stop = _byte_range(out)
+    shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
     for other_name, other in others.items():
-        if isinstance(other, Tensor) and other.numel() and torch._C._is_alias_of(out, other):
+        if isinstance(other, Tensor) and other.numel() and shares_storage(out, other):
             other_start, other_stop = _byte_range(other)
             if start < other_stop and other_start < stop:
                 raise RuntimeError(f"{name} overlaps {other_name} in memory; they should be apart")

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from narrowgemm._gemm import _output
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
@@ -168,6 +169,10 @@ def quantize_nvfp4(
     if out is None:
         codes = x.new_empty((*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
         scale = target = x.new_empty(scale_shape(shape, layout), dtype=torch.uint8)
+        # Decode's case. The padding gives these scales a size of their own, so they need no note.
+        if len(shape) == 2 and layout == "128x4" and not is_dynamo_compiling() and shape[0] <= 120:
+            _run_quantize(x, factor, codes, scale, code, kernel)
+            return codes, scale
     else:
         codes, scale = output_pair(out)
         others = {"x": x, "global_scale": factor, "codes": codes}

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 _library = torch.library.Library("narrowgemm", "FRAGMENT")
 
@@ -32,6 +34,12 @@ def register_negated_views(overload: Any) -> None:
     parameters = overload._schema.arguments
 
     def on_copies(*arguments: Any) -> None:
+        if any(isinstance(x, (FakeTensor, FunctionalTensor)) for x in arguments):
+            # Inductor reads a graph's negated input without its sign.
+            raise RuntimeError(
+                "a lazily negated tensor cannot be compiled or exported; call resolve_neg() on "
+                "it first"
+            )
         plain = [x.clone() if isinstance(x, Tensor) and x.is_neg() else x for x in arguments]
         overload(*plain)
         for parameter, given, copy in zip(parameters, arguments, plain, strict=False):

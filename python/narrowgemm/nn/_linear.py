@@ -26,18 +26,18 @@ class QuantizedLinear(QuantizedModule, abc.ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer."""
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise RuntimeError(
-                f"x has shape {list(x.shape)}; it should be [..., {self.in_features}]"
-            )
+        shape = x.shape
+        if not shape or shape[-1] != self.in_features:
+            raise RuntimeError(f"x has shape {list(shape)}; it should be [..., {self.in_features}]")
         if any_autocast():
             x = autocast(x)
         # Integer codes would cut the way from `x` to the result without a word.
         tracked = (x.requires_grad and torch.is_grad_enabled()) or is_transformed()
-        out = self._multiply((x.detach() if tracked else x).reshape(-1, self.in_features))
+        rows, is_matrix = x.detach() if tracked else x, len(shape) == 2
+        out = self._multiply(rows if is_matrix else rows.reshape(-1, self.in_features))
         if tracked:
             forbid_derivatives(out, [x, *self.buffers(recurse=False)])
-        return out.view(*x.shape[:-1], self.out_features)
+        return out if is_matrix else out.view(*shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         """Describe the layer as `torch.nn.Linear` does."""

@@ -204,7 +204,11 @@ def test_weights_are_never_widened_on_the_way(tmp_path, monkeypatch, dtype):
 @pytest.mark.parametrize("kind", ["llama", "moe"])
 def test_we_load_what_compressed_tensors_writes(tmp_path, kind, scheme):
     package = pytest.importorskip("compressed_tensors")
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        QuantizationStatus,
+        apply_quantization_config,
+    )
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     # Its layers are linear ones, so the experts are laid out singly, as in the checkpoint.
@@ -231,6 +235,15 @@ def test_we_load_what_compressed_tensors_writes(tmp_path, kind, scheme):
         ]:
             if hasattr(layer, role):
                 getattr(layer, role).data.copy_(value)
+        layer.quantization_status = QuantizationStatus.FROZEN
+    # As llm-compressor saves it with `save_compressed=False`: wide weights beside their scales.
+    frozen = {name.replace("/", "."): t.clone() for name, t in holder.state_dict().items()}
+    unrounded = tiny.write(tmp_path / "frozen", tensors | frozen, config)
+    package.ModelCompressor.from_pretrained_model(
+        holder, quantization_format="dense"
+    ).update_config(str(unrounded))
+    for layer in layers.values():
+        layer.quantization_scheme.format = None
     compressor = package.ModelCompressor.from_pretrained_model(holder)
     compressor.compress_model(holder)
     narrow = {name.replace("/", "."): t.clone() for name, t in holder.state_dict().items()}
@@ -244,13 +257,20 @@ def test_we_load_what_compressed_tensors_writes(tmp_path, kind, scheme):
     assert tiny.distance(tiny.logits(model), tiny.logits(theirs)) < (
         0.3 if scheme == "NVFP4" else 0.08
     )
+    rounded = ng.from_pretrained(unrounded)
+    tiny.assert_same_weights(tiny.widened(rounded, wide), tiny.widened(model, wide), rtol=0)
+    assert torch.equal(tiny.logits(rounded), tiny.logits(model))
     layer = model.model.layers[0].self_attn.q_proj
     static = layer.input_global_scale if "NVFP4" in scheme else layer.input_scale
     assert (static is not None) == (scheme in ("FP8", "NVFP4"))
 
 
-@pytest.mark.parametrize("kind", ["llama", "moe"])
-def test_we_load_the_block_fp8_that_transformers_writes(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "block"),
+    # It leaves weights wide that blocks do not divide, as in the last two, beside unset scales.
+    [("llama", 128), ("moe", 128), ("shared", 128), ("ragged", 64)],
+)
+def test_we_load_the_block_fp8_that_transformers_writes(tmp_path, monkeypatch, kind, block):
     pytest.importorskip("accelerate")
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -258,10 +278,15 @@ def test_we_load_the_block_fp8_that_transformers_writes(tmp_path, monkeypatch, k
     # Quantising is plain torch. Only running the result would need the GPU that it asks for.
     with monkeypatch.context() as patch:
         patch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
-        settings = transformers.FineGrainedFP8Config()
+        settings = transformers.FineGrainedFP8Config(weight_block_size=(block, block))
         narrow = load(tiny.save(wide, tmp_path / "wide"), quantization_config=settings)
     narrow.save_pretrained(tmp_path / "in")
-    assert_loads(tmp_path / "in", kind, tiny.decode(narrow.state_dict()))
+    state = narrow.state_dict()
+    values = {name: tensor for name, tensor in state.items() if "_scale" not in name}
+    for name in [name for name, tensor in values.items() if tensor.dtype == E4M3]:
+        scale = tiny.spread(state[f"{name}_scale_inv"], values[name].shape, (block, block))
+        values[name] = values[name].double() * scale
+    assert_loads(tmp_path / "in", kind, values)
 
 
 def compressed(weights=None, **settings):

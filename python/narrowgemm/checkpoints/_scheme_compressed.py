@@ -54,7 +54,7 @@ def read_compressed_tensors(settings: Settings) -> dict[str, Scheme]:
     state = one_of(
         "quantization_status", state, ("compressed", *_UNROUNDED_STATES, "initialized", None)
     )
-    targets = {}
+    targets: dict[str, Scheme] = {}
     for name, group in (settings.get("config_groups") or {}).items():
         if isinstance(group, list):
             scheme, group = _PRESETS[one_of("a preset", name, _PRESETS)], {"targets": group}

@@ -153,7 +153,7 @@ class Stored:
                 return [tensor] * len(rows)
             if len(tensor) != sum(rows):
                 raise self._misshapen(role, f"[{sum(rows)}, ...], to be cut like its other scales")
-            return tensor.split(list(rows))
+            return tensor.split_with_sizes(list(rows))
 
         pieces = {role: cut(role, tensor) for role, tensor in self.tensors.items()}
         return [
@@ -248,7 +248,7 @@ class Stored:
         scale, shape = self.tensors[role], (n, k // NVFP4_BLOCK)
         if scale.shape != shape:
             raise self._misshapen(role, f"{list(shape)}, for NVFP4's blocks of {NVFP4_BLOCK}")
-        if scale.element_size() > 1:
+        if scale.is_floating_point() and scale.element_size() > 1:
             narrow = scale.to(torch.float8_e4m3fn)
             scale = narrow if torch.equal(narrow.to(scale.dtype), scale) else scale
         if scale.dtype != torch.float8_e4m3fn or scale.view(torch.uint8).max() >= _NAN:
@@ -285,7 +285,8 @@ class Stored:
 
     def _widen(self, role: str) -> Tensor:
         scale = self.tensors[role]
-        scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
+        if scale.dtype == torch.uint8 and role in _WEIGHT_SCALES:
+            scale = scale.view(torch.float8_e8m0fnu)
         if not scale.is_floating_point():
             raise ValueError(f"{self.names[role]} has dtype {scale.dtype}; it should be a float")
         scale = scale.float()

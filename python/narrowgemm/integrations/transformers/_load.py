@@ -82,6 +82,8 @@ class _Loader:
                 install(model, name, module)
         if self.schemes.declared_in and not ours:
             _log.warning("No weight is quantised, despite %s", self.schemes.declared_in)
+        if slow := [x for x, module in model.named_modules() if isinstance(module, LinearExperts)]:
+            _log.warning("%s", _wide.one_by_one(slow))
         if self.rounds_otherwise:
             _log.warning(
                 "The experts' activations get exact scales, not the powers of two that %s declares",
@@ -129,7 +131,7 @@ class _Loader:
             stored.layer, *names, parents=parents, classes=classes, format=stored.format
         )
 
-    def _parts(self, stored: Stored, place: Place, rows: list[int]) -> list[Module] | None:
+    def _parts(self, stored: Stored, place: Place, rows: list[int]) -> list[Any] | None:
         """Return a layer for each of `rows`, without biases, if they cannot be held as one."""
         if not self._is_narrow(stored.layer):
             return None
@@ -206,7 +208,7 @@ class _Loader:
             for layer, stack in stacks.items()
             for rows, k in [self.outline.sizes(places[layer])]
         )
-        in_halves = getattr(wide, "is_concatenated", True) and not hasattr(wide, "down_proj_bias")
+        in_halves = _wide.has_single_form(wide)
         parts: list[dict[str, Module]] = [{} for _ in range(count)]
 
         def put(layer: str, expert: int, part: str, module: Module) -> None:

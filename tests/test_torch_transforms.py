@@ -197,8 +197,9 @@ def test_vmap_is_a_loop(device, name):
     function, arguments = public_call(name, device)
     first = wide_names(arguments)[0]
     cases = [arguments, copies(arguments) | {first: arguments[first] * 2}]
-    stacked = {key: torch.stack([case[key] for case in cases]) for key in arguments}
-    results = as_tuple(torch.func.vmap(lambda tensors: function(**tensors))(stacked))
+    shared = {key: arguments[key] for key in arguments.keys() & {"workspace"}}
+    stacked = {key: torch.stack([case[key] for case in cases]) for key in arguments.keys() - shared}
+    results = as_tuple(torch.func.vmap(lambda tensors: function(**tensors, **shared))(stacked))
     for i, case in enumerate(cases):
         assert_same(tuple(result[i] for result in results), function(**case))
 

@@ -48,7 +48,8 @@ def test_every_operator_has_a_recipe():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name.split("::")[1] for name in names if name.startswith("narrowgemm::")}
     assert {name for kernel in ng.kernels() for name in kernel.operations} <= OPERATORS.keys()
-    assert registered - {"_refuse_gradient", "nvfp4_gemm_with_tactic"} == OPERATORS.keys()
+    public = {name for name in registered if not name.startswith("_")}
+    assert public - {"nvfp4_gemm_with_tactic"} == OPERATORS.keys()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

@@ -4,13 +4,16 @@
 #include <array>
 #include <string>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "core/text.hpp"
 
 namespace ng {
 namespace {
+
+// Beyond any GPU, and small enough for the planners to count blocks and bytes in 32 bits.
+constexpr int kMostSms = 1 << 14;
+constexpr int kMostSharedBytes = 1 << 19;
 
 struct Model {
   const char* key;
@@ -74,17 +77,23 @@ Status describe_model(std::string_view model, DeviceInfo& info) {
 
 Status check_description(const DeviceInfo& info) {
   if (info.capability == 0) return {};
-  for (const auto& [name, value] : {std::pair{"capability", info.capability},
-                                    {"sm_count", info.sm_count},
-                                    {"shared_bytes_per_block", info.shared_bytes_per_block},
-                                    {"shared_bytes_per_sm", info.shared_bytes_per_sm},
-                                    {"clock_mhz", info.clock_mhz},
-                                    {"memory_gb_per_s", info.memory_gb_per_s},
-                                    {"clusters[0]", info.clusters[0]}}) {
-    if (value <= 0) {
-      return invalid_argument("the described device's %s is %d; it should be positive", name,
-                              value);
-    }
+  const auto check = [](const std::string& name, int value, int least, int most) -> Status {
+    if (value >= least && value <= most) return {};
+    return invalid_argument("the described device's %s is %d; it should be from %d to %d",
+                            name.c_str(), value, least, most);
+  };
+  NG_TRY(check("capability", info.capability, 1, kAnyLaterCapability));
+  NG_TRY(check("sm_count", info.sm_count, 1, kMostSms));
+  NG_TRY(check("shared_bytes_per_sm", info.shared_bytes_per_sm, kReservedSharedBytes + 1,
+               kMostSharedBytes));
+  // The largest block must fit on an SM. Before SM80 the driver keeps nothing.
+  const int reserved = info.capability >= 80 ? kReservedSharedBytes : 0;
+  NG_TRY(check("shared_bytes_per_block", info.shared_bytes_per_block, 1,
+               info.shared_bytes_per_sm - reserved));
+  NG_TRY(check("clock_mhz", info.clock_mhz, 1, INT32_MAX));
+  NG_TRY(check("memory_gb_per_s", info.memory_gb_per_s, 1, INT32_MAX));
+  for (int i = 0; i < NG_MAX_CLUSTER; ++i) {
+    NG_TRY(check(format("clusters[%d]", i), info.clusters[i], i == 0 ? 1 : 0, kMostSms));
   }
   return {};
 }

@@ -12,7 +12,7 @@ const DeviceInfo& cpu_device();
 
 Status describe_model(std::string_view model, DeviceInfo& info);
 
-// Checks a description that a caller wrote, since cost models divide by its figures.
+// Checks a description that a caller wrote, since the planners multiply and divide by its figures.
 Status check_description(const DeviceInfo& info);
 
 }  // namespace ng

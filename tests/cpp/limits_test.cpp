@@ -1,178 +1,14 @@
 // Every operation of the C API at and past its limits. No tensor has data, and none may be read.
 #include <algorithm>
 #include <array>
-#include <functional>
 
-#include "api_support.hpp"
 #include "core/text.hpp"
+#include "every_operation.hpp"
 
-namespace ng::testing {
+namespace ng::testing::every {
 namespace {
 
 constexpr int64_t kLimit = (int64_t{1} << 31) - 4096;
-constexpr ng_dtype kFp8 = NG_FLOAT8_E4M3;
-
-struct Sizes {
-  int64_t g, m, n, k;
-};
-
-// Dense, with strides that stop growing where they would overflow.
-ng_tensor dense(ng_dtype dtype, std::initializer_list<int64_t> shape) {
-  ng_tensor tensor{};
-  tensor.dtype = dtype;
-  tensor.device = NG_CPU;
-  tensor.ndim = static_cast<int32_t>(shape.size());
-  std::ranges::copy(shape, tensor.shape);
-  int64_t stride = 1;
-  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
-    tensor.strides[dim] = stride;
-    if (__builtin_mul_overflow(stride, tensor.shape[dim], &stride)) stride = INT64_MAX;
-  }
-  return tensor;
-}
-
-int64_t blocks(int64_t extent) { return (extent - 1) / 128 + 1; }
-int32_t narrow(int64_t value) { return static_cast<int32_t>(std::min<int64_t>(value, INT32_MAX)); }
-
-// Plans a call, or runs it if there is no plan.
-using Operation = std::function<ng_status(const Sizes&, ng_plan*)>;
-
-template <class Args, class Fill>
-Operation of(ng_status (*run)(const Args*, const ng_call*),
-             ng_status (*plan)(const Args*, const ng_call*, ng_plan*), Fill fill) {
-  return [=](const Sizes& sizes, ng_plan* report) {
-    Args args{};
-    args.size = sizeof(args);
-    fill(args, sizes);
-    const ng_call call = forcing(nullptr);
-    return report == nullptr ? run(&args, &call) : plan(&args, &call, report);
-  };
-}
-
-void fill_product(auto& args, Sizes s, ng_dtype dtype) {
-  args.x = dense(dtype, {s.m, s.k});
-  args.w = dense(dtype, {s.n, s.k});
-  args.out = dense(NG_BFLOAT16, {s.m, s.n});
-}
-
-void fill_lora(auto& args, Sizes s) {
-  args.batch.starts = args.batch.lengths = args.batch.slots = dense(NG_INT32, {s.g});
-  args.batch.ranks = dense(NG_INT32, {s.g});
-  args.batch.segments = narrow(s.g);
-  args.weights = dense(NG_BFLOAT16, {s.g, s.n, s.k});
-  args.out = dense(NG_BFLOAT16, {s.m, s.n});
-}
-
-void fill_fp8_conversion(auto& args, Sizes s) {
-  args.codes = dense(kFp8, {s.g, s.m, s.k});
-  args.scale = dense(NG_FLOAT32, {s.g, s.m, blocks(s.k)});
-  args.granularity = NG_PER_GROUP;
-  args.block_size = 128;
-}
-
-void fill_nvfp4_conversion(auto& args, Sizes s) {
-  args.codes = dense(NG_UINT8, {s.g, s.m, s.k / 2});
-  args.scale = dense(NG_UINT8, {s.g, s.m, s.k / 16});
-  args.global_scale = dense(NG_FLOAT32, {});
-  args.layout = NG_SCALES_LINEAR;
-}
-
-std::vector<std::pair<const char*, Operation>> operations() {
-  const auto block = [](auto& args, Sizes s) {
-    fill_product(args, s, kFp8);
-    args.x_scale = dense(NG_FLOAT32, {s.m, blocks(s.k)});
-    args.w_scale = dense(NG_INT32, {s.n, (blocks(s.k) + 3) / 4});
-  };
-  const auto scaled = [](auto& args, Sizes s) {
-    fill_product(args, s, kFp8);
-    args.x_scale = dense(NG_FLOAT32, {s.m});
-    args.w_scale = dense(NG_FLOAT32, {s.n});
-  };
-  const auto wide = [](auto& args, Sizes s) { fill_product(args, s, NG_BFLOAT16); };
-  const auto grouped = [](auto& args, Sizes s) {
-    fill_product(args, s, kFp8);
-    args.x_scale = dense(NG_FLOAT32, {s.m, blocks(s.k)});
-    args.w = dense(kFp8, {s.g, s.n, s.k});
-    args.w_scale = dense(NG_FLOAT32, {s.g, blocks(s.n), blocks(s.k)});
-    args.indices = dense(NG_INT32, {s.m});
-  };
-  const auto experts = [](auto& args, Sizes s) {
-    args.x = args.out = dense(NG_BFLOAT16, {s.m, s.k});
-    args.expert_ids = dense(NG_INT32, {s.m, 1});
-    args.expert_weights = dense(NG_FLOAT32, {s.m, 1});
-    args.w_gate_up = dense(kFp8, {s.g, s.n, s.k});
-    args.w_gate_up_scale = dense(NG_FLOAT32, {s.g, blocks(s.n), blocks(s.k)});
-    args.w_down = dense(kFp8, {s.g, s.k, s.n / 2});
-    args.w_down_scale = dense(NG_FLOAT32, {s.g, blocks(s.k), blocks(s.n / 2)});
-  };
-  const auto nvfp4 = [](auto& args, Sizes s) {
-    args.x = dense(NG_UINT8, {s.g, s.m, s.k / 2});
-    args.x_scale = dense(NG_UINT8, {s.g, s.m, s.k / 16});
-    args.w = dense(NG_UINT8, {s.n, s.k / 2});
-    args.w_scale = dense(NG_UINT8, {s.n, s.k / 16});
-    args.out = dense(NG_BFLOAT16, {s.g, s.m, s.n});
-    args.x_scale_layout = args.w_scale_layout = NG_SCALES_LINEAR;
-  };
-  const auto quantize = [](auto& args, Sizes s) {
-    fill_fp8_conversion(args, s);
-    args.x = dense(NG_FLOAT32, {s.g, s.m, s.k});
-  };
-  const auto dequantize = [](auto& args, Sizes s) {
-    fill_fp8_conversion(args, s);
-    args.out = dense(NG_FLOAT32, {s.g, s.m, s.k});
-  };
-  const auto pack = [](auto& args, Sizes s) {
-    fill_nvfp4_conversion(args, s);
-    args.x = dense(NG_FLOAT32, {s.g, s.m, s.k});
-  };
-  const auto unpack = [](auto& args, Sizes s) {
-    fill_nvfp4_conversion(args, s);
-    args.out = dense(NG_FLOAT32, {s.g, s.m, s.k});
-  };
-  const auto convert = [](auto& args, Sizes s) {
-    args.scale = args.out = dense(NG_UINT8, {s.g, s.m, s.k});
-    args.batch = narrow(s.g);
-    args.rows = narrow(s.m);
-    args.columns = narrow(s.k);
-    args.layout = args.out_layout = NG_SCALES_LINEAR;
-  };
-  const auto shrink = [](auto& args, Sizes s) {
-    fill_lora(args, s);
-    args.x = dense(NG_BFLOAT16, {s.m, s.k});
-    args.slices = 1;
-  };
-  const auto expand = [=](auto& args, Sizes s) {
-    shrink(args, s);
-    args.scalings = dense(NG_FLOAT32, {s.g});
-  };
-  const auto lookup = [](auto& args, Sizes s) {
-    fill_lora(args, s);
-    args.ids = dense(NG_INT32, {s.m});
-    args.vocabulary = narrow(s.k);
-  };
-  return {
-      {"block", of(ng_fp8_block_gemm, ng_fp8_block_gemm_plan, block)},
-      {"scaled", of(ng_fp8_scaled_gemm, ng_fp8_scaled_gemm_plan, scaled)},
-      {"gemm", of(ng_gemm, ng_gemm_plan, wide)},
-      {"grouped", of(ng_fp8_grouped_gemm, ng_fp8_grouped_gemm_plan, grouped)},
-      {"experts", of(ng_fp8_experts, ng_fp8_experts_plan, experts)},
-      {"nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, nvfp4)},
-      {"quantize", of(ng_quantize_fp8, ng_quantize_fp8_plan, quantize)},
-      {"dequantize", of(ng_dequantize_fp8, ng_dequantize_fp8_plan, dequantize)},
-      {"quantize nvfp4", of(ng_quantize_nvfp4, ng_quantize_nvfp4_plan, pack)},
-      {"dequantize nvfp4", of(ng_dequantize_nvfp4, ng_dequantize_nvfp4_plan, unpack)},
-      {"convert", of(ng_convert_nvfp4_scales, ng_convert_nvfp4_scales_plan, convert)},
-      {"shrink", of(ng_lora_shrink, ng_lora_shrink_plan, shrink)},
-      {"expand", of(ng_lora_expand, ng_lora_expand_plan, expand)},
-      {"lookup", of(ng_lora_lookup, ng_lora_lookup_plan, lookup)},
-  };
-}
-
-ng_plan new_plan() {
-  ng_plan plan{};
-  plan.size = sizeof(plan);
-  return plan;
-}
 
 TEST(Limits, EveryEntryPointRefusesWhatLiesPastThem) {
   const std::vector<std::pair<Sizes, const char*>> cases{
@@ -185,10 +21,10 @@ TEST(Limits, EveryEntryPointRefusesWhatLiesPastThem) {
   };
   for (const auto& [name, operation] : operations()) {
     ng_plan plan = new_plan();
-    ASSERT_EQ(operation({2, 32, 32, 32}, &plan), NG_OK) << name << ": " << ng_last_error();
+    ASSERT_EQ(operation({2, 32, 32, 32}, &plan, nullptr), NG_OK) << name << ": " << ng_last_error();
     for (const auto& [sizes, reasons] : cases) {
       for (ng_plan* report : {&plan, static_cast<ng_plan*>(nullptr)}) {
-        EXPECT_EQ(operation(sizes, report), NG_INVALID_ARGUMENT) << name;
+        EXPECT_EQ(operation(sizes, report, nullptr), NG_INVALID_ARGUMENT) << name;
         const std::string error = ng_last_error();
         EXPECT_TRUE(std::ranges::any_of(
             split(reasons, "|"),
@@ -218,7 +54,7 @@ TEST(Limits, TheLargestCallsArePlannedOrRefused) {
         plan.device = &device;
         plan.visit = visit;
         plan.context = const_cast<char*>(name);
-        const ng_status status = operation(s, &plan);
+        const ng_status status = operation(s, &plan, nullptr);
         planned += status == NG_OK ? 1 : 0;
         EXPECT_LE(status, NG_UNSUPPORTED) << name << ": " << ng_last_error();
         EXPECT_LT(plan.scratch_bytes, size_t{1} << 62) << name;
@@ -229,4 +65,4 @@ TEST(Limits, TheLargestCallsArePlannedOrRefused) {
 }
 
 }  // namespace
-}  // namespace ng::testing
+}  // namespace ng::testing::every

@@ -16,7 +16,9 @@ inline int resident_blocks(int shared_bytes, int most, const DeviceInfo& device)
 }
 
 inline int resident_clusters(int size, int blocks_per_sm, const Target& target) {
-  const int fitting = target.device->clusters[size - 1] * blocks_per_sm;
+  // A caller's description may count more clusters than its SMs hold.
+  const DeviceInfo& device = *target.device;
+  const int fitting = std::min(device.clusters[size - 1], device.sm_count / size) * blocks_per_sm;
   // The hardware may give every block an SM of its own, so a limit on SMs is one on blocks.
   return target.limits_sms() ? std::min(fitting, target.sms() / size) : fitting;
 }

@@ -25,6 +25,7 @@ MAX_LOST_CONTEXTS = 3
 def pytest_addoption(parser):
     parser.addoption("--random-calls", type=int, default=600, help="how many, on each device")
     parser.addoption("--first-seed", type=int, default=0, help="of the random calls")
+    parser.addoption("--all-families", action="store_true", help="of transformers, not a sample")
 
 
 def pytest_terminal_summary(terminalreporter):

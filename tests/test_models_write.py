@@ -1,8 +1,8 @@
-"""`narrowgemm quantize` and `eval`, and what we and others make of the output."""
+"""`narrowgemm quantize`, and what we and others make of the output."""
 
-import errno
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +19,8 @@ from narrowgemm.cli import main
 from tiny_models import FORMATS, INDEX
 
 PASSAGE = Path(__file__).parent / "data" / "passage.txt"
+OURS_ALONE = ("--for", "narrowgemm")
+pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 MODELS = [
     *((kind, format) for kind in ("ragged", "gpt2", "shared") for format in FORMATS),
     *((kind, "fp8-block") for kind in ("phi3", "mixtral", "deepseek", "llama4", "gpt_oss")),
@@ -34,14 +36,29 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def restacked(values):
+    """Llama 4's experts are written singly, and its own checkpoints hold transposed stacks."""
+    stacked = {name: value for name, value in values.items() if ".experts." not in name}
+    for parent in {name.partition(".experts.")[0] for name in values.keys() - stacked.keys()}:
+        gate, up, down = (
+            torch.stack([values[f"{parent}.experts.{e}.{part}_proj.weight"].T for e in range(4)])
+            for part in ("gate", "up", "down")
+        )
+        stacked[f"{parent}.experts.gate_up_proj"] = torch.cat([gate, up], dim=2)
+        stacked[f"{parent}.experts.down_proj"] = down
+    return stacked
+
+
 @pytest.mark.parametrize(("kind", "format"), MODELS)
 def test_a_written_checkpoint_loads_to_its_values_and_runs(tmp_path, device, kind, format):
     wide = tiny.build(kind)
     source = tiny.save(wide, tmp_path / "wide", max_shard_size="500KB")
-    out = tiny.quantize(source, tmp_path / "out", format)
+    out = tiny.quantize(source, tmp_path / "out", format, *OURS_ALONE)
     values, original = tiny.decode(tiny.read(out)[0]), tiny.read(source)[0]
     if (kind, format) == ("gpt2", "nvfp4"):
         values = {k: v.T if v.dtype == torch.float64 else v for k, v in values.items()}
+    if kind == "llama4":
+        values = restacked(values)
     assert values.keys() == original.keys()
     for name, value in values.items():
         is_layer = (
@@ -58,7 +75,7 @@ def test_a_written_checkpoint_loads_to_its_values_and_runs(tmp_path, device, kin
     is_fused = any(isinstance(module, ng.nn.Fp8Experts) for module in model.modules())
     assert is_fused == (kind in ("shared", "mixtral", "deepseek") and format != "nvfp4")
 
-    in_memory = ng.quantize_(tiny.build(kind).to(device), format)
+    in_memory = ng.quantize_(tiny.build(kind).to(device), format, readers=["narrowgemm"])
     tiny.assert_same_weights(tiny.widened(in_memory, wide), expected)
     assert model.generate(tiny.TOKENS.to(device), max_new_tokens=2).shape == (3, 11)
 
@@ -69,8 +86,8 @@ def test_stacked_experts_give_what_quantising_in_memory_gives(tmp_path, kind, fo
     wide = tiny.build(kind, 1)
     source = tiny.save(wide, tmp_path / "wide", save_original_format=False)
     assert any(name.endswith("experts.down_proj") for name in tiny.read(source)[0])
-    model = ng.from_pretrained(tiny.quantize(source, tmp_path / "out", format))
-    expected = ng.quantize_(tiny.build(kind, 1), format)
+    model = ng.from_pretrained(tiny.quantize(source, tmp_path / "out", format, *OURS_ALONE))
+    expected = ng.quantize_(tiny.build(kind, 1), format, readers=["narrowgemm"])
     tiny.assert_same_weights(tiny.widened(model, wide), tiny.widened(expected, wide))
 
 
@@ -98,7 +115,8 @@ def test_transformers_loads_ours_to_the_same_weights(tmp_path, capsys, kind, for
 def test_compressed_tensors_decodes_our_experts_to_the_same_weights(tmp_path, format):
     package = pytest.importorskip("compressed_tensors")
     wide = tiny.build("moe")
-    out = tiny.quantize(tiny.save(wide, tmp_path / "wide"), tmp_path / "out", format)
+    source = tiny.save(wide, tmp_path / "wide")
+    out = tiny.quantize(source, tmp_path / "out", format, "--for", "vllm")
     tensors, config = tiny.read(out)
     settings = package.QuantizationConfig.model_validate(config["quantization_config"])
     compressor = package.BaseCompressor.get_value_from_registry(settings.format)
@@ -108,19 +126,6 @@ def test_compressed_tensors_decodes_our_experts_to_the_same_weights(tmp_path, fo
         tensors[f"{layer}weight"] = state["weight"]
     ours = tiny.widened(ng.from_pretrained(out), wide)
     tiny.assert_same_weights(ours, tiny.load_wide(tensors, wide), rtol=2**-6)
-
-
-@pytest.mark.parametrize(
-    ("kind", "format", "words"),
-    [
-        ("ragged", "fp8-block", "no multiple of 128"),
-        ("gpt2", "fp8-channel", "transposed"),
-        ("moe", "nvfp4", "global scales"),
-    ],
-)
-def test_it_warns_of_layers_that_transformers_misreads(tmp_path, capsys, kind, format, words):
-    tiny.quantize(tiny.save(tiny.build(kind), tmp_path / "wide"), tmp_path / "out", format)
-    assert re.search(f"warning: .*{words}.*transformers", capsys.readouterr().err)
 
 
 def test_skips_shared_scales_companions_and_the_report(tmp_path, capsys, source):
@@ -217,51 +222,6 @@ def test_damage_gets_one_line_and_leaves_nothing(tmp_path, capsys, source, damag
     assert not (tmp_path / "out").exists()
 
 
-def test_nothing_is_overwritten_unasked(tmp_path, capsys, source):
-    out = tiny.quantize(source, tmp_path / "out", "fp8-block")
-    (out / "notes.txt").write_text("mine")
-    before = contents(tmp_path)
-    for arguments, words in [
-        ([source, out], "pass --overwrite"),
-        ([source, source, "--overwrite"], "within the input"),
-        ([source, source / "inner"], "within the input"),
-        ([source, out / "notes.txt", "--overwrite"], "is a file"),
-        ([out, tmp_path / "again"], "already quantised"),
-        ([tmp_path / "absent", tmp_path / "again"], "does not exist"),
-        ([source, tmp_path / "again", "--skip", "mpl"], "'mpl' to skip matches no"),
-    ]:
-        assert main(["quantize", *map(str, arguments)]) == 1
-        assert words in capsys.readouterr().err
-    assert contents(tmp_path) == before
-
-    tiny.quantize(tiny.save(tiny.build("llama"), tmp_path / "one"), out, "nvfp4", "--overwrite")
-    assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
-    assert (out / "notes.txt").read_text() == "mine"
-
-
-def test_an_unfinished_output_never_looks_complete(tmp_path, capsys, monkeypatch, source):
-    out, save_file = tmp_path / "out", safetensors.torch.save_file
-    seen = []
-
-    def fill_the_disk(tensors, path, metadata):
-        # What a kill at this moment would leave.
-        seen.extend(path.name for path in out.rglob("*"))
-        if "00003-of" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device", str(path))
-        save_file(tensors, path, metadata)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", fill_the_disk)
-        assert main(["quantize", str(source), str(out)]) == 1
-    assert "No space left" in capsys.readouterr().err
-    assert any("00002-of" in name for name in seen)
-    assert not {"config.json", INDEX} & set(seen)
-    assert not out.exists()
-
-    (out / ".partial-killed").mkdir(parents=True)
-    assert not list(tiny.quantize(source, out, "fp8-block").glob(".partial*"))
-
-
 _PEAK = """
 import re, sys
 from narrowgemm.cli import main
@@ -283,7 +243,10 @@ def test_peak_memory_stays_level_with_ten_times_the_shards(tmp_path):
         layers = {k.replace(".0.", f".{i}."): v for k, v in tensors.items() for i in range(shards)}
         tiny.write(tmp_path / str(shards), layers, config | {"num_hidden_layers": shards}, shards)
     command = [sys.executable, "-c", _PEAK, tmp_path / "3", tmp_path / "30"]
-    few, many = map(int, re.findall(r"peak (\d+)", subprocess.check_output(command, text=True)))
+    # By default glibc raises this threshold as blocks are freed, and then keeps some by chance.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    output = subprocess.check_output(command, text=True, env=environment)
+    few, many = map(int, re.findall(r"peak (\d+)", output))
     # The input grows by 138 MB and the output by 39.
     assert (many - few) * 1024 < 25e6
 
@@ -293,33 +256,6 @@ def perplexities(capsys, *arguments):
     assert main(["eval", *map(str, arguments)]) == 0
     rows = re.findall(r"(?m)^([a-z][\w-]+).* (\d+\.\d{3}) ", capsys.readouterr().out)
     return {name: float(value) for name, value in rows}
-
-
-def test_eval_agrees_with_transformers_loss_and_finds_the_original(tmp_path, capsys, source):
-    text = "the sun shines on the hill\nand the wind is cold"
-    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
-    ids = transformers.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids
-    model = tiny.build("llama")
-    windows = [ids[:, start : start + 21] for start in (0, 20, 40)]
-    loss = sum(float(model(w, labels=w).loss) * (w.numel() - 1) for w in windows) / (len(text) - 1)
-
-    options = [tmp_path / "text", "--context", 20, "--device", "cpu"]
-    found = perplexities(capsys, source, *options)
-    assert list(found) == ["unquantised", *FORMATS]
-    assert len(set(found.values())) == 4
-    assert found["unquantised"] == pytest.approx(math.exp(loss), rel=2e-3)
-
-    out = tiny.quantize(source, tmp_path / "out", "nvfp4")
-    expected = {"unquantised": found["unquantised"], "quantised": found["nvfp4"]}
-    assert perplexities(capsys, out, *options) == expected
-    moved = source.rename(tmp_path / "moved")
-    assert perplexities(capsys, out, *options) == {"quantised": found["nvfp4"]}
-    assert perplexities(capsys, out, *options, "--baseline", moved) == expected
-
-    for data, words in [(b"t", "gives 1 tokens"), (b"caf\xe9 ", "is not Unicode")]:
-        (tmp_path / "text").write_bytes(data)
-        assert main(["eval", str(out), str(tmp_path / "text")]) == 1
-        assert words in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

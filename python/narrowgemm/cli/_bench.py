@@ -14,6 +14,7 @@ from narrowgemm.bench import Case, Options, Results, _report, run
 from narrowgemm.bench._run import SUITES
 from narrowgemm.bench._tables import describe
 from narrowgemm.cli._output import DeviceOption, show
+from narrowgemm.cli._plain import say
 
 _COUNT = "[1-9][0-9]*"
 
@@ -60,13 +61,13 @@ def bench(
         )
         results = _run_with_progress(suites or ["dense"], options, json)
 
-    typer.echo(_report.headline(results))
+    say(_report.headline(results))
     for table in _report.tables(results):
         show(table)
     if markdown:
         markdown.write_text(_report.markdown(results), encoding="utf-8")
     if not load:
-        typer.echo(f"\nWrote {json} after {results.environment['seconds']} s.")
+        say(f"\nWrote {json} after {results.environment['seconds']} s.")
         if results.stopped:
             raise RuntimeError(f"the run stopped early: {results.stopped}")
     if plot:

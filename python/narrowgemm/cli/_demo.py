@@ -1,6 +1,5 @@
 """`narrowgemm demo`."""
 
-import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -103,7 +102,6 @@ def _run_layer(harness: Harness, layer: _layers.Layer) -> list[str]:
         "FP8",
         lambda i: (ng.fp8_block_gemm(x_codes, x_scale, codes[i], w_scale, out=out),),
         check_fp8,
-        functools.partial(ng.configure, dependent_launch=True),
     )
     bf16 = Contender("BF16", lambda i: (torch.nn.functional.linear(x, weights[i]),), check_bf16)
     times = harness.race([fp8, bf16], rotation, brisk=True)

@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from narrowgemm.bench._tables import Table
+from narrowgemm.cli._plain import plain
 
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
@@ -38,8 +39,8 @@ def show(table: Table) -> None:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, *cells in zip(table.header, *table.rows, strict=True):
         is_text = any(cell[:1].isalpha() and cell not in ("failed", "wrong") for cell in cells)
-        drawn.add_column(name, justify="left" if is_text else "right", overflow="fold")
+        drawn.add_column(plain(name), justify="left" if is_text else "right", overflow="fold")
     for row in table.rows:
-        drawn.add_row(*row)
-    console().print(f"\n{table.title}", style="bold")
+        drawn.add_row(*map(plain, row))
+    console().print(f"\n{plain(table.title)}", style="bold")
     console().print(drawn)

@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from narrowgemm.bench._tables import Table
 from narrowgemm.cli._output import FormatName, ModelArgument, show
+from narrowgemm.cli._plain import say
 from narrowgemm.nn._wide import some
 
 _LISTED_LAYERS = 5
@@ -64,7 +65,7 @@ def quantize(
         signal.signal(signal.SIGTERM, before)
 
     saved = report.bytes_read - report.bytes_written
-    typer.echo(
+    say(
         f"Wrote {out} with {len(report.errors)} weights in {report.format}: "
         f"{report.bytes_written / 1e6:,.1f} MB for {report.bytes_read / 1e6:,.1f} MB, "
         f"which saves {saved / 1e6:,.1f} MB ({saved / report.bytes_read:.0%})."
@@ -76,4 +77,4 @@ def quantize(
         rows = [[some(layers), reason] for reason, layers in report.wide.items()]
         show(Table("Left wide", ("layers", "why"), rows))
     for warning in report.warnings:
-        typer.echo(f"narrowgemm: warning: {warning}", err=True)
+        say(f"narrowgemm: warning: {warning}", err=True)

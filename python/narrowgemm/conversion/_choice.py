@@ -27,7 +27,7 @@ _ADAPTER = re.compile(r"\.lora_[AB]\.")
 _SHARED_EXPERT = re.compile(r"(.*)\.shared_experts?\.\w+")
 _PARTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 # Block FP8 is the more accurate, so it is the default unless it covers clearly fewer weights.
-_NEARLY_ALL = 0.9
+_NEARLY_ALL = 0.97
 
 
 @dataclass
@@ -94,7 +94,7 @@ def choose(
         return survey.choice(format, {})
 
     block, channel = survey.readable("fp8-block"), survey.readable("fp8-channel")
-    if _size(channel) and (block.obstacles or _size(block) < _NEARLY_ALL * _size(channel)):
+    if _size(block) < _NEARLY_ALL * _size(channel):
         return channel
     return block if _size(block) else survey.choice("fp8-block", {})
 
@@ -116,7 +116,10 @@ def _family_of(model: Module) -> "Family | None":
 
 
 def _holds_experts(name: str, module: Module) -> bool:
-    """Whether it has stacks of matrices, in any form."""
+    """Whether it has the weights of several experts, in any form but layers of their own."""
+    if name.endswith(".experts"):
+        has_matrices = any(weight.ndim > 1 for weight in module.parameters())
+        return has_matrices and not any(map(_wide.is_linear, module.modules()))
     is_named = "expert" in name or "Expert" in type(module).__name__
     return is_named and any(p.ndim == 3 for p in module.parameters(recurse=False))
 
@@ -170,7 +173,7 @@ class _Survey:
         for name in self._experts if patterns else ():
             module, family = self._layers[name], self._family_at(name)
             parts = (*_PARTS, *((family and family.expert_parts(name, module, "fp8-block")) or ()))
-            count = max(len(p) for p in module.parameters(recurse=False))
+            count = _wide.count_of(module)
             places = ["", *(f".{expert}" for expert in range(count))]
             parents = {name, self._stored[name]}
             names[name] |= {f"{x}{at}.{part}" for x in parents for at in places for part in parts}
@@ -210,10 +213,9 @@ class _Survey:
         return {name: why for name, m in self._layers.items() if (why := reason(name, m))}
 
     def readable(self, format: Format) -> Choice:
-        """Keep wide whatever meets a fatal obstacle."""
+        """Keep wide whatever meets an obstacle."""
         obstacles = self.choice(format, {}).obstacles.items()
-        fatal = {name: str(o) for o, names in obstacles if o.is_fatal for name in names}
-        return self.choice(format, fatal)
+        return self.choice(format, {name: str(o) for o, names in obstacles for name in names})
 
     def choice(self, format: Format, more: dict[str, str]) -> Choice:
         """Apply a format to all but `more`, and the layers that must stay wide in it."""

@@ -72,8 +72,8 @@ _BLOCK: tuple[Format, ...] = ("fp8-block",)
 _BY_ROW: tuple[Format, ...] = ("fp8-channel", "nvfp4")
 
 _RULES = (
-    _Rule(r"weights_proj|wgate|linear_gate|sparse_indexer_\w|(indexer|compressor)\.wkv?", _WIDE),
-    _Rule(r"[fg]_b_proj|gate_(down|up)_lowrank", _WIDE),
+    _Rule(r"weights_proj|wgate|sparse_indexer_\w|(indexer|compressor)\.wkv?", _WIDE),
+    _Rule(r"(self_attn|indexer)\.linear_gate|[fg]_b_proj|gate_(down|up)_lowrank", _WIDE),
     _Rule(r"\w*res_proj|input_mix_weight_\w+|block_inject_weight|\w+_coefs", _WIDE),
     _Rule(r"routed_latent_\w+|(pre|post)_expert_proj|routed_expert_\w+_proj", _WIDE),
     _Rule(r"eh_proj|fc_embedding|fc_hidden|mtp_linear_proj", _WIDE),

@@ -4,7 +4,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch.nn import Module
+from transformers import FineGrainedFP8Config
+from transformers.integrations import replace_with_fp8_linear
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowgemm.conversion import _engines
@@ -37,6 +40,11 @@ class Family:
         self._in_fp32 = {*model._keep_in_fp32_modules, *model._keep_in_fp32_modules_strict}
         tied = model.all_tied_weights_keys
         self._tied = {*tied, *tied.values()}
+        self._splits_weights = self._names.splits_weights()
+        # FP8 checkpoints may call their scales so, and transformers renames all of that name.
+        self._loses_scales = (
+            self._names.renames_scales() and "inkling2" not in self._text.model_type
+        )
         self._language = tuple(
             f"{name}."
             for name, module in model.named_modules()
@@ -88,6 +96,12 @@ class Family:
         self, name: str, module: Module, format: Format, is_fused: bool
     ) -> Iterator[Obstacle]:
         """Give what would keep others from reading a module in a format."""
+        if self._splits_weights:
+            yield Obstacle(_TRANSFORMERS, "a quantised model whose weights it splits")
+        if self._loses_scales and format == "fp8-block":
+            yield Obstacle(_TRANSFORMERS, 'block FP8 beside other tensors named "scale"')
+        if format != "fp8-block" and any(part in "weight_scale" for part in self._in_fp32):
+            yield Obstacle(_TRANSFORMERS, f"{format} where it keeps scales in float32")
         if _wide.is_experts(module):
             yield from self._of_experts(name, module, format)
         elif _wide.is_conv1d(module):
@@ -112,12 +126,25 @@ class Family:
             yield Obstacle(("vllm",), "Mistral 3 in block FP8", is_fatal=False)
 
     def _of_experts(self, name: str, module: Module, format: Format) -> Iterator[Obstacle]:
-        if not self.expert_parts(name, module, format):
+        is_built = format != "fp8-block" or self._has_fp8_twin(module)
+        if not (is_built and self.expert_parts(name, module, format)):
             yield Obstacle(_TRANSFORMERS, f"this family's experts in {format}")
         elif format == "nvfp4" and not is_built_singly(module, format):
             yield Obstacle(_TRANSFORMERS, "NVFP4 experts, whose global scales it drops")
         if not _wide.has_single_form(module):
             yield Obstacle(ENGINES, "quantised experts with biases")
+
+    def _has_fp8_twin(self, experts: Module) -> bool:
+        """On a GPU transformers swaps in experts of its own, which it builds from the settings."""
+        holder: Any = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": experts})})
+        holder.config = self._model.config
+        try:
+            replace_with_fp8_linear(holder, quantization_config=FineGrainedFP8Config())
+        except Exception:  # It lacks a setting, or asserts.
+            return False
+        twin = holder.mlp.experts
+        is_alike = twin.down_proj.shape == experts.get_parameter("down_proj").shape
+        return is_alike and _wide.has_activation(experts, twin._apply_gate)
 
     def _query_rows(self) -> int:
         heads = getattr(self._text, "num_attention_heads", 0)

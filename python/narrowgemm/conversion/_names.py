@@ -45,14 +45,27 @@ class StoredNames:
 
     def stored(self, module: str, tensor: str = "weight") -> str:
         """Return a module's name in the family's own checkpoints."""
-        key = f"{module}.{tensor}"
+        return self._key(f"{module}.{tensor}").removesuffix(".weight").removesuffix(f".{tensor}")
+
+    def _key(self, name: str) -> str:
         for rule in self._reversed:
-            key = rule.rename_source_key(key)[0]
-        return key.removesuffix(".weight").removesuffix(f".{tensor}")
+            name = rule.rename_source_key(name)[0]
+        return name
+
+    def splits_weights(self) -> bool:
+        """Whether transformers makes several tensors of one stored `weight`."""
+        return any(
+            len(rule.target_patterns) > 1 and rule.source_patterns[0].endswith(".weight")
+            for rule in self._converters
+        )
+
+    def renames_scales(self) -> bool:
+        """Whether a tensor that is stored as `scale` has another name in the model."""
+        return any(".scale" in (key := self._key(name)) and key != name for name in self.tensors)
 
     def is_rearranged(self, module: str) -> bool:
-        """Whether transformers cuts, joins or permutes a linear layer's weight as it loads it."""
-        return any(
+        """Whether a linear layer is stored as anything but a plain `weight` of its own."""
+        return not self._key(f"{module}.weight").endswith(".weight") or any(
             re.search(target, f"{module}.weight")
             for rule in self._converters
             if (rule.scope_prefix or "") in module

@@ -67,6 +67,12 @@ def stacks_of(experts: Any) -> tuple[Tensor, Tensor]:
     return (gate_up, down) if upright else (gate_up.mT, down.mT)
 
 
+def count_of(experts: Module) -> int:
+    """Return how many experts a module of any form holds, as far as that shows."""
+    stacks = (len(weight) for weight in experts.parameters() if weight.ndim == 3)
+    return max(stacks, default=getattr(experts, "num_experts", 1))
+
+
 def weights_of(module: Module) -> list[Tensor]:
     """Return the weights of a linear layer or of experts, each with K last."""
     return [weight_of(module)] if is_linear(module) else list(stacks_of(module))
@@ -87,16 +93,17 @@ def replace_experts(
         return DealtExperts(gate_up, down, activation)
     layers = [*(part for parts in gate_up for part in parts), *down]
     is_uniform = len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers))
-    if is_uniform and _has_swiglu(wide):
+    if is_uniform and has_activation(wide, swiglu):
         return Fp8Experts(*_stack(gate_up), *_stack([[layer] for layer in down]))
     return LinearExperts(gate_up, down, activation)
 
 
 def runs_one_by_one(wide: Module, format: str) -> bool:
     """Whether a module is experts that have no grouped kernel in a format of ours."""
-    return is_experts(wide) and not (
-        format != "nvfp4" and not _is_dealt(wide) and has_single_form(wide) and _has_swiglu(wide)
-    )
+    if not is_experts(wide):
+        return False
+    is_plain = has_single_form(wide) and not _is_dealt(wide) and has_activation(wide, swiglu)
+    return format == "nvfp4" or not is_plain
 
 
 def one_by_one(names: Sequence[str]) -> str:
@@ -112,11 +119,12 @@ def some(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def _has_swiglu(wide: Module) -> bool:
+def has_activation(wide: Module, activation: Callable[[Tensor], Tensor]) -> bool:
+    """Whether experts apply this function to their gate and up projections."""
     # Large values reveal a clamp.
     width = stacks_of(wide)[0].shape[1]
     probe = torch.linspace(-1, 1, 7 * width, device="cpu").view(width, 7).T ** 3 * 1000
-    return torch.allclose(_activation(wide)(probe), swiglu(probe))
+    return torch.allclose(_activation(wide)(probe), activation(probe))
 
 
 def _gate(act_fn: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:

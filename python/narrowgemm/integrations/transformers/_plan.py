@@ -160,7 +160,7 @@ class Plan:
             if layer in self._keys and not (match and match[2]):
                 wide.add(layer)
         for name in self.choice.wide_experts:
-            counts[name] = max(map(len, self._outline.modules[name].parameters(recurse=False)))
+            counts[name] = _wide.count_of(self._outline.modules[name])
 
         experts = {
             x: (count, parts[name]) for name, count in counts.items() for x in self._spellings(name)

@@ -1,0 +1,150 @@
+"""Each family of causal language model is read right by transformers and by us, or is refused.
+
+`--all-families` tries every one that transformers has, and prints the counts.
+"""
+
+import copy
+import json
+import warnings
+
+import pytest
+import torch
+import transformers
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+import families
+import narrowgemm as ng
+import tiny_models as tiny
+from narrowgemm.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
+
+# Each has a trait of its own. True marks those that are refused.
+SAMPLE = {
+    ("llama", None): False,
+    ("gpt2", None): False,
+    ("gpt_oss", None): False,
+    ("gemma3", None): False,
+    ("llama4_text", None): False,
+    ("deepseek_v32", None): False,
+    ("qwen3_5_moe", None): False,
+    ("granitemoe", None): False,
+    ("nemotron_h", None): False,
+    ("mamba", None): False,
+    ("hrm_text", None): True,
+    ("lfm2_moe", None): False,
+    ("dbrx", None): False,
+    ("sarvam_moe", None): False,
+    ("falcon", None): True,
+    ("llama4_text", "fp8-block"): True,
+    ("llama4_text", "nvfp4"): False,
+    ("gemma4_text", "nvfp4"): False,
+    ("gpt_oss", "fp8-block"): True,
+    ("gpt_oss", "fp8-channel"): False,
+    ("gpt2", "fp8-channel"): True,
+    ("mixtral", "nvfp4"): True,
+    ("nemotron_h", "nvfp4"): True,
+}
+_OURS = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts, ng.nn.LinearExperts)
+
+
+def pytest_generate_tests(metafunc):
+    cases = list(SAMPLE)
+    if metafunc.config.getoption("--all-families"):
+        names = families.causal_families()
+        cases = [(name, format) for name in names for format in (None, *tiny.FORMATS)]
+    metafunc.parametrize(("name", "format"), cases)
+
+
+def error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def tolerance(wide, is_four_bit):
+    """Twice what noise of the format's size costs this family's logits, which some amplify."""
+    noisy = copy.deepcopy(wide)
+    torch.manual_seed(0)
+    for weight in (weight for weight in noisy.parameters() if weight.ndim > 1):
+        weight.mul_(1 + torch.randn_like(weight) * (0.095 if is_four_bit else 0.027))
+    return 2 * tiny.distance(families.logits(noisy), families.logits(wide))
+
+
+def check_transformers(out, wide, is_four_bit, bound):
+    theirs, report = type(wide).from_pretrained(out, dtype=torch.bfloat16, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert tiny.distance(families.logits(theirs), families.logits(wide)) < bound
+    # The logits could hide a few layers.
+    expected = dict(wide.named_parameters())
+    for name, value in theirs.named_parameters():
+        if name in expected and expected[name].any():
+            assert error(value, expected[name]) < (0.11 if is_four_bit else 0.03), name
+
+
+def check_transformers_on_a_gpu(out, wide, monkeypatch):
+    """There it keeps block FP8, so exactly the quantised weights must land in its FP8 modules."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    theirs, report = type(wide).from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not [key for key in report["unexpected_keys"] if "scale_inv" in key]
+    for name, value in theirs.named_parameters():
+        owner = theirs.get_submodule(name.rpartition(".")[0])
+        assert value.dtype != tiny.E4M3 or isinstance(owner, (FP8Linear, FP8Experts)), name
+
+
+def check_ours(model, wide, is_four_bit, bound):
+    """Also give each of our modules the input that the wide one got."""
+    calls = []
+    modules = {n: m for n, m in model.named_modules() if isinstance(m, _OURS)}
+    twin = copy.deepcopy(wide)
+    for name in modules.keys() & dict(twin.named_modules()):
+        twin.get_submodule(name).register_forward_hook(
+            lambda _, inputs, out, name=name: calls.append(copy.deepcopy((name, inputs, out)))
+        )
+    assert tiny.distance(families.logits(model), families.logits(twin)) < bound
+    assert calls
+    for name, inputs, out in calls:
+        is_linear = isinstance(modules[name], ng.nn.QuantizedLinear)
+        most = (0.13 if is_four_bit else 0.05) * (1 if is_linear else 2)
+        assert not out.any() or error(modules[name](*inputs), out) < most, name
+
+
+def test_a_family_is_right_in_both_or_refused(
+    tmp_path, capsys, monkeypatch, record_property, name, format
+):
+    def count(outcome):
+        record_property("tally", {f"families in {format or 'the default format'}, {outcome}": 1})
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            wide = families.saved(name, tmp_path / "wide")
+    except LookupError:
+        if (name, format) in SAMPLE and name in transformers.CONFIG_MAPPING:
+            raise
+        count("not built")
+        return
+    out, options = tmp_path / "out", ["--format", format] if format else []
+    capsys.readouterr()
+    status = main(["quantize", str(tmp_path / "wide"), str(out), *options])
+    said = capsys.readouterr().err
+    assert bool(status) == SAMPLE.get((name, format), bool(status)), said
+    if status:
+        assert not out.exists()
+        assert "transformers cannot read" in said or "holds no layer to quantise" in said
+        count("refused")
+        return
+
+    is_four_bit = format == "nvfp4"
+    bound = tolerance(wide, is_four_bit)
+    settings = json.loads((out / "config.json").read_text())["quantization_config"]
+    is_warned = format == "fp8-block" and "transformers cannot read block FP8 with a size" in said
+    if not is_warned:
+        check_transformers(out, wide, is_four_bit, bound)
+        if settings["quant_method"] == "fp8" and not settings.get("dequantize"):
+            check_transformers_on_a_gpu(out, wide, monkeypatch)
+    model = ng.from_pretrained(out)
+    check_ours(model, wide, is_four_bit, bound)
+    in_memory = ng.quantize_(wide, format)
+    assert torch.equal(families.logits(in_memory), families.logits(model))
+    count("written with the warning of sizes" if is_warned else "right in both")

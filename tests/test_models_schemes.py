@@ -277,10 +277,10 @@ def test_fused_projections_may_keep_a_scale_each(tmp_path):
     assert_loads(folder, "ragged", values)
 
 
-def test_static_scales_of_experts_are_applied(tmp_path, caplog):
+def test_static_scales_of_experts_are_applied(tmp_path):
     folder, values = stored(tmp_path, "static", STATIC_FP8, "moe")
-    experts = ng.from_pretrained(folder).get_submodule(EXPERTS)
-    assert f"{EXPERTS} one by one" in caplog.text
+    with pytest.warns(ng.PerformanceWarning, match=f"{EXPERTS} one by one"):
+        experts = ng.from_pretrained(folder).get_submodule(EXPERTS)
     x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0)) * 4 * AMAX
 
     def layer(part, x):
@@ -409,6 +409,7 @@ def test_codes_in_a_wide_type_are_not_taken_for_values(tmp_path, writer, setting
         ng.from_pretrained(folder)
 
 
+@pytest.mark.filterwarnings("error:.*one by one")
 def test_nothing_is_left_out_without_a_word(tmp_path, caplog):
     def add_layer(tensors):
         tensors |= {k.replace(".0.", ".9."): v for k, v in tensors.items() if k.startswith(Q)}
@@ -417,7 +418,6 @@ def test_nothing_is_left_out_without_a_word(tmp_path, caplog):
     ng.from_pretrained(stored(tmp_path, "e8m0", settings, "moe", add_layer)[0])
     assert "ignores 2 tensors" in caplog.text
     assert "not the powers of two" in caplog.text
-    assert "one by one" not in caplog.text
     tensors, config = tiny.read(tmp_path / "wide")
     config["quantization_config"] = BLOCK_FP8
     ng.from_pretrained(tiny.write(tmp_path / "bare", tensors, config))

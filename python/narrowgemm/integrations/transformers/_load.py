@@ -1,6 +1,7 @@
 """Loads a checkpoint: transformers takes the wide tensors, and we take the quantised ones."""
 
 import itertools
+import warnings
 from collections import defaultdict
 from logging import getLogger
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from narrowgemm._log import PerformanceWarning
 from narrowgemm.checkpoints import _stored
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.checkpoints._schemes import Scheme, Schemes
@@ -83,7 +85,7 @@ class _Loader:
         if self.schemes.declared_in and not ours:
             _log.warning("No weight is quantised, despite %s", self.schemes.declared_in)
         if slow := [x for x, module in model.named_modules() if isinstance(module, LinearExperts)]:
-            _log.warning("%s", _wide.one_by_one(slow))
+            warnings.warn(_wide.one_by_one(slow), PerformanceWarning, stacklevel=4)
         if self.rounds_otherwise:
             _log.warning(
                 "The experts' activations get exact scales, not the powers of two that %s declares",

@@ -57,7 +57,7 @@ typedef struct ng_tensor {
 
 enum { NG_MAX_CLUSTER = 8 };
 
-/* All that the planner knows of a device. */
+/* All that the planner knows of a device. A plan refuses figures that no GPU comes near. */
 typedef struct ng_device_info {
   size_t size;
   char name[64];
@@ -101,9 +101,10 @@ typedef enum ng_option {
   /* The most SMs that a kernel may occupy; 0, the default, is all of them. */
   NG_OPTION_NUM_SMS = 0,
   /* Let kernels start while their predecessor in the stream ends. They wait for it before they
-   * read an input or write anything. */
+   * read an input or write anything. Without it, they never let a successor start early. */
   NG_OPTION_DEPENDENT_LAUNCH = 1,
-  /* A promise that no running kernel writes a GEMM's `w`, which may then load before that wait. */
+  /* A promise that no running kernel writes a GEMM's `w` or its NVFP4 scales, which may then load
+   * before that wait. Our own quantisers count among those kernels. */
   NG_OPTION_CONSTANT_WEIGHTS = 2,
   /* A row's bits do not depend on the rest of its batch. Starts as NARROWGEMM_BATCH_INVARIANT. */
   NG_OPTION_BATCH_INVARIANT = 3,

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/kernel.hpp"
+#include "cuda/ptx/grid.cuh"
 
 namespace ng::cuda {
 
@@ -46,7 +47,8 @@ Status allow_all_shared_memory(const DeviceInfo& device) {
   return {};
 }
 
-// The kernel must call ptx::griddepcontrol_wait, since it may be a dependent launch.
+// The kernel takes a ptx::Successor after `arguments`. It must call ptx::follow_earlier_grid, since
+// it may be a dependent launch.
 template <auto kKernel, class... Arguments>
 Status launch_kernel(const Grid& grid, const Launch& launch, const Arguments&... arguments) {
   const DeviceInfo& device = *launch.target.device;
@@ -54,7 +56,8 @@ Status launch_kernel(const Grid& grid, const Launch& launch, const Arguments&...
 
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (launch.target.options.dependent_launch && device.capability >= 90) {
+  const bool dependent = launch.target.options.dependent_launch && device.capability >= 90;
+  if (dependent) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -68,7 +71,8 @@ Status launch_kernel(const Grid& grid, const Launch& launch, const Arguments&...
                                   static_cast<cudaStream_t>(launch.stream),
                                   attributes,
                                   count};
-  return check(cudaLaunchKernelEx(&config, kKernel, arguments...), "to launch a kernel");
+  return check(cudaLaunchKernelEx(&config, kKernel, arguments..., ptx::Successor{dependent}),
+               "to launch a kernel");
 }
 
 }  // namespace ng::cuda

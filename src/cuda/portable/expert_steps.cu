@@ -163,7 +163,8 @@ __device__ void assign_rows(const Routing& job, int first_slot, int end_slot, in
 }
 
 template <ng_dtype kType>
-__global__ void __launch_bounds__(kMaxRouteThreads) route_kernel(const Routing job) {
+__global__ void __launch_bounds__(kMaxRouteThreads)
+    route_kernel(const Routing job, const ptx::Successor successor) {
   extern __shared__ int counters[];
   const ExpertsProblem& problem = job.problem;
   int* cursors = counters;
@@ -178,7 +179,7 @@ __global__ void __launch_bounds__(kMaxRouteThreads) route_kernel(const Routing j
   int64_t index = Piece::count(first_token, problem.hidden()) + threadIdx.x / 32;
   Piece next(index, problem.hidden());
   __syncthreads();
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
 
   // Each piece is loaded a turn early, and the first while the slots are sorted.
   const auto load_next = [&] {
@@ -217,13 +218,14 @@ __global__ void __launch_bounds__(kMaxRouteThreads) route_kernel(const Routing j
   }
 }
 
-__global__ void __launch_bounds__(kThreads) activate_kernel(const ExpertsProblem problem) {
+__global__ void __launch_bounds__(kThreads)
+    activate_kernel(const ExpertsProblem problem, const ptx::Successor successor) {
   const int cols = problem.intermediate();
   const Matrix& gates = problem.gate_up.out;
   Matrix ups = gates;
   ups.data = gates.at<uint16_t>(0, 0, cols);
   const bool whole = cols % kChunk == 0;
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
 
   for_each_piece(problem.ends[problem.experts - 1], cols, [&](const Piece& piece) {
     const auto gate = load_chunk<NG_BFLOAT16>(gates, piece, cols, whole);
@@ -263,8 +265,8 @@ __device__ __forceinline__ void add_choices(const ExpertsProblem& problem, const
 
 template <ng_dtype kType>
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const ExpertsProblem problem, bool whole) {
-  ptx::follow_earlier_grid();
+    combine_kernel(const ExpertsProblem problem, bool whole, const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   for_each_piece(problem.tokens, problem.hidden(), [&](const Piece& piece) {
     float sums[kChunk] = {};
 #pragma unroll 1

@@ -237,12 +237,12 @@ __device__ __forceinline__ void update_piece(const Params& params, const Rows& s
 
 template <ng_dtype kDtype>
 __global__ __launch_bounds__(kThreads, ExpandLayout::kBlocksPerSm) void expand_kernel(
-    const __grid_constant__ Params params) {
+    const __grid_constant__ Params params, const ptx::Successor successor) {
   __shared__ Walker<true>::Shared walked;
   const LoraProblem& problem = params.problem;
   const int columns_shift = params.places.columns_shift;
 
-  Walker<true> walker(walked, problem, params.schedule);
+  Walker<true> walker(walked, problem, params.schedule, successor);
   walker.for_each_item(blockIdx.x, [&](const Item& item) {
     const int first = item.strip << columns_shift;
     const uint16_t* const weights = problem.weights_of(item.slot, item.head, first);

@@ -29,9 +29,9 @@ struct alignas(16) Position {
   int slot;  // -1 if no segment holds the position.
 };
 
-__global__ __launch_bounds__(kThreads) void clear_kernel(const Matrix out, int tokens,
-                                                         int columns) {
-  ptx::follow_earlier_grid();
+__global__ __launch_bounds__(kThreads) void clear_kernel(const Matrix out, int tokens, int columns,
+                                                         const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
 #pragma unroll 1
   for (int token = blockIdx.x * kLookupRows + threadIdx.x / kLookupColumns; token < tokens;
        token += gridDim.x * kLookupRows) {
@@ -43,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void clear_kernel(const Matrix out, int t
 }
 
 __global__ __launch_bounds__(kThreads, kLookupBlocksPerSm) void lookup_kernel(
-    const __grid_constant__ Params params) {
+    const __grid_constant__ Params params, const ptx::Successor successor) {
   __shared__ Position positions[kThreads];
   __shared__ int first_ranks[kThreads];
   const LoraProblem& problem = params.problem;
@@ -58,7 +58,7 @@ __global__ __launch_bounds__(kThreads, kLookupBlocksPerSm) void lookup_kernel(
     const int column = (item % params.strips << shift) + (thread & ((1 << shift) - 1));
     positions[thread].slot = -1;
     __syncthreads();
-    if (item == blockIdx.x) ptx::follow_earlier_grid();
+    if (item == blockIdx.x) ptx::follow_earlier_grid(successor);
 
     const Index entry = batch.permutation.load(first + thread, thread < rows);
     LoraBatch::Entries entries = batch.load(thread);

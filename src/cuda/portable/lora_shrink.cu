@@ -292,7 +292,7 @@ class TileSum {
 
 template <ng_dtype kDtype, size_t kIndex>
 __global__ __launch_bounds__(kThreads, kShrinkVariants[kIndex].blocks_per_sm) void shrink_kernel(
-    const __grid_constant__ Params params) {
+    const __grid_constant__ Params params, const ptx::Successor successor) {
 #if __CUDA_ARCH__ >= 900
   constexpr bool kHasClusters = true;
 #else
@@ -314,7 +314,7 @@ __global__ __launch_bounds__(kThreads, kShrinkVariants[kIndex].blocks_per_sm) vo
   const int end = min(begin + params.k_each, problem.depth);
 
   int turn = 0;
-  Walker<false> walker(walked, problem, params.schedule);
+  Walker<false> walker(walked, problem, params.schedule, successor);
   walker.for_each_item(blockIdx.x >> shift, [&](const Item& item) {
     if (item.strip * kVariant.columns >= problem.slices * item.rank) return;
     const TileSum<kDtype, kIndex> tile(params, walked.rows, item, begin, end);

@@ -59,8 +59,8 @@ class Walker {
   };
 
   __device__ __forceinline__ Walker(Shared& shared, const LoraProblem& problem,
-                                    const Schedule& schedule)
-      : shared_(shared), problem_(problem), schedule_(schedule) {}
+                                    const Schedule& schedule, ptx::Successor successor)
+      : shared_(shared), problem_(problem), schedule_(schedule), successor_(successor) {}
 
   // Calls `body(item)` for each of the team's items, with a barrier before each. The body calls
   // `follow()` before it loads, and `confirm()` before it stores outside the block.
@@ -99,7 +99,7 @@ class Walker {
   }
 
   __device__ __forceinline__ void follow() const {
-    if (state_ == State::kGuessing) ptx::follow_earlier_grid();
+    if (state_ == State::kGuessing) ptx::follow_earlier_grid(successor_);
   }
 
   __device__ __forceinline__ Reading read_again() const {
@@ -256,6 +256,7 @@ class Walker {
   Shared& shared_;
   const LoraProblem& problem_;
   const Schedule& schedule_;
+  const ptx::Successor successor_;
   State state_ = State::kGuessing;
   Reading guess_{};
 };

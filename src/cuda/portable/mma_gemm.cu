@@ -255,8 +255,8 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
 template <bool kBf16>
 __global__ void __launch_bounds__(kBlockThreads)
     mma_gemm(const __grid_constant__ GemmProblem problem,
-             const __grid_constant__ TokenTileList list) {
-  ptx::follow_earlier_grid();
+             const __grid_constant__ TokenTileList list, const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   __shared__ Shared shared;
   const TileOrder<kTile, kTile> tiles(problem, list);
   for (int64_t index = blockIdx.x; index < tiles.count(); index += gridDim.x) {

@@ -63,7 +63,8 @@ __device__ uint32_t encode_e2m1(const Chunk<kType>& chunk, float factor) {
 
 template <ng_dtype kType, int kBlocks>
 __global__ void __launch_bounds__(kMaxThreads)
-    quantize_nvfp4_kernel(const Nvfp4Problem problem, const Places places) {
+    quantize_nvfp4_kernel(const Nvfp4Problem problem, const Places places,
+                          const ptx::Successor successor) {
   using Element = typename Chunk<kType>::Element;
   // Unsigned indices take fewer instructions to widen, and a third of them all go to the set-up.
   places.for_each([&](uint32_t group, uint32_t row, uint32_t first) {
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const auto* values = problem.values.at<Element>(group, row, 0) + first * kNvfp4Block;
     auto* codes = problem.codes.at<uint8_t>(group, row, 0) + first * kBlockBytes;
     uint8_t* scales = problem.scale_of(group, row, first);
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
 
     Chunk<kType> held[kBlocks][2];
 #pragma unroll
@@ -99,9 +100,10 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <ng_dtype kType>
 __global__ void __launch_bounds__(kMaxThreads)
-    dequantize_nvfp4_kernel(const Nvfp4Problem problem, const Places places) {
+    dequantize_nvfp4_kernel(const Nvfp4Problem problem, const Places places,
+                            const ptx::Successor successor) {
   using Element = typename Chunk<kType>::Element;
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
   places.for_each([&](int group, int row, int block) {
     if (block >= problem.blocks) return;
     const uint2 codes =
@@ -122,8 +124,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   });
 }
 
-__global__ void __launch_bounds__(kMaxThreads) nvfp4_scalar_kernel(const Nvfp4Problem problem) {
-  ptx::follow_earlier_grid();
+__global__ void __launch_bounds__(kMaxThreads)
+    nvfp4_scalar_kernel(const Nvfp4Problem problem, const ptx::Successor successor) {
+  // Converted scales may be those of constant weights, which a GEMM loads before its own wait.
+  ptx::follow_earlier_grid(successor.only_if(problem.task != Nvfp4Task::kConvertScales));
   const int64_t rows = problem.visited_rows();
   const int64_t blocks = problem.visited_blocks();
   for (int64_t index = int64_t{blockIdx.x} * kMaxThreads + threadIdx.x;

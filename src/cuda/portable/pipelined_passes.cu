@@ -44,9 +44,9 @@ struct Patches {
 template <bool kNvfp4>
 __global__ void __launch_bounds__(kThreads)
     prepare(const __grid_constant__ GemmProblem problem, const Matrix wide, int64_t stage_stride,
-            Patches patches, uint32_t* flags, int flag_count, bool releases_early) {
-  ptx::griddepcontrol_wait();
-  if (releases_early) ptx::griddepcontrol_launch_dependents();
+            Patches patches, uint32_t* flags, int flag_count, bool releases_early,
+            const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor.only_if(releases_early));
   for (int i = threadIdx.x; blockIdx.x == 0 && i < flag_count; i += kThreads) flags[i] = 0;
   const int m = static_cast<int>(problem.m);
   const int within = threadIdx.x * 8 % kWideDepth;
@@ -77,9 +77,9 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     add_parts(const __grid_constant__ GemmProblem problem, const float4* parts, int split,
-              bool whole_quads) {
+              bool whole_quads, const ptx::Successor successor) {
   constexpr int kInFlight = 7;
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
   const int64_t row_quads = part_pitch(problem) / 4;
   const int64_t quads = problem.m * row_quads;
   for (int64_t quad = int64_t{blockIdx.x} * kThreads + threadIdx.x; quad < quads;

@@ -33,9 +33,9 @@ class Way {
         way_(uniform(threadIdx.x / 32)),
         ring_(shared + way_ * ring_bytes()) {}
 
-  __device__ __forceinline__ void multiply(const Job& job) {
+  __device__ __forceinline__ void multiply(const Job& job, ptx::Successor successor) {
     StageLoader<kIndex> loader(params_, job, way_);
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
 #pragma unroll 1
     for (int at = 0; at < ring_bytes(); at += kStageBytes) fill(loader, job, at);
 
@@ -179,16 +179,16 @@ class Way {
 
 template <int kIndex>
 __global__ void __launch_bounds__(32 * variant_at(kIndex).warps_per_sm, 1)
-    stream_loop(const __grid_constant__ LoopParams params) {
+    stream_loop(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
   constexpr Variant v = variant_at(kIndex);
   require_instructions<kIndex>();
   // Without a list of tiles, a block finds its addresses before it waits.
-  if (params.list.size != nullptr) ptx::follow_earlier_grid();
+  if (params.list.size != nullptr) ptx::follow_earlier_grid(successor);
   const Jobs<v.tokens, v.rows> jobs(params);
   for (int64_t item = blockIdx.x; item < jobs.count(); item += gridDim.x) {
     const Job job = jobs[item];
     Way<kIndex> way(params, shared_start());
-    way.multiply(job);
+    way.multiply(job, successor);
     way.store(job);
     __syncthreads();
   }

@@ -346,10 +346,10 @@ class Block {
 template <int kIndex>
 __global__ void __launch_bounds__(variant_at(kIndex).rows,
                                   variant_at(kIndex).warps_per_sm / variant_at(kIndex).team_warps())
-    tile_loop(const __grid_constant__ LoopParams params) {
+    tile_loop(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
   require_instructions<kIndex>();
   Block<kIndex> block(params, shared_start());
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
   block.run();
 }
 

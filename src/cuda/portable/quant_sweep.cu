@@ -27,8 +27,9 @@ __device__ void sweep(const QuantProblem& problem, const Teams& teams, const Mat
 
 template <ng_dtype kType, bool kVector>
 __global__ void __launch_bounds__(kSweepThreads)
-    amax_kernel(const QuantProblem problem, const Teams teams, uint32_t* partials) {
-  ptx::follow_earlier_grid();
+    amax_kernel(const QuantProblem problem, const Teams teams, uint32_t* partials,
+                const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   uint32_t amax = 0;
   sweep<kType, kVector>(problem, teams, problem.values,
                         [&](const Share&, const auto& held) { amax = max(amax, amax_of(held)); });
@@ -39,8 +40,8 @@ __global__ void __launch_bounds__(kSweepThreads)
 template <ng_dtype kType, bool kVector>
 __global__ void __launch_bounds__(kSweepThreads)
     encode_kernel(const QuantProblem problem, const Teams teams, const uint32_t* partials,
-                  unsigned partial_count) {
-  ptx::follow_earlier_grid();
+                  unsigned partial_count, const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   float scale = 0;
   if (problem.rule == NG_SCALE_GIVEN) {
     scale = *problem.scale_of(0, 0, 0);
@@ -69,8 +70,8 @@ __global__ void __launch_bounds__(kSweepThreads)
 
 template <ng_dtype kType, bool kVector>
 __global__ void __launch_bounds__(kSweepThreads)
-    decode_kernel(const QuantProblem problem, const Teams teams) {
-  ptx::follow_earlier_grid();
+    decode_kernel(const QuantProblem problem, const Teams teams, const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   sweep<NG_FLOAT8_E4M3, kVector>(
       problem, teams, problem.codes, [&](const Share& share, const auto& held) {
         // Blocks are multiples of a chunk wide, so a chunk has one scale.

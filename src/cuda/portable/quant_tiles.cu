@@ -26,7 +26,8 @@ constexpr int kCtasPerSm = Chunk<kType>::kWords* kChunks > 32 ? 1 : 2;
 
 template <ng_dtype kType, int kChunks, Mode kMode>
 __global__ void __launch_bounds__(kMaxTeam, kMode == Mode::kScalar ? 1 : kCtasPerSm<kType, kChunks>)
-    quantize_tiles_kernel(const QuantProblem problem, const Teams teams, int rounds, int stashed) {
+    quantize_tiles_kernel(const QuantProblem problem, const Teams teams, int rounds, int stashed,
+                          const ptx::Successor successor) {
   constexpr bool kVector = kMode != Mode::kScalar;
   const int last_round = kMode == Mode::kOneRound ? 0 : (rounds - 1) * kChunks;
   const auto stash = [](int index) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kMaxTeam, kMode == Mode::kScalar ? 1 : kCtasPe
   for_each_share(problem, teams, [&](const Share& share) {
     Cursor<kType, kVector> values(problem.values, teams, share);
     // No memory has been touched so far, and this way the addressing overlaps the earlier grid.
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
     Chunk<kType> held[kChunks];
     uint32_t amax = 0;
 #pragma unroll 1

@@ -45,12 +45,13 @@ __device__ void write_zeros(const Listing& job, int64_t count, RowOf row_of) {
   });
 }
 
-__global__ void __launch_bounds__(kMaxThreads) list_groups_kernel(const Listing job) {
+__global__ void __launch_bounds__(kMaxThreads)
+    list_groups_kernel(const Listing job, const ptx::Successor successor) {
   __shared__ int2 gaps[kMaxThreads];
   const Grouping& grouping = job.grouping;
   BlockScan<Maximum> limits;
   BlockScan<Sum> tiles;
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
 
 #pragma unroll 1
   for (int first = 0; first < grouping.groups; first += blockDim.x) {
@@ -156,8 +157,9 @@ __device__ void list_runs(const Listing& job) {
 }
 
 template <class Index, int kWidth>
-__global__ void __launch_bounds__(kMaxThreads) list_rows_kernel(const Listing job) {
-  ptx::follow_earlier_grid();
+__global__ void __launch_bounds__(kMaxThreads)
+    list_rows_kernel(const Listing job, const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   if (blockIdx.x == 0) list_runs<Index, kWidth>(job);
   if (!job.zeroes_rows) return;
   write_zeros(job, job.m, [&](int64_t row) { return row_without_group(job.grouping, row); });

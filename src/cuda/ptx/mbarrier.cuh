@@ -30,17 +30,17 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint
 
 // Waits for the end of the phase with this parity, and traps after about 15 seconds: a fault then
 // ends as a CUDA error and not as a hung GPU. The clock is read only every 1024 tries, to keep the
-// wake-up quick. The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's
-// budget.
+// wake-up quick, and only the changes seen in it count, so a process may be stopped for any time.
+// The loop is one asm block because a C++ trap makes ptxas ignore setmaxnreg's budget.
 __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n"
       ".reg .pred p;\n"
-      ".reg .u32 tries, now, start;\n"
+      ".reg .u32 tries, now, last;\n"
       "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
       "@p bra DONE;\n"
       "mov.u32 tries, 0;\n"
-      "mov.u32 start, 0;\n"
+      "mov.u32 last, 0xFFFFFFFF;\n"
       "RETRY:\n"
       "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
       "@p bra DONE;\n"
@@ -49,10 +49,10 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
       "setp.ne.u32 p, now, 0;\n"
       "@p bra RETRY;\n"
       "mov.u32 now, %%globaltimer_hi;\n"  // Ticks every 4.3 seconds.
-      "setp.eq.u32 p, tries, 1024;\n"
-      "selp.u32 start, now, start, p;\n"
-      "sub.u32 now, now, start;\n"
-      "setp.lt.u32 p, now, 4;\n"
+      "setp.eq.u32 p, now, last;\n"
+      "@p sub.u32 tries, tries, 1024;\n"
+      "mov.u32 last, now;\n"
+      "setp.lt.u32 p, tries, 5 * 1024;\n"
       "@p bra RETRY;\n"
       "trap;\n"
       "DONE:\n"
@@ -61,8 +61,9 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
       : "memory");
 }
 
-// The same with no branch taken on the usual path, for a loop where one counts. Its bound is the
-// `mbarrier_wait` of another thread of the block, which must depend on this one's progress.
+// The same with no clock: for a loop where a taken branch counts, and for a thread that has not yet
+// waited for the earlier grid. Its bound is the `mbarrier_wait` of another thread of the block,
+// which must depend on this one's progress.
 __device__ __forceinline__ void mbarrier_wait_watched(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n"

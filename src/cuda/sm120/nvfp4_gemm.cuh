@@ -154,7 +154,7 @@ inline constexpr int kThreads = kTiles[kTileIndex].threads();
 
 template <int kTileIndex, class Mma>
 __global__ void __launch_bounds__(kThreads<kTileIndex>, 1)
-    nvfp4_gemm_kernel(const GemmProblem problem, bool paired) {
+    nvfp4_gemm_kernel(const GemmProblem problem, bool paired, const ptx::Successor successor) {
   constexpr Tile kTile = kTiles[kTileIndex];
   extern __shared__ uint4 shared[];
   const auto stage = [&](int index) {
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads<kTileIndex>, 1)
   const TilesOf<kTileIndex> tiles{problem.m, problem.n};
   const auto k = static_cast<int>(problem.k);
   const int k_stages = ceil_div(k, kStageK);
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
 
   for (int64_t next = blockIdx.x; next < problem.grouping.groups * tiles.count();
        next += gridDim.x) {

@@ -16,8 +16,9 @@ namespace {
 constexpr int kUnpackThreads = 256;
 
 __global__ void __launch_bounds__(kUnpackThreads)
-    unpack_scales_kernel(Matrix packed, Extents extents, float* scales) {
-  ptx::follow_earlier_grid();
+    unpack_scales_kernel(Matrix packed, Extents extents, float* scales,
+                         const ptx::Successor successor) {
+  ptx::follow_earlier_grid(successor);
   const int64_t count = extents.groups * extents.cols * extents.rows;
   for (int64_t i = int64_t{blockIdx.x} * kUnpackThreads + threadIdx.x; i < count;
        i += int64_t{gridDim.x} * kUnpackThreads) {

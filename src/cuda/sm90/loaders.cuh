@@ -42,9 +42,9 @@ __device__ __forceinline__ void walk_tiles(const Params& params, const Place& pl
 // The same, once the earlier grid is complete.
 template <class Visit>
 __device__ __forceinline__ void for_each_tile(const Params& params, const Place& place,
-                                              Visit&& visit) {
+                                              ptx::Successor successor, Visit&& visit) {
   walk_tiles(
-      params, place, [] { ptx::follow_earlier_grid(); }, visit);
+      params, place, [&] { ptx::follow_earlier_grid(successor); }, visit);
 }
 
 // What a loader asks for at each stage of a tile.

@@ -39,8 +39,8 @@ struct TokenSlot : Position<kTokenBarriers> {
 // Where it overlaps its neighbour, both write the same bits.
 template <class Visit>
 __device__ __forceinline__ void for_each_whole_tile(const LoopParams& params, const Place& place,
-                                                    Visit&& visit) {
-  for_each_tile(params, place, [&](Tile tile) {
+                                                    ptx::Successor successor, Visit&& visit) {
+  for_each_tile(params, place, successor, [&](Tile tile) {
     const Schedule& schedule = params.schedule;
     tile.tokens.count = min(schedule.tile_tokens, schedule.m);
     tile.tokens.row = min(tile.tokens.row, schedule.m - tile.tokens.count);
@@ -85,10 +85,11 @@ __device__ __forceinline__ void load_codes_and_scales(const LoopParams& params,
 }
 
 template <Design kDesign>
-__device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place) {
+__device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place,
+                                           ptx::Successor successor) {
   ptx::prefetch_tensormap(params.x_maps[0]);
   TokenSlot<kDesign> slot;
-  for_each_whole_tile(params, place, [&](const Tile& tile) {
+  for_each_whole_tile(params, place, successor, [&](const Tile& tile) {
 #pragma unroll 1
     for (int span = place.k_begin * kSpans; span < place.k_end * kSpans; ++span, slot.advance()) {
       slot.barriers().wait_empty();

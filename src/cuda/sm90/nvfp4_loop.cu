@@ -252,7 +252,7 @@ class Consumer {
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
-    nvfp4_kernel(const __grid_constant__ LoopParams params) {
+    nvfp4_kernel(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
   constexpr Design kDesign = kDesigns[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   initialise_rings<kDesign>(params, warp);
@@ -261,13 +261,14 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
 
   if (const int loader = warp - kDesign.shape.consumer_warps(); loader >= 0) {
     if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<kDesign.loader_registers()>();
-    if (loader == 0) load_spans<kDesign>(params, place);
+    if (loader == 0) load_spans<kDesign>(params, place, successor);
     if (loader == 1) load_codes_and_scales<kDesign>(params, place);
     if constexpr (kDesign.can_split()) attend_split<kDesign.shape>(params);
   } else {
     if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<kDesign.consumer_registers()>();
     Consumer<kDesign> consumer(params, place, warp);
-    for_each_whole_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
+    for_each_whole_tile(params, place, successor,
+                        [&](const Tile& tile) { consumer.compute(tile); });
     consumer.end();
   }
 }

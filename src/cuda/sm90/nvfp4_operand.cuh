@@ -131,7 +131,8 @@ class TileLoader {
     ptx::tma_load(to, map_, {col, first_row_, layer_}, full, policy_);
   }
 
-  // Calls `load(stage, slot's address, its full barrier)` as each slot becomes empty.
+  // Calls `load(stage, slot's address, its full barrier)` as each slot becomes empty. Constant
+  // weights fill the ring while the earlier grid runs, so only the consumers' waits may trap.
   template <class Slot, class Load>
   __device__ __forceinline__ void for_each_slot(const Ring& ring, Slot& slot, int begin, int end,
                                                 Load&& load) const {
@@ -139,7 +140,7 @@ class TileLoader {
 #pragma unroll 1
     for (int stage = begin; stage < end; ++stage, slot.advance(ring.slots)) {
       const uint32_t full = base + slot.barriers().offset;
-      ptx::mbarrier_wait(full + kPairBytes / 2, slot.parity ^ 1);
+      ptx::mbarrier_wait_watched(full + kPairBytes / 2, slot.parity ^ 1);
       if (waits_) ptx::griddepcontrol_wait();
       if (stage - begin >= ring.unpaced && stage - begin < ring.slots) ptx::pause(kPaceCycles);
       load(stage, base + ring.first + slot.index * ring.slot_bytes, full);

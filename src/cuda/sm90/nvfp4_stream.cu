@@ -51,12 +51,12 @@ class Consumer {
   }
 
   // `slot` is that of the share's first stage.
-  __device__ __forceinline__ void compute(Slot slot) {
+  __device__ __forceinline__ void compute(Slot slot, ptx::Successor successor) {
     const StreamTuning& tuning = params_.tuning;
     const Epilogue& epilogue = params_.epilogue;
     Cursor cursor{slot.barriers().full(), static_cast<uint32_t>(slot.parity)};
     skip(cursor, team_);
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
     const float device_alpha =
         epilogue.device_alpha.present() ? *epilogue.device_alpha.at<float>(share_.group, 0, 0) : 1;
     bool is_full = false;
@@ -219,7 +219,8 @@ __device__ __forceinline__ void load_tokens(const StreamParams& params, const Sh
 }
 
 // Only under a limit on SMs, and then unsplit, does a block have more than one tile. The loaders
-// then wait until the last one's sums have left the ring.
+// then wait until the last one's sums have left the ring, which may be before the earlier grid
+// ends.
 template <bool kConsumes, class Visit>
 __device__ __forceinline__ void for_each_share(const StreamParams& params, Visit&& visit) {
   const int rank = static_cast<int>(blockIdx.x) % params.split;
@@ -239,7 +240,7 @@ __device__ __forceinline__ void for_each_share(const StreamParams& params, Visit
       ptx::fence_proxy_async();
       ptx::mbarrier_arrive(shared_address(kTileDoneBarrier));
     } else {
-      ptx::mbarrier_wait(shared_address(kTileDoneBarrier), parity);
+      ptx::mbarrier_wait_watched(shared_address(kTileDoneBarrier), parity);
     }
     __syncwarp();
   }
@@ -247,7 +248,8 @@ __device__ __forceinline__ void for_each_share(const StreamParams& params, Visit
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kMaxStreamThreads, 2)
-    nvfp4_stream_kernel(const __grid_constant__ StreamParams params) {
+    nvfp4_stream_kernel(const __grid_constant__ StreamParams params,
+                        const ptx::Successor successor) {
   constexpr StreamDesign kDesign = kStreamDesigns[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   const int consumers = params.tuning.consumer_warps();
@@ -269,7 +271,7 @@ __global__ void __launch_bounds__(kMaxStreamThreads, 2)
   if (warp < consumers) {
     if (splits) ptx::cluster_wait();
     for_each_share<true>(params, [&](const Share& share, Slot slot) {
-      Consumer<kDesign>(params, share, warp).compute(slot);
+      Consumer<kDesign>(params, share, warp).compute(slot, successor);
     });
     return;
   }

@@ -25,11 +25,12 @@ struct Source {
   int count;  // Of the stages of all rows.
 };
 
-__global__ void __launch_bounds__(kThreads) widen_tokens_kernel(const Source source, uint4* wide) {
+__global__ void __launch_bounds__(kThreads)
+    widen_tokens_kernel(const Source source, uint4* wide, const ptx::Successor successor) {
   const int block = threadIdx.x % kTeam / 4;
   const int pair = threadIdx.x % 4;
   const int scale_step = 4 * scale_tile_rows(source.layout);
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
 #pragma unroll 1
   for (int64_t item = int64_t{blockIdx.x} * kTeams + threadIdx.x / kTeam; item < source.count;
        item += int64_t{gridDim.x} * kTeams) {

@@ -201,7 +201,7 @@ __device__ __forceinline__ void initialise_barriers(int sharers, int warp) {
 }
 
 __global__ void __launch_bounds__(kVariant.threads(), 1)
-    ragged_kernel(const __grid_constant__ Params params) {
+    ragged_kernel(const __grid_constant__ Params params, const ptx::Successor successor) {
   const int warp = uniform(threadIdx.x / 32);
   if (warp < kTokenBoxes) ptx::prefetch_tensormap(params.x_maps[warp]);
   if (warp == kTokenBoxes) ptx::prefetch_tensormap(params.w_map);
@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(kVariant.threads(), 1)
   if (const int helper = warp - kVariant.consumer_warps(); helper >= 0) {
     ptx::setmaxnreg_dec<56>();
     const int rank = static_cast<int>(blockIdx.x) % params.cluster_size;
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
     if (helper == 0 && params.cluster_size > 1) {
       load_operands<true>(params, rank);
     } else if (helper == 0) {
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kVariant.threads(), 1)
     }
   } else {
     ptx::setmaxnreg_inc<224>();
-    ptx::follow_earlier_grid();
+    ptx::follow_earlier_grid(successor);
     consume_jobs(params, warp);
   }
 }

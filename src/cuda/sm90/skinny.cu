@@ -358,7 +358,7 @@ class Finisher {
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kThreads, 2)
-    skinny_kernel(const __grid_constant__ Params params) {
+    skinny_kernel(const __grid_constant__ Params params, const ptx::Successor successor) {
   constexpr Design kDesign = kDesigns[kIndex];
   const int block = blockIdx.x;
   const int first_row = block / params.split * params.rows;
@@ -367,7 +367,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   Finisher<kDesign> finisher(params, place);
 
   if (params.early_weights) warp.load_weights_early();
-  ptx::follow_earlier_grid();
+  ptx::follow_earlier_grid(successor);
   warp.fill_ring(!params.early_weights);
   finisher.load_bias();
   warp.multiply();

@@ -146,7 +146,7 @@ class StreamConsumer {
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kVariants[kIndex].threads(), kVariants[kIndex].blocks_per_sm())
-    stream_kernel(const __grid_constant__ Params params) {
+    stream_kernel(const __grid_constant__ Params params, const ptx::Successor successor) {
   constexpr Variant kVariant = kVariants[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   const Place place = place_of(params.schedule, blockIdx.x);
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), kVariants[kIndex]
   } else {
     initialise_barriers<kVariant>(params, warp);
     StreamConsumer<kVariant> consumer(params, place, warp);
-    for_each_tile(params, place, [&](const Tile& tile) { consumer.compute(tile); });
+    for_each_tile(params, place, successor, [&](const Tile& tile) { consumer.compute(tile); });
   }
 }
 

@@ -329,7 +329,7 @@ class TileConsumer {
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kVariants[kIndex].threads(), 1)
-    tile_kernel(const __grid_constant__ Params params) {
+    tile_kernel(const __grid_constant__ Params params, const ptx::Successor successor) {
   constexpr Variant kVariant = kVariants[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   if (const int helper = warp - kVariant.consumer_warps(); helper >= 0) {
@@ -340,7 +340,7 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), 1)
       run_loader<kVariant>(params, place, helper);
     } else {
       await_barriers<kVariant>(params, helper);
-      if (params.stores_by_tma) OutputBuffers<kVariant>(params).drain_all(place);
+      if (params.stores_by_tma) OutputBuffers<kVariant>(params).drain_all(place, successor);
     }
     attend_split<kVariant>(params);
   } else {
@@ -350,7 +350,7 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), 1)
     const Place place = place_of(params.schedule, blockIdx.x);
     TileConsumer<kVariant> consumer(params, place, warp);
     Tile last{};
-    for_each_tile(params, place, [&](const Tile& tile) {
+    for_each_tile(params, place, successor, [&](const Tile& tile) {
       consumer.compute(tile);
       last = tile;
     });

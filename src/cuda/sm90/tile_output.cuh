@@ -60,14 +60,14 @@ class OutputBuffers {
   }
 
   // Run by the storing warp. It is a tile behind the consumers, and so leaves out the last.
-  __device__ __forceinline__ void drain_all(const Place& place) const {
+  __device__ __forceinline__ void drain_all(const Place& place, ptx::Successor successor) const {
     ptx::prefetch_tensormap(params_.out_map);
 #pragma unroll
     for (int slab = 0; slab < kVariant.slabs(); ++slab)
       ptx::bar_arrive<kUsers>(kOutputEmpty + slab);
     if (params_.zeroes_rows) zero_rows_of_no_group(params_.problem);
     Tile earlier{};
-    for_each_tile(params_, place, [&](const Tile& tile) {
+    for_each_tile(params_, place, successor, [&](const Tile& tile) {
       drain(earlier);
       earlier = tile;
     });

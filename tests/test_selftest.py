@@ -37,11 +37,22 @@ def test_it_passes_and_reports_every_operation(device, capsys):
         assert re.search(rf"(?m)^{operation} +[1-9]\d* +[1-9]\d* +0\s*$", output), operation
 
 
+def lacks_code(kernel, model):
+    """Whether the build's architectures keep a kernel off a card, as 80 does FP8 instructions."""
+    capability, built = ng.device_info(model).capability, ng.cuda_architectures()
+    if kernel.name == "sm120_nvfp4":
+        return f"{capability}a" not in built and not {"120a", "121a"}.isdisjoint(built)
+    serving = [int(each) for each in built if each.isdigit() and int(each) <= capability]
+    serving += [capability] * (f"{capability}a" in built)
+    return kernel.name == "portable_sm89" and max(serving, default=89) < 89
+
+
 @pytest.mark.parametrize("model", ["h100", "h20", "a100", "l40s", "rtx5090", "b200"])
 def test_the_cases_reach_every_kernel_of_a_card(cases, model):
     unreached = [
         (kernel.name, operation)
         for kernel in _selftest.supported(model)
+        if not lacks_code(kernel, model)
         for operation in kernel.operations
         if not any(
             _selftest.labels_of(case, kernel.name, model)

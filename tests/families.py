@@ -98,7 +98,10 @@ def _config(family, layers, lists, sizes):
 
 
 def logits(model):
-    names = ["input_ids", *["decoder_input_ids"] * isinstance(model, transformers.T5PreTrainedModel)]
+    names = [
+        "input_ids",
+        *["decoder_input_ids"] * isinstance(model, transformers.T5PreTrainedModel),
+    ]
     with torch.no_grad():
         inputs = dict.fromkeys(names, TOKENS.to(model.device))
         return model(**inputs, use_cache=False).logits.float().cpu()

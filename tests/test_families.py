@@ -5,6 +5,7 @@
 
 import copy
 import json
+import re
 import warnings
 
 import pytest
@@ -44,6 +45,7 @@ SAMPLE = {
     ("gpt_oss", "fp8-channel"): False,
     ("gpt2", "fp8-channel"): True,
     ("mixtral", "nvfp4"): True,
+    ("mamba2", "nvfp4"): True,
     ("nemotron_h", "nvfp4"): True,
 }
 _OURS = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts, ng.nn.LinearExperts)
@@ -105,7 +107,8 @@ def check_ours(model, wide, is_four_bit, bound):
     assert calls
     for name, inputs, out in calls:
         is_linear = isinstance(modules[name], ng.nn.QuantizedLinear)
-        most = (0.13 if is_four_bit else 0.05) * (1 if is_linear else 2)
+        # Experts are two GEMMs, and the error of a few dozen outputs varies widely.
+        most = (0.13 if is_four_bit else 0.05) * (1 if is_linear and out.numel() > 256 else 2)
         assert not out.any() or error(modules[name](*inputs), out) < most, name
 
 
@@ -131,7 +134,7 @@ def test_a_family_is_right_in_both_or_refused(
     assert bool(status) == SAMPLE.get((name, format), bool(status)), said
     if status:
         assert not out.exists()
-        assert "transformers cannot read" in said or "holds no layer to quantise" in said
+        assert re.search("is not written as .*transformers.* cannot read|holds no layer", said)
         count("refused")
         return
 
@@ -143,7 +146,7 @@ def test_a_family_is_right_in_both_or_refused(
         check_transformers(out, wide, is_four_bit, bound)
         if settings["quant_method"] == "fp8" and not settings.get("dequantize"):
             check_transformers_on_a_gpu(out, wide, monkeypatch)
-    model = ng.from_pretrained(out)
+    model = ng.from_pretrained(out, dtype=torch.bfloat16)
     check_ours(model, wide, is_four_bit, bound)
     in_memory = ng.quantize_(wide, format)
     assert torch.equal(families.logits(in_memory), families.logits(model))

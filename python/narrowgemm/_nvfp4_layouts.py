@@ -28,11 +28,11 @@ def layout_code(name: str, layout: str) -> int:
 
 def scale_shape(shape: Shape, layout: str) -> Shape:
     """For elements of `shape`. A vector is a matrix of one row."""
-    *leading, k = shape
+    blocks = shape[-1] // BLOCK
     if layout == "linear":
-        return (*leading, k // BLOCK)
-    tile, rows = _TILE_ROWS[layout], leading.pop() if leading else 1
-    return (*leading, (rows + tile - 1) // tile * tile, (k // BLOCK + 3) // 4 * 4)
+        return (*shape[:-1], blocks)
+    tile, rows = _TILE_ROWS[layout], shape[-2] if len(shape) > 1 else 1
+    return (*shape[:-2], (rows + tile - 1) // tile * tile, (blocks + 3) // 4 * 4)
 
 
 def _version(scale: Tensor) -> int:

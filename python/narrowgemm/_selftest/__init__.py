@@ -50,6 +50,15 @@ def labels_of(case: Case, kernel: str, device: torch.device | str) -> list[str]:
     return list(dict.fromkeys(labels[at] for at in (0, len(labels) // 2, -1)))
 
 
+def lacks_code(case: Case, kernel: str, device: torch.device | str) -> bool:
+    """Whether the build's architectures keep a kernel off a device, which is no fault."""
+    try:
+        ng.explain(case.run, kernel, device=device)
+    except RuntimeError as error:
+        return "which cannot run this call: this build" in str(error)
+    return False
+
+
 def _attempt(case: Case, label: str | None, outcome: Outcome) -> None:
     try:
         outputs = case.run(label)
@@ -96,7 +105,10 @@ def run(device: torch.device) -> list[Outcome]:
     ]
     with _unrestricted(), _threads_for(device):
         # All operands exist before the first run, since a GPU that has faulted can make no more.
-        for case in list(cases(device)):
+        every_case = list(cases(device))
+        examples = {case.operation: case for case in every_case}
+        outcomes = [o for o in outcomes if not lacks_code(examples[o.operation], o.kernel, device)]
+        for case in every_case:
             if not case.forceable:
                 outcomes.append(Outcome(case.operation, "the planner's choice"))
                 _attempt(case, None, outcomes[-1])

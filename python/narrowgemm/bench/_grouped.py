@@ -50,7 +50,7 @@ def _groupings(harness: Harness, options: Options) -> _Groupings:
 def _call_deep_gemm(operands: GroupedOperands, module: ModuleType, i: int) -> Outputs:
     a, b = (operands.x, operands.x_scale), (operands.weights.codes[i], operands.weights.scales[i])
     if operands.layout == "masked":
-        module.m_grouped_fp8_gemm_nt_masked(a, b, operands.out, operands.index, operands.mean)
+        module.fp8_m_grouped_gemm_nt_masked(a, b, operands.out, operands.index, operands.mean)
     else:
         module.m_grouped_fp8_gemm_nt_contiguous(a, b, operands.out, operands.index)
     return (operands.out,)

@@ -202,15 +202,12 @@ def find_companions(checkpoint: Checkpoint) -> list[str]:
     return names
 
 
-def check_adapter(checkpoint: Checkpoint) -> None:
-    """Refuse weights that transformers would load with an adapter on top."""
-    if (checkpoint.folder / ADAPTER).exists():
-        checkpoint.fetch(ADAPTER_WEIGHTS)
-        if any((checkpoint.folder / name).exists() for name in ADAPTER_WEIGHTS):
-            raise ValueError(
-                f"{checkpoint.folder / ADAPTER} describes an adapter, which transformers applies "
-                "to the weights beside it; merge it into them, or move it to a folder of its own"
-            )
+def has_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether transformers would load the weights with an adapter on top."""
+    if not (checkpoint.folder / ADAPTER).exists():
+        return False
+    checkpoint.fetch(ADAPTER_WEIGHTS)
+    return any((checkpoint.folder / name).exists() for name in ADAPTER_WEIGHTS)
 
 
 def copy_companions(checkpoint: Checkpoint, target: Path) -> None:

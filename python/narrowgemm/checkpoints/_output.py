@@ -57,7 +57,12 @@ def _claim(out: Path, source: Checkpoint, overwrite: bool) -> Iterator[tuple[Pat
         raise ValueError(f"{folders[0]} is a file; the output should be a folder")
     if any(x.name.startswith("models--") and (x / "snapshots").is_dir() for x in folders):
         raise ValueError(f"{out} is within the Hub's cache; choose another folder")
-    _companions.check_adapter(source)
+    if _companions.has_adapter(source):
+        raise ValueError(
+            f"{source.folder / _companions.ADAPTER} describes an adapter, which transformers "
+            "applies to the weights beside it; merge it into them, "
+            "or move it to a folder of its own"
+        )
     companions = _companions.find_companions(source)
     _check_input_stays(place, source, companions)
 

@@ -102,6 +102,8 @@ class Family:
             yield Obstacle(_TRANSFORMERS, 'block FP8 beside other tensors named "scale"')
         if format != "fp8-block" and any(part in "weight_scale" for part in self._in_fp32):
             yield Obstacle(_TRANSFORMERS, f"{format} where it keeps scales in float32")
+        if format != "fp8-block" and self._text.model_type == "ctrl":
+            yield Obstacle(_TRANSFORMERS, f"CTRL in {format}, whose positions it cannot cast")
         if _wide.is_experts(module):
             yield from self._of_experts(name, module, format)
         elif _wide.is_conv1d(module):

@@ -57,7 +57,3 @@ class SaturatingLinear(Fp8ScaledLinear):
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:
         scale = self._row_scales()[rows]
         return SaturatingLinear(self.weight[rows, columns], scale, bias, self.limit)
-
-
-VARIANTS = (WeightOnlyBlockLinear, WeightOnlyScaledLinear, SaturatingLinear)
-"""`Fp8Experts` cannot stand for experts made of these."""

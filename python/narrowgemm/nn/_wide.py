@@ -141,8 +141,9 @@ def _activation(wide: Any) -> Callable[[Tensor], Tensor]:
     return functools.partial(type(wide)._apply_gate, shell)
 
 
-def _is_stackable(layer: Module) -> bool:
-    if not isinstance(layer, (Fp8BlockLinear, Fp8ScaledLinear)):
+def _is_stackable(layer: Any) -> bool:
+    # Their subclasses treat activations in other ways.
+    if type(layer) not in (Fp8BlockLinear, Fp8ScaledLinear):
         return False
     if isinstance(layer, Fp8BlockLinear) and (layer.block_size[1] != BLOCK or layer.offset[1]):
         return False

@@ -85,7 +85,7 @@ def dsv3_fused_a_gemm(mat_a: Tensor, mat_b: Tensor, output: Tensor | None = None
     _check_operands(("mat_a", "mat_b"), mat_a, mat_b, 0, _HALVES)
     if output is not None:
         _check_output(output, mat_a.shape[0], mat_b.shape[1], (mat_a.dtype,))
-    return gemm(mat_a, mat_b.t(), out=output)
+    return gemm(mat_a, mat_b.t(), out=output, out_dtype=mat_a.dtype)
 
 
 def dsv3_router_gemm(
@@ -100,7 +100,7 @@ def dsv3_router_gemm(
     """
     _check_operands(("hidden_states", "router_weights"), hidden_states, router_weights, 1, _HALVES)
     if output is None:
-        return gemm(hidden_states, router_weights, out_dtype=out_dtype)
+        return gemm(hidden_states, router_weights, out_dtype=out_dtype or hidden_states.dtype)
     dtypes = (hidden_states.dtype, torch.float32)
     _check_output(output, hidden_states.shape[0], router_weights.shape[0], dtypes)
     return gemm(hidden_states, router_weights, out=output)

@@ -18,8 +18,8 @@ def from_pretrained(
 ) -> Any:
     """Load a checkpoint into a transformers model whose quantised layers run on our kernels.
 
-    It reads block FP8, compressed-tensors and ModelOpt checkpoints, and unquantised ones. Weights
-    are never widened, nothing is unpickled, and no code from the checkpoint is run.
+    It reads FP8 and NVFP4 checkpoints, and unquantised ones. Weights stay quantised in memory,
+    nothing is unpickled, and no code from the checkpoint is run.
 
     Args:
         path_or_name: A folder, or a repository on the Hugging Face Hub.

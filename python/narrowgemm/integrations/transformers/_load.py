@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._log import PerformanceWarning
-from narrowgemm.checkpoints import _stored
+from narrowgemm.checkpoints import _companions, _stored
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.checkpoints._schemes import Scheme, Schemes
 from narrowgemm.checkpoints._stored import Stored
@@ -19,7 +19,6 @@ from narrowgemm.integrations.transformers._load_wide import WideTensors
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import Fp8Experts, LinearExperts, _wide, shard
 from narrowgemm.nn._convert import install
-from narrowgemm.nn._fp8_variants import VARIANTS
 
 _HALVES = ("gate_proj", "up_proj")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -50,7 +49,7 @@ class _Loader:
         self._forget_placeholders()
         # The stored layers of each module that we replace. Experts are replaced as a whole.
         ours: dict[tuple[str, ...], dict[str, Place]] = defaultdict(dict)
-        replaced = {p.modules for layer, p in self.places.items() if p and self._is_narrow(layer)}
+        replaced = {p.modules for layer, p in self.places.items() if p and self._is_ours(layer, p)}
         parted = set(itertools.chain.from_iterable(replaced))
         wide = WideTensors(self.checkpoint, self.outline, self.dtype)
         for layer, place in self.places.items():
@@ -86,6 +85,11 @@ class _Loader:
             _log.warning("No weight is quantised, despite %s", self.schemes.declared_in)
         if slow := [x for x, module in model.named_modules() if isinstance(module, LinearExperts)]:
             warnings.warn(_wide.one_by_one(slow), PerformanceWarning, stacklevel=4)
+        if _companions.has_adapter(self.checkpoint):
+            _log.warning(
+                "The adapter in %s is not applied; load it with narrowgemm.Adapters",
+                self.checkpoint.folder,
+            )
         if self.rounds_otherwise:
             _log.warning(
                 "The experts' activations get exact scales, not the powers of two that %s declares",
@@ -95,6 +99,11 @@ class _Loader:
 
     def _is_narrow(self, layer: str) -> bool:
         return _stored.is_quantized(self.checkpoint, self.layers[layer])
+
+    def _is_ours(self, layer: str, place: Place) -> bool:
+        """Wide experts are ours too where they are stored singly and transformers needs stacks."""
+        is_unplaced = place.expert is not None and not self.outline.find(f"{layer}.weight")
+        return is_unplaced or self._is_narrow(layer)
 
     def _forget_placeholders(self) -> None:
         """transformers leaves a weight wide if blocks do not divide it, yet saves unset scales."""
@@ -252,7 +261,5 @@ class _Loader:
         down = [found["down_proj"] for found in parts]
         experts = _wide.replace_experts(wide, gate_up, down)
         if isinstance(experts, Fp8Experts):
-            if isinstance(down[0], VARIANTS):
-                return LinearExperts(gate_up, down)
             self.rounds_otherwise |= getattr(down[0], "pow2_scales", False)
         return experts

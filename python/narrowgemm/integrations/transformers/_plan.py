@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from narrowgemm.checkpoints import _stored
 from narrowgemm.checkpoints._describe import describe
 from narrowgemm.checkpoints._files import CONFIG, Checkpoint
@@ -13,6 +15,7 @@ from narrowgemm.conversion._choice import choose
 from narrowgemm.conversion._family import is_built_singly
 from narrowgemm.conversion._names import EXPERT_PARTS
 from narrowgemm.conversion._readers import READERS, Obstacle
+from narrowgemm.integrations.transformers._config import empty_model
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import Format
@@ -64,7 +67,9 @@ class Plan:
         self.choice = choose(self._outline.model, format, skip, readers, self._stored)
         if not self.choice.modules:
             raise ValueError(f"{checkpoint.folder} {self.choice.why_empty()}")
-        obstacles = self.choice.obstacles | self._rearranged(readers)
+        obstacles = self.choice.obstacles
+        if format == "nvfp4" and "transformers" in readers:
+            obstacles = obstacles or self._against_nvfp4()
         for obstacle, names in obstacles.items():
             if obstacle.is_fatal or (format is None and "transformers" in obstacle.readers):
                 raise ValueError(self._refusal(obstacle, names, readers))
@@ -75,14 +80,23 @@ class Plan:
         self.warnings += self.choice.warnings_of_experts()
         self.jobs = self._find_jobs()
 
-    def _rearranged(self, readers: Collection[str]) -> dict[Obstacle, list[str]]:
-        """Under NVFP4, transformers loses each `weight` that it should join, cut or permute."""
-        if self.choice.format != "nvfp4" or "transformers" not in readers:
-            return {}
+    def _against_nvfp4(self) -> dict[Obstacle, list[str]]:
+        """transformers' loader counts on each layer's `weight`, which packed layers lack."""
         found = ((key, self._outline.find(key)) for key in self._keys.values())
-        names = [key for key, match in found if match and match[2] and key.endswith(".weight")]
-        cause = "an NVFP4 checkpoint with weights that it rearranges"
-        return {Obstacle(("transformers",), cause): names} if names else {}
+        if lost := [key for key, match in found if match and match[2] and key.endswith(".weight")]:
+            return {Obstacle(("transformers",), "NVFP4 beside weights that it rearranges"): lost}
+        model = empty_model(self._checkpoint)
+        for name, module in model.named_modules():
+            module._is_hf_initialized = False
+            if name in self.choice.modules and _wide.is_linear(module):
+                del module.weight
+        try:
+            with torch.device("meta"):
+                model.initialize_weights()
+        except AttributeError:
+            cause = "NVFP4 in a family whose initialisation reads the weights"
+            return {Obstacle(("transformers",), cause): list(self.choice.modules)}
+        return {}
 
     def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
         rest = [name for name in READERS if name in readers and name not in obstacle.readers]

@@ -7,7 +7,7 @@
 #include "core/experts_problem.hpp"
 #include "core/gemm_key.hpp"
 #include "cpu/expert_steps.hpp"
-#include "cuda/portable/expert_steps.hpp"
+#include "cuda/experts/steps.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/fp8_block_gemm.hpp"
 #include "ops/fp8_grouped_gemm.hpp"

@@ -10,16 +10,16 @@
 #include "cpu/lora_kernels.hpp"
 #include "cpu/nvfp4_kernels.hpp"
 #include "cpu/quant_kernels.hpp"
+#include "cuda/lora/kernels.hpp"
 #include "cuda/portable/gemm_kernels.hpp"
-#include "cuda/portable/lora_kernels.hpp"
-#include "cuda/portable/nvfp4_kernels.hpp"
-#include "cuda/portable/quant_kernels.hpp"
+#include "cuda/quantize/kernels.hpp"
+#include "cuda/quantize/nvfp4_kernels.hpp"
 #include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm90/gemm_kernels.hpp"
-#include "cuda/sm90/nvfp4_plan.hpp"
-#include "cuda/sm90/nvfp4_stream_plan.hpp"
-#include "cuda/sm90/ragged_plan.hpp"
-#include "cuda/sm90/skinny_plan.hpp"
+#include "cuda/sm90/ragged/plan.hpp"
+#include "cuda/sm90/skinny/plan.hpp"
+#include "cuda/sm90/w4_stream/plan.hpp"
+#include "cuda/sm90/w4_tile/plan.hpp"
 
 namespace ng::registry {
 namespace {

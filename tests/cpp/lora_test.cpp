@@ -7,7 +7,7 @@
 #include "api_support.hpp"
 #include "core/formats.hpp"
 #include "cpu/levels.hpp"
-#include "cuda/portable/lora_layout.hpp"
+#include "cuda/lora/layout.hpp"
 
 namespace ng::testing {
 namespace {

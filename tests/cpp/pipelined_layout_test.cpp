@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "core/nvfp4.hpp"
+#include "cuda/common/widen.hpp"
 #include "cuda/portable/pipelined_layout.hpp"
 #include "cuda/portable/pipelined_shares.hpp"
 #include "cuda/portable/tile_order.hpp"
-#include "cuda/portable/widen.hpp"
 
 namespace ng::portable {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/quant_arithmetic.hpp"
-#include "cuda/portable/quant_teams.hpp"
+#include "cuda/quantize/teams.hpp"
 
 namespace ng::portable {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "cuda/sm90/ragged_order.hpp"
+#include "cuda/sm90/ragged/order.hpp"
 
 namespace ng::sm90::ragged {
 namespace {

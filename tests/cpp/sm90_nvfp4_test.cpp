@@ -4,9 +4,9 @@
 #include <set>
 #include <tuple>
 
-#include "cuda/sm90/nvfp4_layout.hpp"
-#include "cuda/sm90/nvfp4_stream_layout.hpp"
-#include "cuda/sm90/nvfp4_widen.hpp"
+#include "cuda/sm90/common/w4_widen.hpp"
+#include "cuda/sm90/w4_stream/layout.hpp"
+#include "cuda/sm90/w4_tile/layout.hpp"
 
 namespace ng::sm90::nvfp4 {
 namespace {

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "api_support.hpp"
-#include "cuda/sm90/occupancy.hpp"
-#include "cuda/sm90/skinny_layout.hpp"
+#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/skinny/layout.hpp"
 
 namespace ng::testing {
 namespace {

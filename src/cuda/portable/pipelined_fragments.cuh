@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "cuda/common/widen.hpp"
 #include "cuda/portable/pipelined_params.cuh"
-#include "cuda/portable/widen.hpp"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/thread.cuh"

@@ -2,10 +2,10 @@
 #include "cuda/portable/pipelined_gemm.hpp"
 
 #include "core/nvfp4.hpp"
+#include "cuda/common/token_tiles.hpp"
+#include "cuda/common/widen.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/portable/quad_writer.cuh"
-#include "cuda/portable/token_tiles.hpp"
-#include "cuda/portable/widen.hpp"
 
 namespace ng::portable {
 namespace {

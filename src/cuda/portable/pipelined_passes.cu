@@ -2,10 +2,10 @@
 #include "core/divisor.hpp"
 #include "core/grouping.hpp"
 #include "core/nvfp4.hpp"
+#include "cuda/common/widen.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/pipelined_gemm.hpp"
 #include "cuda/portable/quad_writer.cuh"
-#include "cuda/portable/widen.hpp"
 #include "cuda/ptx/grid.cuh"
 
 namespace ng::portable {

@@ -1,11 +1,11 @@
 #include "cuda/sm90/gemm_kernels.hpp"
 
-#include "cuda/sm90/cost_model.hpp"
-#include "cuda/sm90/launch_gemm.hpp"
-#include "cuda/sm90/limits.hpp"
-#include "cuda/sm90/planning.hpp"
-#include "cuda/sm90/scratch.hpp"
-#include "cuda/sm90/tunings.hpp"
+#include "cuda/sm90/common/cost_model.hpp"
+#include "cuda/sm90/common/launch_gemm.hpp"
+#include "cuda/sm90/common/limits.hpp"
+#include "cuda/sm90/common/planning.hpp"
+#include "cuda/sm90/common/scratch.hpp"
+#include "cuda/sm90/common/tunings.hpp"
 
 namespace ng::sm90 {
 namespace {

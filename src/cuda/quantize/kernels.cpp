@@ -1,0 +1,110 @@
+#include "cuda/quantize/kernels.hpp"
+
+#include <utility>
+
+namespace ng::portable {
+namespace {
+
+bool moves_whole_chunks(const QuantProblem& problem) {
+  const auto aligned = [&](const Matrix& matrix) {
+    const int elements = std::min(kChunk, 16 / element_bytes(matrix.dtype));
+    return matrix.col_stride == 1 &&
+           is_aligned(matrix.data, int64_t{elements} * element_bytes(matrix.dtype)) &&
+           (problem.rows == 1 || matrix.row_stride % elements == 0) &&
+           (problem.groups == 1 || matrix.group_stride % elements == 0);
+  };
+  return problem.cols % kChunk == 0 && aligned(problem.values) && aligned(problem.codes);
+}
+
+// A launch, a thread's serial work, and the traffic. A thread with few bytes spends its time on
+// addresses and scales, and one with very many leaves room for too few CTAs to hide their pauses.
+double estimate_us(const QuantProblem& problem, const Target& target, bool vector, int chunks) {
+  const int value_bytes = element_bytes(problem.values.dtype);
+  const double bytes =
+      static_cast<double>(problem.groups * problem.rows * problem.cols) * (value_bytes + 1);
+  const double in_flight = chunks * kChunk * value_bytes;
+  const double slowdown = 1 + 24 / in_flight + in_flight / 1024;
+  const double us =
+      1.5 + 0.05 * chunks + slowdown * bytes / (1e3 * std::max(1, target.device->memory_gb_per_s));
+  return vector ? us : 3 * us;
+}
+
+const char* configure_tiles(const QuantProblem& problem, const Target& target,
+                            std::vector<Config>& configs) {
+  if (problem.granularity == NG_PER_TENSOR) return "takes no scale per tensor";
+  const QuantTiles tiles = scale_tiles(problem);
+  const auto add = [&](bool vector, int chunks) {
+    const int team = form_teams(tiles, chunks).size();
+    // A team of fewer than four stores less than a 32-byte sector at a time.
+    const double us = estimate_us(problem, target, vector, chunks) * (team < 4 ? 1.25 : 1);
+    configs.push_back({{vector ? 1 : 0, chunks, team > 32 ? team : 128}, us});
+    if (vector && team <= 32) configs.push_back({{1, chunks, 256}, us + 0.01});
+  };
+  if (moves_whole_chunks(problem)) {
+    for (const int chunks : {1, 2, 4, 8}) {
+      const Teams teams = form_teams(tiles, chunks);
+      const bool fits = teams.chunks_each() <= chunks;
+      const bool useful = chunks == 1 || teams.size() > 1;
+      if (useful && (fits || chunks == round_chunks(problem.values.dtype))) add(true, chunks);
+    }
+  }
+  add(false, kScalarChunks);
+  return nullptr;
+}
+
+const char* configure_sweep(const QuantProblem& problem, const Target& target,
+                            std::vector<Config>& configs) {
+  for (const bool vector : {true, false}) {
+    if (vector && !moves_whole_chunks(problem)) continue;
+    configs.push_back({{vector ? 1 : 0}, estimate_us(problem, target, vector, kSweepChunks)});
+  }
+  return nullptr;
+}
+
+const char* configure_tensor(const QuantProblem& problem, const Target& target,
+                             std::vector<Config>& configs) {
+  if (problem.granularity != NG_PER_TENSOR) return "takes only a scale per tensor";
+  const size_t first = configs.size();
+  configure_sweep(problem, target, configs);
+  if (problem.rule == NG_SCALE_GIVEN) return nullptr;
+  for (size_t index = first; index < configs.size(); ++index) {
+    configs[index].estimated_us *= 2;
+    configs[index].scratch_bytes = kMaxPartials * sizeof(uint32_t);
+  }
+  return nullptr;
+}
+
+KernelInfo describe(const char* name, const char* operation, const char* requirements,
+                    std::vector<const char*> parameters) {
+  return {.name = name,
+          .operation = operation,
+          .formats = "fp32, fp16 or bf16 values; e4m3 codes; fp32 scales",
+          .requirements = requirements,
+          .tags = "portable",
+          .min_capability = 80,
+          .max_capability = kAnyLaterCapability,
+          .parameters = std::move(parameters)};
+}
+
+}  // namespace
+
+std::vector<Kernel<QuantProblem>> quant_kernels() {
+  std::vector<Kernel<QuantProblem>> kernels{
+      {describe("portable_quantize_tiles", kQuantizeFp8, "scales per block, group or row",
+                {"vector", "chunks", "threads"}),
+       configure_tiles,
+       {}},
+      {describe("portable_quantize_tensor", kQuantizeFp8, "a scale per tensor", {"vector"}),
+       configure_tensor,
+       {}},
+      {describe("portable_dequantize", kDequantizeFp8, "", {"vector"}), configure_sweep, {}},
+  };
+#ifdef NG_WITH_CUDA
+  kernels[0].launch = quantize_tiles;
+  kernels[1].launch = quantize_tensor;
+  kernels[2].launch = dequantize;
+#endif
+  return kernels;
+}
+
+}  // namespace ng::portable

@@ -1,0 +1,14 @@
+// An estimate of a launch's time, by which the planner ranks Hopper configurations.
+#pragma once
+
+#include "core/kernel.hpp"
+#include "cuda/sm90/common/schedule.hpp"
+
+namespace ng::sm90 {
+
+double estimate_us(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
+                   const Target& target);
+
+double estimate_ragged_us(const GemmProblem& problem, int cluster_size, const Target& target);
+
+}  // namespace ng::sm90

@@ -1,0 +1,136 @@
+// How a block of the ragged loop learns its tiles.
+//
+// One warp of a cluster's first block draws a ticket when the loaders near the end of a tile, finds
+// the item, and mails it to the same warp of the other block. Each puts it in its block's queue,
+// which every other warp reads. So none of those waits for the list.
+#pragma once
+
+#include <bit>
+
+#include "cuda/sm90/common/ring.cuh"
+#include "cuda/sm90/ragged/order.hpp"
+#include "cuda/sm90/ragged/params.cuh"
+
+namespace ng::sm90::ragged {
+
+// A job without tokens ends the block's work. One whose column is past N is computed from whatever
+// the ring holds, and not stored.
+struct Job : Tile {
+  __device__ int slabs() const { return ceil_div(tokens.count, kSlab); }
+};
+
+// Every lane of the reading warps arrives on an entry's `empty` barrier.
+inline constexpr int kQueueReaders = kVariant.threads() - 32;
+
+__device__ __forceinline__ BarrierPair queue_barriers(unsigned index) {
+  return ring_barriers<kQueuePairsAt, kQueueEntries>(index, shared_address(0));
+}
+
+__device__ __forceinline__ int queue_entry(unsigned index) {
+  return kQueueAt + index % kQueueEntries * sizeof(int4);
+}
+
+__device__ __forceinline__ Job take_job(unsigned index) {
+  queue_barriers(index).wait_full();
+  const int4 entry = read_shared<int4>(queue_entry(index));
+  ptx::mbarrier_arrive(queue_barriers(index).empty());
+  return {{{entry.x, entry.y, entry.z}, entry.w}};
+}
+
+// Run by a whole warp, once the earlier grid is complete.
+template <class Visit>
+__device__ __forceinline__ void for_each_job(Visit&& visit) {
+#pragma unroll 1
+  for (unsigned index = 0;; ++index) {
+    const Job job = take_job(index);
+    if (job.tokens.count == 0) return;
+    visit(job);
+  }
+}
+
+// Run by each block's loader, once for each job.
+__device__ __forceinline__ void ask_for_next_job(const Params& params) {
+  const uint32_t wanted = shared_address(kWantedBarrierAt);
+  if (lane_index() == 0) {
+    ptx::mbarrier_arrive_cluster(params.cluster_size > 1 ? ptx::mapa(wanted, 0) : wanted);
+  }
+}
+
+__device__ __forceinline__ Job find_job(const Params& params, int tiles, int item) {
+  const int index = item / params.item_cols;
+  const int window = index / kWindow * kWindow;
+  const TokenTile own = params.problem.grouping.list.tiles[min(window + lane_index(), tiles - 1)];
+  const int lane = index - window;
+  const int group = __shfl_sync(~0U, own.group, lane);
+  const uint32_t others = __ballot_sync(~0U, own.group != group || window + lane_index() >= tiles);
+  // std::countr_zero compiles for the device, but always gives 32 there.
+  const int begin = kWindow - __clz(others & ((1U << lane) - 1));
+  const int end = others >> lane == 0 ? kWindow : lane + __ffs(others >> lane) - 1;
+  const Band band = band_of(lane, begin, end, params.band_tiles);
+  const unsigned within = item - (window + band.first) * params.item_cols.value();
+  const int col = within / band.height;
+  const int holder = band.first + within - col * band.height;
+  return {{{group, __shfl_sync(~0U, own.row, holder), __shfl_sync(~0U, own.count, holder)},
+           col * params.cluster_size * kVariant.rows}};
+}
+
+// Run by one lane.
+__device__ __forceinline__ void enqueue(unsigned index, const int4& entry) {
+  queue_barriers(index).wait_empty();
+  *reinterpret_cast<int4*>(shared_memory + queue_entry(index)) = entry;
+  ptx::mbarrier_arrive(queue_barriers(index).full());
+}
+
+// The mailbox is free, since the other block has asked for this job.
+__device__ __forceinline__ void publish(const Params& params, unsigned index, const Job& job) {
+  if (lane_index() != 0) return;
+  const int4 entry{job.tokens.group, job.tokens.row, job.tokens.count, job.col};
+  if (params.cluster_size > 1) {
+    const int4 neighbour{entry.x, entry.y, entry.z, entry.w + kVariant.rows};
+    ptx::st_async(ptx::mapa(shared_address(kMailboxAt), 1), std::bit_cast<float4>(neighbour),
+                  ptx::mapa(shared_address(kMailBarrierAt), 1));
+  }
+  enqueue(index, entry);
+}
+
+// Run by the second block of a cluster.
+__device__ __forceinline__ void receive_jobs() {
+  const uint32_t mail = shared_address(kMailBarrierAt);
+#pragma unroll 1
+  for (unsigned index = 0;; ++index) {
+    if (lane_index() == 0) ptx::mbarrier_arrive_expect_tx(mail, sizeof(int4));
+    ptx::mbarrier_wait(mail, index % 2);
+    int4 entry{};
+    if (lane_index() == 0) {
+      entry = read_shared<int4>(kMailboxAt);
+      enqueue(index, entry);
+    }
+    if (uniform(entry.z) == 0) return;
+  }
+}
+
+// A cluster's first ticket is its own number. Each ticket that names an item leads to one more
+// draw, so the last draw returns the counter to 0.
+__device__ __forceinline__ void deal_jobs(const Params& params) {
+  const int tiles = *params.problem.grouping.list.size;
+  const Tickets tickets(tiles * params.item_cols.value(), params.clusters / 2);
+  int ticket = static_cast<int>(blockIdx.x) / params.cluster_size;
+  unsigned index = 0;
+#pragma unroll 1
+  while (ticket < tickets.count()) {
+    Job job = find_job(params, tiles, tickets.item(ticket));
+    job.tokens = tickets.share(ticket, job.tokens);
+    if (job.tokens.count > 0) {
+      publish(params, index, job);
+      __syncwarp();
+      ptx::mbarrier_wait(shared_address(kWantedBarrierAt), index++ % 2);
+    }
+    if (lane_index() == 0) {
+      ticket = atomicInc(params.problem.grouping.list.drawn, tickets.count() - 1);
+    }
+    ticket = params.clusters + uniform(ticket);
+  }
+  publish(params, index, {});
+}
+
+}  // namespace ng::sm90::ragged

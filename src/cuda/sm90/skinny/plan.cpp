@@ -1,0 +1,120 @@
+#include "cuda/sm90/skinny/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "cuda/sm90/common/limits.hpp"
+#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/planning.hpp"
+
+namespace ng::sm90::skinny {
+namespace {
+
+// In µs, and fitted to `narrowgemm bench skinny --variants` on an H200.
+struct Model {
+  double launch = 1.18;
+  double crowded_launch = 0.128;  // More, if the next launch's blocks cannot start beside these.
+  double launch_per_block = 0.00175;  // Up to two for each SM, after which it is hidden.
+  double split = 0.159;
+  double per_output = 0.000316;
+
+  double block = 0.0672;  // Of an SM's time, apart from:
+  double sm_per_byte = 6.41e-6;
+  double turn_per_row = 0.00371;  // A warp's work on one chunk, by the rows of its slot.
+
+  double memory_efficiency = 0.956;
+  double idle_cost = 0.162;  // Of the share of the SMs' time that the last wave leaves unused.
+
+  double blend = 2.26;
+};
+constexpr Model kModel;
+constexpr int kMostBlocksPerSm = 4;  // By their registers.
+
+// A launch is bound by its busiest SM, by a warp's chain of chunks, or by memory.
+double estimate_us(const GemmProblem& problem, const Design& design, const Tuning& tuning,
+                   const Target& target) {
+  const Layout layout = layout_of(problem, design, tuning);
+  const DeviceInfo& device = *target.device;
+  const auto m = static_cast<double>(problem.m);
+  const auto tiles = static_cast<double>(ceil_div(problem.n, tuning.rows));
+  const double alone = resident_clusters(tuning.split, 1, target);
+  const double waves = std::ceil(tiles / alone);
+  const double resident = resident_blocks(layout.total, kMostBlocksPerSm, device);
+
+  const double block_bytes = (tuning.rows + m) * layout.rank_chunks * kChunkBytes;
+  const double sm = waves * (kModel.block + block_bytes * kModel.sm_per_byte);
+  const double chain = std::ceil(waves / resident) * ceil_div(layout.rank_chunks, kWarps) *
+                       (design.rows + design.tokens) * kModel.turn_per_row;
+  const double idle = waves > 1 ? 1 - tiles / (waves * alone) : 0;
+  const double bytes_per_us = device.memory_gb_per_s * 1e3 * kModel.memory_efficiency;
+  const double memory = static_cast<double>(problem.n + problem.m) * 2 *
+                        static_cast<double>(problem.k) / bytes_per_us *
+                        (1 + idle * kModel.idle_cost);
+  const double body = blend(kModel.blend, {sm, chain, memory});
+
+  double ends = kModel.launch + m * design.rows * kModel.per_output +
+                std::min(tiles * tuning.split, 2.0 * device.sm_count) * kModel.launch_per_block;
+  if (2 * waves > resident) ends += kModel.crowded_launch;
+  if (tuning.split > 1) ends += kModel.split;
+  return body + ends;
+}
+
+const char* refusal(const GemmProblem& problem, const Design& design, const Target& target) {
+  if (problem.w.dtype != design.operand) return "it is for operands of another type";
+  if (problem.m > design.tokens) return "it is for fewer tokens";
+  if (target.options.batch_invariant) return "it splits K, which batch-invariant mode forbids";
+  const Epilogue& epilogue = problem.epilogue;
+  if (problem.grouping.present() || epilogue.addend.present() || epilogue.alpha != 1) {
+    return "it takes no groups, addend or alpha";
+  }
+  if (problem.k == 0 || problem.k * 2 % kPieceBytes != 0) return "K is 0, or no multiple of 8";
+  return row_refusal(problem, problem.k, problem.k);
+}
+
+const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
+                      std::vector<Config>& configs) {
+  if (const char* reason = refusal(problem, design, target)) return reason;
+  const int64_t most_blocks = target.limits_sms() ? target.sms() : kMaxItems;
+  for (int split = 1; split <= NG_MAX_CLUSTER; ++split) {
+    const Layout layout = layout_of(problem, design, {design.rows, split});
+    const int clusters = resident_clusters(split, 1, target);
+    if (clusters == 0 || (split - 1) * layout.rank_chunks >= layout.chunks) continue;
+    if (resident_blocks(layout.total, 1, *target.device) == 0) continue;
+    // Full tiles, or the lowest that need no more waves.
+    const int64_t waves = ceil_div(ceil_div(problem.n, design.rows), clusters);
+    const auto level = static_cast<int>(ceil_div(problem.n, waves * clusters));
+    for (const int rows : std::set{level, design.rows}) {
+      if (ceil_div(problem.n, rows) * split > most_blocks) continue;
+      configs.push_back({.values = {rows, split},
+                         .estimated_us = estimate_us(problem, design, {rows, split}, target)});
+    }
+  }
+  return configs.empty() ? "it may not launch a block for each tile of weight rows" : nullptr;
+}
+
+KernelInfo describe(const Design& design) {
+  const bool bf16 = design.operand == NG_BFLOAT16;
+  return {
+      .name = format("sm90_skinny_%s_%dx%d", bf16 ? "bf16" : "fp16", design.tokens, design.rows),
+      .operation = "gemm",
+      .formats = bf16 ? "BF16" : "FP16",
+      .requirements =
+          "one tile of tokens; K a multiple of 8; rows of x and w contiguous and at multiples of "
+          "16 bytes",
+      .tags = "mma.sync cp.async latency",
+      .parameters = {"rows", "split"},
+  };
+}
+
+}  // namespace
+
+std::vector<Kernel<GemmProblem>> gemm_kernels() {
+  const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
+                        const Launch& launch) {
+    return launch_gemm(problem, index, {config.values[0], config.values[1]}, launch);
+  };
+  return kernels_of(kDesigns, describe, configure, start);
+}
+
+}  // namespace ng::sm90::skinny

@@ -1,0 +1,291 @@
+// The NVFP4 tile loop: out^T = w * x^T, with weights widened in registers for wgmma.
+//
+// Each consumer warpgroup owns 64 weight rows, and widens a batch of steps while the tensor cores
+// run the batch before.
+//
+// Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
+// (split.cuh).
+#include <utility>
+
+#include "core/epilogue.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/sm90/common/epilogue.cuh"
+#include "cuda/sm90/common/split.cuh"
+#include "cuda/sm90/common/w4_widen.hpp"
+#include "cuda/sm90/w4_tile/loaders.cuh"
+
+namespace ng::sm90::nvfp4 {
+namespace {
+
+template <Design kDesign>
+class Consumer {
+ public:
+  __device__ Consumer(const LoopParams& params, const Place& place, int warp)
+      : params_(params), place_(place), warp_(warp) {}
+
+  __device__ __forceinline__ void compute(const Tile& tile) {
+    const float alpha = alpha_of(params_.epilogue, tile.tokens.group);
+    const int scale_words[] = {scale_word_offset(tile.col, row(), quad_lane()),
+                               scale_word_offset(tile.col, row() + 8, quad_lane())};
+    const int scale_cols = params_.w.scale_cols - 4 * quad_lane();
+#pragma unroll
+    for (float& sum : total_) sum = 0;
+#pragma unroll 1
+    for (int block = place_.k_begin; block < place_.k_end; ++block) {
+      consume(scale_words, scale_mask(scale_cols - block * kStageScales));
+    }
+    store(tile, alpha);
+  }
+
+  // The block must outlive TMA's reads of its output buffers.
+  __device__ __forceinline__ void end() const {
+    if (leads_warpgroup()) ptx::tma_store_wait_read();
+  }
+
+ private:
+  static constexpr Variant kShape = kDesign.shape;
+  static constexpr ng_dtype kType = kDesign.operand();
+  static constexpr bool kPermutes = kDesign.packed();
+  static constexpr int kSums = kShape.tokens / 2;
+  static constexpr int kSpanSteps = 4;
+  static constexpr int kSteps = kSpans * kSpanSteps;
+  static constexpr int kBatchSteps = 2;
+
+  // What a thread holds of one of its two rows.
+  struct Row {
+    uint32_t words[4];
+    uint32_t scales[2];  // Those of span `quad_lane`.
+  };
+
+  __device__ static int quad_lane() { return lane_index() % 4; }
+  __device__ int row() const { return warp_ * kWarpRows + lane_index() / 4; }
+  __device__ bool leads_warpgroup() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
+
+  // A stage ends with nothing pending, since ptxas serialises a wgmma whose operands are in flight
+  // across a loop's back edge.
+  __device__ __forceinline__ void consume(const int (&scale_words)[2], uint32_t mask) {
+    weights_.barriers().wait_full();
+    Row rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      read_words(rows[i], i, 0);
+      const uint32_t four = read_shared<uint32_t>(weights_.scales() + scale_words[i]) & mask;
+      rows[i].scales[0] = widen_scales<kType>(four);
+      rows[i].scales[1] = widen_scales<kType>(four >> 16);
+    }
+
+    uint32_t previous_slot = 0;
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kBatchSteps) {
+      uint32_t a[kBatchSteps][4];
+#pragma unroll
+      for (int i = 0; i < kBatchSteps; i += 2) widen(rows, (first + i) / 2, a[i], a[i + 1]);
+#pragma unroll
+      for (auto& operand : a) ptx::pin(operand);
+      if (first + kBatchSteps == kSteps) ptx::mbarrier_arrive(weights_.barriers().empty());
+      if (first % kSpanSteps == 0) tokens_.barriers().wait_full();
+      start(a, first % kSpanSteps);
+      ptx::wgmma_wait_group<1>();
+      if (first % kSpanSteps == 0 && first > 0) arrive_as_warp(previous_slot);
+      if ((first + kBatchSteps) % kSpanSteps == 0) {
+        previous_slot = tokens_.barriers().empty();
+        tokens_.advance();
+      }
+    }
+    weights_.advance(params_.layout.stages);
+    ptx::wgmma_wait_group<0>();
+    ptx::pin(total_);
+    arrive_as_warp(previous_slot);
+  }
+
+  // Reads the 16 bytes of the thread's row `half` that serve the steps from 2 * index on.
+  __device__ __forceinline__ void read_words(Row& held, int half, int index) const {
+    const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
+    const uint4 words = read_shared<uint4>(weights_.codes() + 8 * half * kStageRowBytes +
+                                           swizzled_offset(row(), 16 * chunk));
+    held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}};
+  }
+
+  // Gives the operands of steps 2 * index and the next, from one word's worth of each row.
+  __device__ __forceinline__ void widen(Row (&rows)[2], int index, uint32_t (&even)[4],
+                                        uint32_t (&odd)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Row& held = rows[i];
+      const uint32_t codes =
+          kPermutes ? held.words[index % 4] : gather_bytes(held.words, quad_lane());
+      if (index + 1 < kSteps / 2 && (!kPermutes || index == 3)) read_words(held, i, index + 1);
+      const uint32_t scales = kPermutes ? held.scales[index / 4]
+                                        : __shfl_sync(~0U, held.scales[index % 2], index / 2, 4);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const uint32_t wide = kPermutes ? widen_apart<kType>(codes, pair)
+                                        : portable::widen_e2m1<kType == NG_BFLOAT16>(codes, pair);
+        (pair < 2 ? even : odd)[pair % 2 * 2 + i] =
+            apply_scale<kType>(wide, scales, kPermutes ? index / 2 % 2 : pair / 2);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start(const uint32_t (&a)[kBatchSteps][4], int first_step) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kBatchSteps; ++i) {
+      const int offset = (first_step + i) * 32;
+      ptx::wgmma<kType>(total_, a[i],
+                        matrix_descriptor(tokens_.descriptor() + offset / kDescriptorUnit));
+    }
+    ptx::wgmma_commit_group();
+  }
+
+  __device__ __forceinline__ float scaled(float sum, float alpha) const {
+    constexpr float kDeficit = deficit(kType) * (kPermutes ? deficit(kType) : 1);
+    return __fmul_rn(__fmul_rn(sum, kDeficit), alpha);
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, float alpha) {
+    if constexpr (kDesign.can_split()) {
+      if (params_.schedule.tuning.split > 1 &&
+          !add_across_cluster<kShape>(params_, place_.rank, warp_, total_)) {
+        return;
+      }
+    }
+    if (params_.staged_output) return store_staged(tile, alpha);
+    in_batches(total_, ceil_div(tile.tokens.count, 2),
+               [&](int first, float(&sums)[kBatchSums<kSums>]) {
+                 store_direct(tile, 2 * first, alpha, sums);
+               });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void store_direct(const Tile& tile, int token, float alpha,
+                                               float (&sums)[kCount]) const {
+#pragma unroll
+    for (float& sum : sums) sum = scaled(sum, alpha);
+    finish_transposed<kCount>(params_, tile, warp_, token, sums);
+  }
+
+  // Through the warpgroup's buffer to TMA, which clips at the output's edges.
+  __device__ __forceinline__ void store_staged(const Tile& tile, float alpha) {
+    const Epilogue& epilogue = params_.epilogue;
+    const int warpgroup = warp_ / 4;
+    const int first_col = tile.col + warpgroup * kSlab;
+    if (first_col >= params_.problem.n) return;
+#pragma unroll
+    for (float& sum : total_) sum = scaled(sum, alpha);
+    if (const Matrix& bias = epilogue.bias; bias.present()) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int col = tile.col + row() + 8 * half;
+        const float value =
+            read_if(col < params_.problem.n, bias, bias.offset(tile.tokens.group, 0, col));
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) {
+          if (i / 2 % 2 == half) total_[i] = __fadd_rn(total_[i], value);
+        }
+      }
+    }
+    uint32_t pairs[kSums / 2];
+    round_pairs(epilogue.out.dtype, total_, pairs);
+
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBufferBytes = kDesign.buffer_bytes();
+    const uint32_t buffer = shared_address(params_.layout.output + warpgroup * kBufferBytes);
+    const int layer = layer_of(epilogue.out, tile);
+#pragma unroll
+    for (int first = 0; first < kShape.tokens; first += kBufferTokens) {
+      if (leads_warpgroup()) ptx::tma_store_wait_read();
+      __syncwarp();
+      ptx::bar_sync<4>(1 + warpgroup);
+      fill_buffer(buffer, pairs + first / 4);
+      ptx::fence_proxy_async();
+      ptx::bar_sync<4>(1 + warpgroup);
+      if (leads_warpgroup()) send_buffer(buffer, first_col, tile.tokens.row + first, layer);
+      __syncwarp();
+    }
+  }
+
+  __device__ bool swapped() const {
+    constexpr bool kCanSwap = kDesign.can_swap();
+    return kCanSwap && params_.swapped;
+  }
+
+  __device__ __forceinline__ void fill_buffer(uint32_t buffer, const uint32_t* pairs) const {
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBoxCols = kDesign.box_cols();
+    const auto of = [&](int token) {
+      const uint32_t* four = pairs + token / 4;
+      return uint4{four[0], four[1], four[2], four[3]};
+    };
+    if (swapped()) {
+#pragma unroll
+      for (int token = 0; token < kBufferTokens; token += 16) {
+        ptx::stmatrix_x4(buffer + swapped_output_offset(kBoxCols, warp_ % 4, lane_index(), token),
+                         of(token));
+      }
+    } else {
+#pragma unroll
+      for (int token = 0; token < kBufferTokens; token += 16) {
+        ptx::stmatrix_x4_trans(buffer + output_offset(warp_ % 4, lane_index(), token), of(token));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void send_buffer(uint32_t buffer, int col, int token,
+                                              int layer) const {
+    constexpr int kBufferTokens = kDesign.buffer_tokens();
+    constexpr int kBoxCols = kDesign.box_cols();
+    if (!swapped()) return ptx::tma_store(params_.out_map, {col, token, layer}, buffer);
+#pragma unroll
+    for (int i = 0; i < kBufferTokens; i += kBoxCols) {
+      ptx::tma_store(params_.out_map, {token + i, col, layer}, buffer + 2 * kSlab * i);
+    }
+  }
+
+  const LoopParams& params_;
+  const Place& place_;
+  const int warp_;
+  WeightStage<kDesign> weights_;
+  TokenSlot<kDesign> tokens_;
+  float total_[kSums];
+};
+
+template <size_t kIndex>
+__global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
+    nvfp4_kernel(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
+  constexpr Design kDesign = kDesigns[kIndex];
+  const int warp = uniform(threadIdx.x / 32);
+  initialise_rings<kDesign>(params, warp);
+  const Place place = place_of(params.schedule, blockIdx.x);
+  __syncthreads();
+
+  if (const int loader = warp - kDesign.shape.consumer_warps(); loader >= 0) {
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<kDesign.loader_registers()>();
+    if (loader == 0) load_spans<kDesign>(params, place, successor);
+    if (loader == 1) load_codes_and_scales<kDesign>(params, place);
+    if constexpr (kDesign.can_split()) attend_split<kDesign.shape>(params);
+  } else {
+    if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<kDesign.consumer_registers()>();
+    Consumer<kDesign> consumer(params, place, warp);
+    for_each_whole_tile(params, place, successor,
+                        [&](const Tile& tile) { consumer.compute(tile); });
+    consumer.end();
+  }
+}
+
+template <size_t... kIndices>
+constexpr auto launchers(std::index_sequence<kIndices...> /*indices*/) {
+  return std::array{&cuda::launch_kernel<nvfp4_kernel<kIndices>, LoopParams>...};
+}
+
+}  // namespace
+
+Status launch_loop(size_t design, const LoopParams& params, const Launch& launch) {
+  static constexpr auto kLaunchers = launchers(std::make_index_sequence<kDesigns.size()>());
+  const int cluster = params.schedule.cluster_size.value();
+  const cuda::Grid grid{int64_t{params.schedule.clusters.value()} * cluster,
+                        kDesigns[design].threads(), params.layout.total, cluster};
+  return kLaunchers[design](grid, launch, params);
+}
+
+}  // namespace ng::sm90::nvfp4

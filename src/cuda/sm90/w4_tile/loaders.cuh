@@ -1,0 +1,107 @@
+// The two warps that fill the NVFP4 tile loop's rings: one of weights, and one of tokens.
+//
+// Every consumer warp arrives to empty a slot of tokens. A stage of weights, which threads read
+// themselves, takes an arrival from each: racecheck does not follow a warp's elected one.
+#pragma once
+
+#include "cuda/sm90/common/loaders.cuh"
+#include "cuda/sm90/w4_tile/params.cuh"
+
+namespace ng::sm90::nvfp4 {
+
+inline constexpr int kTokenBarriers = kStageBarriers + kMaxSlots * kPairBytes;
+
+template <Design kDesign>
+struct WeightStage : Position<kStageBarriers> {
+  static constexpr int kFirst = kDesign.weight_ring();
+  static constexpr int kBytes = kDesign.stage_bytes();
+  static constexpr int kCodeBytes = kDesign.code_bytes();
+
+  __device__ int codes() const { return kFirst + index * kBytes; }
+  __device__ int scales() const { return codes() + kCodeBytes; }
+};
+
+template <Design kDesign>
+struct TokenSlot : Position<kTokenBarriers> {
+  static constexpr int kFirst = kDesign.token_ring();
+  static constexpr int kBytes = kDesign.span_bytes();
+  static constexpr int kSlots = kDesign.token_slots();
+  static_assert(kSlots <= kMaxSlots && kTokenBarriers + kMaxSlots * kPairBytes <= kFirst);
+
+  __device__ void advance() { Position::advance(kSlots); }
+  __device__ int offset() const { return kFirst + index * kBytes; }
+  __device__ uint32_t descriptor() const {
+    return descriptor_address(shared_address(kFirst)) + index * (kBytes / kDescriptorUnit);
+  }
+};
+
+// A last tile of tokens moves back until it is whole, since TMA is slow to fill rows with zeros.
+// Where it overlaps its neighbour, both write the same bits.
+template <class Visit>
+__device__ __forceinline__ void for_each_whole_tile(const LoopParams& params, const Place& place,
+                                                    ptx::Successor successor, Visit&& visit) {
+  for_each_tile(params, place, successor, [&](Tile tile) {
+    const Schedule& schedule = params.schedule;
+    tile.tokens.count = min(schedule.tile_tokens, schedule.m);
+    tile.tokens.row = min(tile.tokens.row, schedule.m - tile.tokens.count);
+    visit(tile);
+  });
+}
+
+// Run by all warps. The block synchronises afterwards.
+template <Design kDesign>
+__device__ __forceinline__ void initialise_rings(const LoopParams& params, int warp) {
+  constexpr int kWarps = kDesign.threads() / 32;
+  constexpr int kConsumerWarps = kDesign.shape.consumer_warps();
+  constexpr int kSlots = kDesign.token_slots();
+  if (ptx::elect_sync()) {
+#pragma unroll 1
+    for (int i = warp; i < kSlots + params.layout.stages; i += kWarps) {
+      const BarrierPair pair{
+          i < kSlots ? kTokenBarriers + i * kPairBytes : kStageBarriers + (i - kSlots) * kPairBytes,
+          0};
+      ptx::mbarrier_init(pair.full(), i < kSlots ? 1 : params.w.arrivals());
+      ptx::mbarrier_init(pair.empty(), kConsumerWarps * (i < kSlots ? 1 : 32));
+    }
+    if (warp == kWarps - 1) ptx::mbarrier_init(partial_sums_barrier(), kConsumerWarps);
+    ptx::fence_mbarrier_init();
+  }
+  __syncwarp();
+}
+
+template <Design kDesign>
+__device__ __forceinline__ void load_codes_and_scales(const LoopParams& params,
+                                                      const Place& place) {
+  constexpr bool kTall = kDesign.shape.rows > kScaleTileRows;
+  if (params.schedule.list.size) ptx::griddepcontrol_wait();
+  WeightStage<kDesign> stage;
+  const Ring ring{stage.kFirst, stage.kBytes, params.layout.stages};
+  Tile tile;
+  for (TileWalk walk(params.schedule, place); walk.next(tile);) {
+    TileLoader<kTall>(params.w, tile.tokens.group, tile.col, params.evict_weights,
+                      params.early_stages == 0)
+        .load_packed(ring, stage, place.k_begin, place.k_end);
+  }
+}
+
+template <Design kDesign>
+__device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place,
+                                           ptx::Successor successor) {
+  ptx::prefetch_tensormap(params.x_maps[0]);
+  TokenSlot<kDesign> slot;
+  for_each_whole_tile(params, place, successor, [&](const Tile& tile) {
+#pragma unroll 1
+    for (int span = place.k_begin * kSpans; span < place.k_end * kSpans; ++span, slot.advance()) {
+      slot.barriers().wait_empty();
+      if (ptx::elect_sync()) {
+        const uint32_t full = slot.barriers().full();
+        ptx::tma_load(shared_address(slot.offset()), params.x_maps[0],
+                      {span * kSpanK, tile.tokens.row, layer_of(params.problem.x, tile)}, full,
+                      ptx::createpolicy(false));
+        ptx::mbarrier_arrive_expect_tx(full, tile.tokens.count * kStageRowBytes);
+      }
+    }
+  });
+}
+
+}  // namespace ng::sm90::nvfp4

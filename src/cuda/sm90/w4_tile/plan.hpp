@@ -1,0 +1,33 @@
+// The host's side of the NVFP4 tile loop.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/kernel.hpp"
+#include "cuda/sm90/common/schedule.hpp"
+#include "cuda/sm90/common/scratch.hpp"
+#include "cuda/sm90/w4_tile/layout.hpp"
+
+namespace ng::sm90::nvfp4 {
+
+std::vector<Kernel<GemmProblem>> gemm_kernels();
+
+// Groups may share their codes and not their scales, and then each has values of its own.
+constexpr int64_t widened_layers(const GemmProblem& problem) {
+  return std::max(layers_of(problem.x, problem), layers_of(problem.x_scale, problem));
+}
+
+// Widened tokens follow the list of tiles in the scratch, and start on a line of the cache.
+constexpr size_t widened_offset(const GemmProblem& problem, const Design& design) {
+  return round_up(tile_list_bytes(problem, design.shape.tokens), 128);
+}
+
+Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tuning& tuning,
+                     const Target& target);
+
+// `design` indexes kDesigns.
+Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning, bool swapped,
+                   const Launch& launch);
+
+}  // namespace ng::sm90::nvfp4

@@ -14,6 +14,7 @@
 #include "narrowgemm/experts.h"
 #include "narrowgemm/gemm.h"
 #include "narrowgemm/lora.h"
+#include "narrowgemm/matmul.h"
 #include "narrowgemm/nvfp4.h"
 #include "narrowgemm/quantize.h"
 

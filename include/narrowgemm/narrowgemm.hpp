@@ -70,6 +70,10 @@ struct Functions {
 template <class Args>
 struct Operation;
 template <>
+struct Operation<ng_matmul_args> : Functions<ng_matmul, ng_matmul_plan> {};
+template <>
+struct Operation<ng_moe_args> : Functions<ng_moe, ng_moe_plan> {};
+template <>
 struct Operation<ng_fp8_block_gemm_args> : Functions<ng_fp8_block_gemm, ng_fp8_block_gemm_plan> {};
 template <>
 struct Operation<ng_fp8_scaled_gemm_args> : Functions<ng_fp8_scaled_gemm, ng_fp8_scaled_gemm_plan> {

@@ -1,0 +1,120 @@
+/* The GEMM and the mixture-of-experts layer, for operands of any format. The functions of gemm.h
+ * and experts.h, and ng_nvfp4_gemm, are their short forms for one format each. */
+#ifndef NARROWGEMM_MATMUL_H_
+#define NARROWGEMM_MATMUL_H_
+
+#include "narrowgemm/base.h"
+#include "narrowgemm/nvfp4.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Operands -------------------------------------------------------------------------------- */
+
+/* How a matrix of R rows and K elements is stored. In a stack of G matrices, `codes` and `scale`
+ * have a leading dimension G. Later releases add values. */
+typedef enum ng_format {
+  /* codes: [R, K], BFLOAT16 or FLOAT16. No scale. */
+  NG_FORMAT_16BIT = 0,
+  /* codes: [R, K], FLOAT8_E4M3. scale: FLOAT32, [R], [R, 1] or one element; in a stack, [G, R, 1],
+   * [G, 1, 1] or one element. */
+  NG_FORMAT_FP8_ROW = 1,
+  /* codes: likewise. scale: [R, ceil((k_offset + K)/128)], FLOAT32, or INT32 words that each pack
+   * four UE8M0 scales along K, lowest byte first. */
+  NG_FORMAT_FP8_1X128 = 2,
+  /* Likewise, with ceil((row_offset + R)/128) rows of scales. */
+  NG_FORMAT_FP8_128X128 = 3,
+  /* codes: [R, K/2], UINT8, and scales in `scale_layout`, as nvfp4.h describes them. */
+  NG_FORMAT_NVFP4 = 4
+} ng_format;
+
+/* A matrix, or a stack of them, whose element means code * scale / global_scale. */
+typedef struct ng_operand {
+  ng_tensor codes;
+  ng_tensor scale;
+  /* NVFP4 only, and 1 if absent: FLOAT32, one element or [G]. It is read on the device. */
+  ng_tensor global_scale;
+  int32_t format;       /* An ng_format. */
+  int32_t scale_layout; /* NVFP4 only: an ng_scale_layout. */
+  /* Where a shard of block-scaled FP8 weights starts within its first scale block: 0 or 64. */
+  int32_t row_offset;
+  int32_t k_offset;
+} ng_operand;
+
+/* ---- The GEMM -------------------------------------------------------------------------------- */
+
+/* out[i,j] = alpha * device_alpha * sum_k x[i,k] * w[j,k] + bias[j] + addend[i,j], summed in FP32
+ * and rounded once. The formats pair as follows, and any other pair is NG_UNSUPPORTED.
+ *
+ *   w                          x                          Kernels of
+ *   16BIT                      16BIT, of the same dtype   "gemm"
+ *   FP8_ROW                    FP8_ROW                    "fp8_scaled_gemm"
+ *   FP8_1X128 or FP8_128X128   FP8_1X128                  "fp8_block_gemm"
+ *   NVFP4                      NVFP4 or 16BIT             "nvfp4_gemm"
+ *
+ * At most one of `offsets`, `counts` and `indices` says which rows meet which of G weights. They
+ * are INT32 or INT64, are read on the device, and may hold any values. Rows of no group keep their
+ * output, unless stated. Every call but a dense one may need scratch.
+ *
+ *                        x            w                       out
+ *   dense                [M, K]       [N, K]                  [M, N]
+ *   batched              [G, M, K]    [G, N, K] or [N, K]     [G, M, N]
+ *   counts               [G, M, K]    [G, N, K]               [G, M, N]
+ *   offsets or indices   [M, K]       [G, N, K]               [M, N]
+ */
+typedef struct ng_matmul_args {
+  size_t size;
+  ng_operand x;
+  ng_operand w;
+  /* [G]: the row before which each group ends. A group starts at the greatest earlier offset,
+   * rounded up to `alignment`. Offsets are held to [0, M]. */
+  ng_tensor offsets;
+  ng_tensor counts;       /* [G]: the leading rows of x[g] that hold tokens, held to [0, M]. */
+  ng_tensor indices;      /* [M]: each row's group. Outside [0, G), the row's output is zeros. */
+  ng_tensor bias;         /* Optional: [N] or [G, N], FLOAT32, FLOAT16 or BFLOAT16. */
+  ng_tensor addend;       /* Optional: of the shape of `out`, likewise. It may be `out` itself. */
+  ng_tensor device_alpha; /* Optional, with NVFP4 weights: FLOAT32, one element or [G]. */
+  ng_tensor out;          /* FLOAT32, FLOAT16 or BFLOAT16. */
+  const float* alpha;     /* On the host. NULL is 1. */
+  int32_t alignment;      /* With `offsets` only. 0 is 1. */
+  int32_t zero_gaps;      /* Likewise. Makes zeros of the rows that `alignment` skips. */
+  int32_t expected_rows;  /* Of a group; only a hint for the planner. 0 assumes that all M count. */
+  int32_t fast_accumulation; /* As in ng_fp8_scaled_gemm. Other formats ignore it. */
+} ng_matmul_args;
+
+NG_API ng_status ng_matmul(const ng_matmul_args* args, const ng_call* call);
+NG_API ng_status ng_matmul_plan(const ng_matmul_args* args, const ng_call* call, ng_plan* plan);
+
+/* ---- The expert layer ------------------------------------------------------------------------ */
+
+/* out[t] = sum_j expert_weights[t,j] * down(silu(gate(x[t])) * up(x[t])), with the weights of
+ * expert expert_ids[t,j] - first_expert, added in the order of j. A slot whose expert is outside
+ * [0, E) adds nothing. The formats of the two weights must share a row of the table above.
+ *
+ * Block-scaled FP8 weights meet their input quantised to FP8 in groups of 128, and FP8_ROW weights
+ * meet it quantised by row; both GEMMs then round their result to BFLOAT16. With other weights,
+ * inputs and results are 16-bit: of the dtype of 16-bit weights, or for NVFP4 weights FLOAT16 if x
+ * is, and otherwise BFLOAT16.
+ *
+ * A forced kernel runs both GEMMs. A plan names the first one's, and has the whole scratch. */
+typedef struct ng_moe_args {
+  size_t size;
+  ng_tensor x;              /* [T, H], FLOAT32, FLOAT16 or BFLOAT16. */
+  ng_tensor expert_ids;     /* [T, top_k], INT32 or INT64. */
+  ng_tensor expert_weights; /* [T, top_k], FLOAT32, FLOAT16 or BFLOAT16. */
+  ng_operand w_gate_up;     /* [E, 2I, H], the gate's rows first. E is at most 4096. */
+  ng_operand w_down;        /* [E, H, I]. */
+  ng_tensor out;            /* [T, H], FLOAT32, FLOAT16 or BFLOAT16. */
+  int32_t first_expert;     /* The id of the expert whose weights come first. */
+  int32_t expected_rows;    /* Tokens of an expert; a hint. 0 assumes that every id is local. */
+} ng_moe_args;
+
+NG_API ng_status ng_moe(const ng_moe_args* args, const ng_call* call);
+NG_API ng_status ng_moe_plan(const ng_moe_args* args, const ng_call* call, ng_plan* plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* NARROWGEMM_MATMUL_H_ */

@@ -7,28 +7,11 @@
 #include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/common/occupancy.hpp"
 #include "cuda/sm90/common/planning.hpp"
+#include "cuda/sm90/skinny/costs.hpp"
 
 namespace ng::sm90::skinny {
 namespace {
 
-// In µs, and fitted to `narrowgemm bench skinny --variants` on an H200.
-struct Model {
-  double launch = 1.18;
-  double crowded_launch = 0.128;  // More, if the next launch's blocks cannot start beside these.
-  double launch_per_block = 0.00175;  // Up to two for each SM, after which it is hidden.
-  double split = 0.159;
-  double per_output = 0.000316;
-
-  double block = 0.0672;  // Of an SM's time, apart from:
-  double sm_per_byte = 6.41e-6;
-  double turn_per_row = 0.00371;  // A warp's work on one chunk, by the rows of its slot.
-
-  double memory_efficiency = 0.956;
-  double idle_cost = 0.162;  // Of the share of the SMs' time that the last wave leaves unused.
-
-  double blend = 2.26;
-};
-constexpr Model kModel;
 constexpr int kMostBlocksPerSm = 4;  // By their registers.
 
 // A launch is bound by its busiest SM, by a warp's chain of chunks, or by memory.
@@ -43,20 +26,21 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const double resident = resident_blocks(layout.total, kMostBlocksPerSm, device);
 
   const double block_bytes = (tuning.rows + m) * layout.rank_chunks * kChunkBytes;
-  const double sm = waves * (kModel.block + block_bytes * kModel.sm_per_byte);
+  const double sm = waves * (kSkinnyCosts.block + block_bytes * kSkinnyCosts.sm_per_byte);
   const double chain = std::ceil(waves / resident) * ceil_div(layout.rank_chunks, kWarps) *
-                       (design.rows + design.tokens) * kModel.turn_per_row;
+                       (design.rows + design.tokens) * kSkinnyCosts.turn_per_row;
   const double idle = waves > 1 ? 1 - tiles / (waves * alone) : 0;
-  const double bytes_per_us = device.memory_gb_per_s * 1e3 * kModel.memory_efficiency;
+  const double bytes_per_us = device.memory_gb_per_s * 1e3 * kSkinnyCosts.memory_efficiency;
   const double memory = static_cast<double>(problem.n + problem.m) * 2 *
                         static_cast<double>(problem.k) / bytes_per_us *
-                        (1 + idle * kModel.idle_cost);
-  const double body = blend(kModel.blend, {sm, chain, memory});
+                        (1 + idle * kSkinnyCosts.idle_cost);
+  const double body = blend(kSkinnyCosts.blend, {sm, chain, memory});
 
-  double ends = kModel.launch + m * design.rows * kModel.per_output +
-                std::min(tiles * tuning.split, 2.0 * device.sm_count) * kModel.launch_per_block;
-  if (2 * waves > resident) ends += kModel.crowded_launch;
-  if (tuning.split > 1) ends += kModel.split;
+  double ends =
+      kSkinnyCosts.launch + m * design.rows * kSkinnyCosts.per_output +
+      std::min(tiles * tuning.split, 2.0 * device.sm_count) * kSkinnyCosts.launch_per_block;
+  if (2 * waves > resident) ends += kSkinnyCosts.crowded_launch;
+  if (tuning.split > 1) ends += kSkinnyCosts.split;
   return body + ends;
 }
 

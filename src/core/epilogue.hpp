@@ -1,10 +1,18 @@
-// From a finished FP32 sum to an output element, with the same roundings on every back end.
+// From finished FP32 sums to output elements: the one place that has the order and the roundings of
+// the steps. Kernels differ only in where they read the steps' terms, and in how they store.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/formats.hpp"
 #include "core/gemm_problem.hpp"
+
+#ifdef __CUDA_ARCH__
+#define NG_UNROLL _Pragma("unroll")
+#else
+#define NG_UNROLL
+#endif
 
 namespace ng {
 
@@ -18,10 +26,67 @@ NG_HOST_DEVICE float rounded_product(float a, float b) {
 #endif
 }
 
+// A sum that the compiler cannot fuse with an earlier product.
+NG_HOST_DEVICE float rounded_sum(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fadd_rn(a, b);
+#else
+  return a + b;
+#endif
+}
+
 // The factor of the "times alpha" step. On a GPU, call it only after the wait for the earlier grid.
 NG_HOST_DEVICE float alpha_of(const Epilogue& epilogue, int64_t group) {
   if (!epilogue.device_alpha.present()) return epilogue.alpha;
   return rounded_product(epilogue.alpha, *epilogue.device_alpha.at<float>(group, 0, 0));
+}
+
+// A fragment says where a thread's sum i lies, in tokens and columns from its first. Its first
+// token has every column, and its last sum the last. This one is a single sum, or four neighbouring
+// columns of the first four tokens in every 16.
+struct QuadFragment {
+  NG_HOST_DEVICE static constexpr int token(int i) { return i / 16 * 16 + i / 4 % 4; }
+  NG_HOST_DEVICE static constexpr int col(int i) { return i % 4; }
+};
+
+// The first step, for operands with a scale for each row. It stands apart from the others, because
+// the Hopper loops take it before they add up a split K.
+NG_HOST_DEVICE float scaled(float sum, float w_scale, float x_scale) {
+  return rounded_product(rounded_product(sum, w_scale), x_scale);
+}
+
+// For `addend`, on a path that no epilogue with one takes.
+struct NoAddend {};
+
+// The other steps, short of the rounding to the output's type. `alpha` is that of `alpha_of`.
+// `bias(col)` is called once for each column, in rising order, and `addend(token, col)` for each
+// sum.
+//
+// Each step is its own pass over the registers under one uniform branch. A plain GEMM then skips
+// them all, and a pass's loads are in flight together.
+template <class Fragment, int kCount, class Bias, class Addend = NoAddend>
+NG_HOST_DEVICE void apply_epilogue(const Epilogue& epilogue, float alpha, float (&sums)[kCount],
+                                   Bias bias, [[maybe_unused]] Addend addend = {}) {
+  if (alpha != 1) {
+    NG_UNROLL
+    for (float& sum : sums) sum = rounded_product(sum, alpha);
+  }
+  if (epilogue.bias.present()) {
+    float terms[Fragment::col(kCount - 1) + 1] = {};
+    NG_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (Fragment::token(i) == 0) terms[Fragment::col(i)] = bias(Fragment::col(i));
+      sums[i] = rounded_sum(sums[i], terms[Fragment::col(i)]);
+    }
+  }
+  if constexpr (!std::is_same_v<Addend, NoAddend>) {
+    if (epilogue.addend.present()) {
+      NG_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        sums[i] = rounded_sum(sums[i], addend(Fragment::token(i), Fragment::col(i)));
+      }
+    }
+  }
 }
 
 // Applies the steps of `Epilogue` to the sum of out[group, row, col], and stores it.
@@ -29,13 +94,15 @@ NG_HOST_DEVICE void finish_element(const GemmProblem& problem, int64_t group, in
                                    int64_t col, float sum) {
   const Epilogue& epilogue = problem.epilogue;
   if (problem.scaling == Scaling::kRowColumn) {
-    sum = rounded_product(sum, *problem.w_scale.at<float>(group, col, 0));
-    sum = rounded_product(sum, *problem.x_scale.at<float>(group, row, 0));
+    sum = scaled(sum, *problem.w_scale.at<float>(group, col, 0),
+                 *problem.x_scale.at<float>(group, row, 0));
   }
-  sum = rounded_product(sum, alpha_of(epilogue, group));
-  if (epilogue.bias.present()) sum += load_float(epilogue.bias, group, 0, col);
-  if (epilogue.addend.present()) sum += load_float(epilogue.addend, group, row, col);
-  store_float(epilogue.out, group, row, col, sum);
+  float sums[] = {sum};
+  apply_epilogue<QuadFragment>(
+      epilogue, alpha_of(epilogue, group), sums,
+      [&](int /*col*/) { return load_float(epilogue.bias, group, 0, col); },
+      [&](int /*token*/, int /*col*/) { return load_float(epilogue.addend, group, row, col); });
+  store_float(epilogue.out, group, row, col, sums[0]);
 }
 
 }  // namespace ng

@@ -10,7 +10,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "cuda/common/round_pair.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/lora/operands.cuh"
 #include "cuda/lora/walker.cuh"

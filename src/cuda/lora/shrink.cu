@@ -8,7 +8,7 @@
 // turn; each sends its sums to the owner's inbox, and the owner adds them in block order.
 #include <bit>
 
-#include "cuda/common/round_pair.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/lora/operands.cuh"
 #include "cuda/lora/walker.cuh"

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/epilogue.hpp"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/ptx/access.cuh"
 
 namespace ng::portable {
@@ -13,10 +13,6 @@ inline bool takes_whole_quads(const Epilogue& epilogue) {
   const Matrix& out = epilogue.out;
   return !epilogue.addend.present() && out.col_stride == 1 && out.row_stride % 4 == 0 &&
          out.group_stride % 4 == 0 && is_aligned(out.data, 4 * element_bytes(out.dtype));
-}
-
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }
 
 __device__ __forceinline__ float4 operator*(float4 a, float b) {

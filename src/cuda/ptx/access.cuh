@@ -12,6 +12,16 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// To and from the 32-bit addresses by which instructions name shared memory.
+__device__ __forceinline__ uint32_t address_of(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+template <class T>
+__device__ __forceinline__ T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // These are volatile, so they stay ahead of one another and of a branch. A plain load sinks to its
 // first use, which then waits for it.
 __device__ __forceinline__ void ld_shared(uint32_t (&words)[2], uint32_t shared) {

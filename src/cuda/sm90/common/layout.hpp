@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/common/fragments.hpp"
 #include "cuda/sm90/common/variants.hpp"
 
 namespace ng::sm90 {
@@ -33,24 +34,6 @@ constexpr uint32_t buffer_offset(int box_cols, uint32_t row, uint32_t col) {
 constexpr uint32_t along_row(int box_cols, uint32_t place, uint32_t col) {
   return box_cols == 64 ? (place ^ col % 64 * 2) + col / 64 * kSlab * 128 : place + 2 * col;
 }
-
-// A thread's sums, as offsets in tokens and output columns from its first. In both fragments the
-// registers 2i and 2i + 1 are neighbours in a row of the output.
-struct TileFragment {
-  static constexpr int first_token(int lane) { return lane / 4; }
-  static constexpr int first_col(int lane) { return lane % 4 * 2; }
-  static constexpr int token(int i) { return i / 2 % 2 * 8; }
-  static constexpr int col(int i) { return i / 4 * 8 + i % 2; }
-};
-
-// The stream loop's sums are transposed. This is their order once each lane has traded half of them
-// with lane ^ 4.
-struct StreamFragment {
-  static constexpr int first_token(int lane) { return lane % 4 * 2; }
-  static constexpr int first_col(int lane) { return lane / 8 * 2 + lane / 4 % 2 * 8; }
-  static constexpr int token(int i) { return i / 4 * 8 + i / 2 % 2; }
-  static constexpr int col(int i) { return i % 2; }
-};
 
 // The run-time parameters of a launch.
 struct Tuning {

@@ -4,7 +4,8 @@
 #include <cuda.h>
 
 #include "core/gemm_problem.hpp"
-#include "core/kernel.hpp"
+#include "cuda/common/with_index.hpp"
+#include "cuda/launch.cuh"
 #include "cuda/sm90/common/schedule.hpp"
 
 namespace ng::sm90 {
@@ -26,7 +27,24 @@ struct Params {
   bool zeroes_rows;    // Tile: the storing warp fills those of no group, beside the product.
   bool paired_output;  // Neighbouring columns can be stored together.
   GemmProblem problem;
+
+  cuda::Grid grid(int threads) const {
+    const int cluster = schedule.cluster_size.value();
+    return {int64_t{schedule.clusters.value()} * cluster, threads, layout.total, cluster};
+  }
 };
+
+// Calls `start(index, grid)`, which is compiled only for the variants of kLoop.
+template <Loop kLoop, class Start>
+Status with_variant(size_t variant, const Params& params, const Start& start) {
+  return cuda::with_index<kVariants.size()>(variant, [&](auto index) -> Status {
+    if constexpr (kVariants[index].loop == kLoop) {
+      return start(index, params.grid(kVariants[index].threads()));
+    } else {
+      return runtime_error("variant %zu belongs to the other loop", variant);
+    }
+  });
+}
 
 // `variant` indexes kVariants.
 Status launch_stream(size_t variant, const Params& params, const Launch& launch);

@@ -9,6 +9,7 @@
 
 #include <bit>
 
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/named_barrier.cuh"
@@ -18,12 +19,13 @@
 
 namespace ng::sm90 {
 
+using ptx::shared_at;
 using ptx::uniform;
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 __device__ __forceinline__ uint32_t shared_address(int offset) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
+  return ptx::address_of(shared_memory) + offset;
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
@@ -258,11 +260,6 @@ __device__ __forceinline__ void start_product(float (&sum)[kCount], uint32_t a, 
 template <class T>
 __device__ __forceinline__ T read_shared(int offset) {
   return *reinterpret_cast<const T*>(shared_memory + offset);
-}
-
-template <class T>
-__device__ __forceinline__ T read_at(uint32_t address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
 // Offset, from a stage's scales, of the one for weight row `row` of the tile.

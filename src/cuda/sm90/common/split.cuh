@@ -60,14 +60,16 @@ __device__ __forceinline__ int outbox_of(const Params& params, int warp) {
   return params.layout.output + warp * kVariant.warp_sum_bytes();
 }
 
-// Every consumer thread calls it. Returns whether this warp's `sums` have become the whole.
+// Every consumer thread calls it. Returns whether this warp's `sums` are the whole, as they are
+// without a split.
 template <Variant kVariant, int kSums>
 __device__ __forceinline__ bool add_across_cluster(const Params& params, int rank, int warp,
                                                    float (&sums)[kSums]) {
   constexpr int kBytes = kVariant.warp_sum_bytes();
   static_assert(kBytes == kSums * 128);
-  ptx::cluster_arrive_relaxed();
   const int split = params.schedule.tuning.split;
+  if (split <= 1) return true;
+  ptx::cluster_arrive_relaxed();
   const int owner = owner_of(params.schedule, warp);
   const bool owns = warp < params.schedule.tile_warps && owner == rank;
   const bool sends = warp < params.schedule.tile_warps && owner != rank;

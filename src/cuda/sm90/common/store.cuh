@@ -1,17 +1,82 @@
-// The tile loop's usual way out: 16-bit results go through shared memory to TMA.
-//
-// Each slab has a buffer. Its warpgroup fills it and goes on to the next tile, while a warp of its
-// own stores it, since the issue of each box would idle the tensor cores. A block's last tile has
-// nothing to hide behind, so there each warp takes the shortest way and stores its own rows.
+// What the Hopper loops share on the way from finished sums to the output.
 #pragma once
 
 #include "core/grouping.hpp"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/zero_rows.cuh"
-#include "cuda/sm90/common/epilogue.cuh"
-#include "cuda/sm90/common/loaders.cuh"
-#include "cuda/sm90/common/split.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/ldmatrix.cuh"
+#include "cuda/sm90/common/ring.cuh"
 
 namespace ng::sm90 {
+
+// `token` and `col` place the warp's fragment within the tile.
+template <class Fragment>
+__device__ __forceinline__ Corner corner_of(const Params& params, const Tile& tile, int token,
+                                            int col) {
+  token += Fragment::first_token(lane_index());
+  col += Fragment::first_col(lane_index());
+  const int cols = min(params.schedule.tuning.rows, static_cast<int>(params.problem.n) - tile.col);
+  return {tile.tokens.group, tile.tokens.row + token, tile.col + col, tile.tokens.count - token,
+          cols - col};
+}
+
+// Finishes some sums of `warp`'s rows, from `token` on. A lane holds two tokens of rows g and
+// g + 8; a trade with the lane of row g ^ 1 leaves it with neighbouring columns of the output.
+template <int kCount>
+__device__ __forceinline__ void finish_transposed(const Params& params, const Tile& tile, int warp,
+                                                  int token, float alpha, const float* sums) {
+  const bool odd = lane_index() & 4;
+  float traded[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const float upper = sums[i / 4 * 4 + i / 2 % 2];
+    const float lower = sums[i / 4 * 4 + i / 2 % 2 + 2];
+    const float received = __shfl_xor_sync(~0U, odd ? upper : lower, 4);
+    traded[i] = odd ? received : upper;
+    traded[i + 1] = odd ? lower : received;
+  }
+  const Corner corner = corner_of<StreamFragment>(params, tile, token, warp * kWarpRows);
+  finish<StreamFragment>(params.problem.epilogue, params.paired_output, corner, alpha, traded);
+}
+
+// The same for all of the warp's sums and a plain output, in far fewer instructions.
+template <int kSums>
+__device__ __forceinline__ void store_transposed(const Params& params, const Tile& tile, int warp,
+                                                 const float (&sums)[kSums]) {
+  const Matrix& out = params.problem.epilogue.out;
+  const Corner corner = corner_of<TileFragment>(params, tile, 0, warp * kWarpRows);
+  uint16_t* row = out.at<uint16_t>(corner.group, corner.row, 0) + corner.col;
+  uint32_t pairs[kSums / 2];
+  round_pairs(out.dtype, sums, pairs);
+#pragma unroll
+  for (uint32_t& pair : pairs) pair = ptx::movmatrix_trans(pair);
+#pragma unroll
+  for (int i = 0; i < kSums / 2; ++i) {
+    if (i / 2 * 8 < corner.rows_left && i % 2 * 8 < corner.cols_left) {
+      *reinterpret_cast<uint32_t*>(row + i % 2 * 8) = pairs[i];
+    }
+    if (i % 2 == 1) row += 8 * out.row_stride;
+  }
+}
+
+template <int kSums>
+inline constexpr int kBatchSums = std::min(kSums, 16);
+
+// Calls `visit(first, batch)` on the first `count` sums, a few at a time, which keeps the code
+// small. Registers cannot be indexed, so the loop shifts them down; a last batch may end in stale
+// ones.
+template <int kSums, class Visit>
+__device__ __forceinline__ void in_batches(float (&sums)[kSums], int count, Visit&& visit) {
+  constexpr int kBatch = kBatchSums<kSums>;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kBatch) {
+    float batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) (i < kBatch ? batch[i] : sums[i - kBatch]) = sums[i];
+    visit(first, batch);
+  }
+}
 
 // Run by one warp of each block.
 __device__ __forceinline__ void zero_rows_of_no_group(const GemmProblem& problem) {
@@ -23,192 +88,5 @@ __device__ __forceinline__ void zero_rows_of_no_group(const GemmProblem& problem
         portable::zero_vectors(problem.epilogue.out, row, static_cast<int>(problem.n) / 8);
       });
 }
-
-// One warp's view of the buffers.
-template <Variant kVariant>
-class OutputBuffers {
- public:
-  __device__ explicit OutputBuffers(const Params& params) : params_(params) {}
-
-  // The steps before the rounding.
-  template <int kSums>
-  __device__ __forceinline__ void adjust(const Tile& tile, float (&sums)[kSums]) const {
-    apply_alpha(params_.problem.epilogue, sums);
-    if (params_.problem.epilogue.bias.present()) add_bias(tile, sums);
-  }
-
-  // Run by each warp of the slab's warpgroup.
-  template <int kSums>
-  __device__ __forceinline__ void fill(int slab, int warp, const float (&sums)[kSums]) {
-    if (params_.problem.epilogue.out.dtype == NG_BFLOAT16) {
-      fill_as<NG_BFLOAT16>(slab, warp, sums);
-    } else {
-      fill_as<NG_FLOAT16>(slab, warp, sums);
-    }
-  }
-
-  // Run by each warp of the slab's warpgroup, in place of `fill`.
-  template <int kSums>
-  __device__ __forceinline__ void store_last(const Tile& tile, int slab, int warp,
-                                             const float (&sums)[kSums]) {
-    int scratch = outbox_of<kVariant>(params_, warp);
-    if (params_.schedule.tuning.split == 1) {
-      scratch = offset(slab, 0, 0) + warp % 4 * kScratchBytes;
-      if (params_.stores_by_tma) ptx::bar_sync<kUsers>(kOutputEmpty + slab);
-    }
-    store_own_rows(tile, slab * kSlab + warp % 4 * kWarpRows, scratch, sums);
-  }
-
-  // Run by the storing warp. It is a tile behind the consumers, and so leaves out the last.
-  __device__ __forceinline__ void drain_all(const Place& place, ptx::Successor successor) const {
-    ptx::prefetch_tensormap(params_.out_map);
-#pragma unroll
-    for (int slab = 0; slab < kVariant.slabs(); ++slab)
-      ptx::bar_arrive<kUsers>(kOutputEmpty + slab);
-    if (params_.zeroes_rows) zero_rows_of_no_group(params_.problem);
-    Tile earlier{};
-    for_each_tile(params_, place, successor, [&](const Tile& tile) {
-      drain(earlier);
-      earlier = tile;
-    });
-  }
-
- private:
-  static constexpr int kUsers = 5;  // The warps that meet at a buffer's barriers.
-  static constexpr int kCols = kVariant.buffer_cols();
-  static constexpr int kBoxCols = kVariant.box_cols();
-  static constexpr int kScratchBytes = kWarpRows * 128;
-  static_assert(4 * kScratchBytes <= kVariant.buffer_bytes());
-
-  __device__ __forceinline__ void drain(const Tile& tile) const {
-    if (tile.col >= params_.problem.n) return;
-#pragma unroll 1
-    for (int first = 0; first < kVariant.rows; first += kCols) {
-#pragma unroll 1
-      for (int slab = 0; slab * kSlab < tile.tokens.count; ++slab) {
-        ptx::bar_sync<kUsers>(kOutputFull + slab);
-        store(tile, slab, tile.col + first);
-        __syncwarp();
-        ptx::bar_arrive<kUsers>(kOutputEmpty + slab);
-      }
-    }
-  }
-
-  __device__ __forceinline__ int offset(int slab, int row, int col) const {
-    return params_.layout.output + slab * kVariant.buffer_bytes() +
-           buffer_offset(kBoxCols, row, col);
-  }
-
-  template <ng_dtype kType, int kSums>
-  __device__ __forceinline__ void fill_as(int slab, int warp, const float (&sums)[kSums]) {
-    const int row = warp % 4 * kWarpRows + lane_index() % 16;
-    uint32_t start = shared_address(offset(slab, row, lane_index() / 16 * 8));
-    asm volatile("" : "+r"(start));  // Or each column's address would keep a register throughout.
-#pragma unroll
-    for (int first = 0; first < kVariant.rows; first += kCols) {
-      ptx::bar_sync<kUsers>(kOutputEmpty + slab);
-#pragma unroll
-      for (int col = 0; col < kCols; col += 16) {
-        const float* eight = sums + (first + col) / 2;
-        const auto pair = [&](int i) { return round_pair<kType>(eight[2 * i], eight[2 * i + 1]); };
-        ptx::stmatrix_x4(along_row(kBoxCols, start, col), {pair(0), pair(1), pair(2), pair(3)});
-      }
-      ptx::fence_proxy_async();
-      ptx::bar_arrive<kUsers>(kOutputFull + slab);
-    }
-  }
-
-  // Passes 64 columns at a time through `scratch`, so that the warp writes whole lines.
-  template <int kSums>
-  __device__ __forceinline__ void store_own_rows(const Tile& tile, int token, int scratch,
-                                                 const float (&sums)[kSums]) const {
-    const Matrix& out = params_.problem.epilogue.out;
-    const int lane = lane_index();
-    const uint32_t start = shared_address(scratch + buffer_offset(64, lane % 16, lane / 16 * 8));
-    const int rows_left = tile.tokens.count - token - lane / 8;
-    const int cols_left = min(kVariant.rows, params_.schedule.n - tile.col) - lane % 8 * 8;
-    uint16_t* corner = out.at<uint16_t>(tile.tokens.group, tile.tokens.row + token + lane / 8, 0) +
-                       (tile.col + lane % 8 * 8);
-    uint32_t pairs[kSums / 2];
-    round_pairs(out.dtype, sums, pairs);
-#pragma unroll
-    for (int first = 0; first < kVariant.rows; first += 64) {
-#pragma unroll
-      for (int col = 0; col < 64 && first + col < kVariant.rows; col += 16) {
-        const uint32_t* four = pairs + (first + col) / 4;
-        ptx::stmatrix_x4(along_row(64, start, col), {four[0], four[1], four[2], four[3]});
-      }
-      __syncwarp();
-      uint4 vectors[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        vectors[i] =
-            read_shared<uint4>(scratch + buffer_offset(64, 4 * i + lane / 8, lane % 8 * 8));
-      }
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (4 * i < rows_left && first < cols_left) {
-          *reinterpret_cast<uint4*>(corner + 4 * i * out.row_stride + first) = vectors[i];
-        }
-      }
-    }
-  }
-
-  // Each lane reads a few columns and shares them, which takes fewer registers than reading its
-  // own.
-  template <int kSums>
-  __device__ __forceinline__ void add_bias(const Tile& tile, float (&sums)[kSums]) const {
-    const Matrix& bias = params_.problem.epilogue.bias;
-    const int lane = lane_index();
-    float columns[ceil_div(kVariant.rows, 32)];
-#pragma unroll
-    for (int i = 0; 32 * i < kVariant.rows; ++i) {
-      const int col = tile.col + 32 * i + lane;
-      columns[i] = read_if(col < params_.problem.n, bias, bias.offset(tile.tokens.group, 0, col));
-    }
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if (TileFragment::token(i) != 0) continue;
-      const int col = TileFragment::col(i);
-      const float value =
-          __shfl_sync(~0U, columns[col / 32], col % 32 + TileFragment::first_col(lane));
-      sums[i] = __fadd_rn(sums[i], value);
-      sums[i + 2] = __fadd_rn(sums[i + 2], value);
-    }
-  }
-
-  __device__ __forceinline__ void store(const Tile& tile, int slab, int first_col) const {
-    const GemmProblem& problem = params_.problem;
-    const Matrix& out = problem.epilogue.out;
-    const int first_row = tile.tokens.row + slab * kSlab;
-    const int rows = tile.tokens.count - slab * kSlab;
-    if (rows >= kSlab || first_row + rows == params_.schedule.m) {
-      if (!ptx::elect_sync()) return;
-#pragma unroll
-      for (int col = 0; col < kCols; col += kBoxCols) {
-        ptx::tma_store(params_.out_map, {first_col + col, first_row, layer_of(out, tile)},
-                       shared_address(offset(slab, 0, col)));
-      }
-      ptx::tma_store_wait_read();
-      return;
-    }
-    // TMA clips at the tensor's edge but not at a group's.
-    constexpr int kVectors = kCols / 8;
-    uint16_t* corner = out.at<uint16_t>(tile.tokens.group, first_row, first_col);
-    const int cols = static_cast<int>(problem.n) - first_col;
-#pragma unroll 1
-    for (int done = 0; done < rows * kVectors; done += 32) {
-      const int row = (done + lane_index()) / kVectors;
-      const int col = (done + lane_index()) % kVectors * 8;
-      if (row < rows && col < cols) {
-        *reinterpret_cast<uint4*>(corner + row * out.row_stride + col) =
-            read_shared<uint4>(offset(slab, row, col));
-      }
-    }
-  }
-
-  const Params& params_;
-};
 
 }  // namespace ng::sm90

@@ -85,13 +85,14 @@ class Consumer {
     const int warpgroup = warp_ / 4;
 
     // threadIdx.y is 0. Without it ptxas moves this to a uniform register, and stalls to do so.
-    const float w = read_at<float>(slot + weight_scale_offset(in_slot) + 16 * threadIdx.y);
+    const float w = shared_at<float>(slot + weight_scale_offset(in_slot) + 16 * threadIdx.y);
     Scales scales[kWhole + kHalved];
 #pragma unroll
     for (int i = 0; i < kWhole + kHalved; ++i) {
       const int row = (i < kWhole ? warp_ : warp_ % 4) * kWarpRows + lane_index() / 4;
       const uint32_t first = slot + token_scale_offset(in_slot, i, lead_ + row);
-      scales[i] = {__fmul_rn(read_at<float>(first), w), __fmul_rn(read_at<float>(first + 32), w)};
+      scales[i] = {__fmul_rn(shared_at<float>(first), w),
+                   __fmul_rn(shared_at<float>(first + 32), w)};
     }
 
     const BarrierPair stage = stage_barriers(stage_++, base_);

@@ -5,6 +5,7 @@
 // room.
 #pragma once
 
+#include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/store.cuh"
 #include "cuda/sm90/ragged/queue.cuh"
 

@@ -6,10 +6,9 @@
 //
 // Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
 // (split.cuh).
-#include "cuda/sm90/common/dispatch.cuh"
-#include "cuda/sm90/common/epilogue.cuh"
 #include "cuda/sm90/common/scale_loader.cuh"
 #include "cuda/sm90/common/split.cuh"
+#include "cuda/sm90/common/store.cuh"
 
 namespace ng::sm90 {
 namespace {
@@ -37,13 +36,11 @@ class StreamConsumer {
     }
     if constexpr (kVariant.scales_tiles()) apply_tile_scales();
 
-    if (params_.schedule.tuning.split > 1 &&
-        !add_across_cluster<kVariant>(params_, place_.rank, warp_, total_)) {
-      return;
-    }
+    if (!add_across_cluster<kVariant>(params_, place_.rank, warp_, total_)) return;
     if (params_.plain_output) return store_transposed(params_, tile, warp_, total_);
     in_batches(total_, ceil_div(tile.tokens.count, 2), [&](int first, const float* sums) {
-      finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first, sums);
+      finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first,
+                                           params_.problem.epilogue.alpha, sums);
     });
   }
 
@@ -67,11 +64,11 @@ class StreamConsumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int offset = w_scale_offset<kVariant>(part, row + (kPerRow ? 8 * i : 0));
-      scales.rows[i] = read_at<float>(first + offset);
+      scales.rows[i] = shared_at<float>(first + offset);
     }
 #pragma unroll
     for (int i = 0; i < kSums / 4; ++i) {
-      scales.tokens[i] = read_at<float2>(first + i * 32 + lane_index() % 4 * 8);
+      scales.tokens[i] = shared_at<float2>(first + i * 32 + lane_index() % 4 * 8);
     }
     return scales;
   }
@@ -130,9 +127,7 @@ class StreamConsumer {
   __device__ __forceinline__ void apply_tile_scales() {
     const Scales scales = read_scales(scales_.acquire(), 0);
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      total_[i] = __fmul_rn(__fmul_rn(total_[i], scales.w(i)), scales.x(i));
-    }
+    for (int i = 0; i < kSums; ++i) total_[i] = scaled(total_[i], scales.w(i), scales.x(i));
     scales_.release(true);
   }
 
@@ -160,15 +155,12 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), kVariants[kIndex]
   }
 }
 
-template <size_t kIndex>
-struct StreamEntry {
-  static constexpr auto kKernel = stream_kernel<kIndex>;
-};
-
 }  // namespace
 
 Status launch_stream(size_t variant, const Params& params, const Launch& launch) {
-  return dispatch<Loop::kStream, StreamEntry>(variant, params, launch);
+  return with_variant<Loop::kStream>(variant, params, [&](auto index, const cuda::Grid& grid) {
+    return cuda::launch_kernel<stream_kernel<index>>(grid, launch, params);
+  });
 }
 
 }  // namespace ng::sm90

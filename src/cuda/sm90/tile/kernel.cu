@@ -6,11 +6,9 @@
 // fill the card, a cluster splits one tile's K instead (split.cuh).
 //
 // The blocks of a cluster share loads by multicast, so a stage is released to all of them.
-#include "cuda/sm90/common/dispatch.cuh"
-#include "cuda/sm90/common/epilogue.cuh"
 #include "cuda/sm90/common/scale_loader.cuh"
 #include "cuda/sm90/common/split.cuh"
-#include "cuda/sm90/common/store.cuh"
+#include "cuda/sm90/tile/output.cuh"
 
 namespace ng::sm90 {
 namespace {
@@ -43,10 +41,7 @@ class TileConsumer {
     hold(0);
     if constexpr (kVariant.scales_tiles()) apply_tile_scales();
     if constexpr (kVariant.can_split()) {
-      if (params_.schedule.tuning.split > 1 &&
-          !add_across_cluster<kVariant>(params_, place_.rank, warp_, total_[0])) {
-        return;
-      }
+      if (!add_across_cluster<kVariant>(params_, place_.rank, warp_, total_[0])) return;
     }
     if (!params_.plain_output) {
       if (!params_.staged_output) return store_direct(tile, slabs);
@@ -81,7 +76,7 @@ class TileConsumer {
     __device__ float of_row(int part, int i) const {
       if constexpr (kStep > 1) return w[part][TileFragment::col(i) / kStep];
       const int col = TileFragment::first_col(lane_index()) + i / 4 * 8;
-      const float2 pair = read_at<float2>(address + w_scale_offset<kVariant>(part, col));
+      const float2 pair = shared_at<float2>(address + w_scale_offset<kVariant>(part, col));
       return i % 2 == 0 ? pair.x : pair.y;
     }
   };
@@ -92,7 +87,7 @@ class TileConsumer {
     const uint32_t first = address + 4 * (warp_ * kWarpRows + lane_index() / 4);
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      scales.x[i / 2][i % 2] = read_at<float>(first + 4 * (i / 2 * kSlabStride + i % 2 * 8));
+      scales.x[i / 2][i % 2] = shared_at<float>(first + 4 * (i / 2 * kSlabStride + i % 2 * 8));
     }
     if constexpr (kStep > 1) {
       // threadIdx.y is 0. Without it ptxas moves these to uniform registers, and stalls to do so.
@@ -100,7 +95,7 @@ class TileConsumer {
 #pragma unroll
       for (int i = 0; i < kParts * kVariant.rows / kStep; ++i) {
         scales.w[i % kParts][i / kParts] =
-            read_at<float>(same + w_scale_offset<kVariant>(i % kParts, i / kParts * kStep));
+            shared_at<float>(same + w_scale_offset<kVariant>(i % kParts, i / kParts * kStep));
       }
     }
     return scales;
@@ -290,8 +285,7 @@ class TileConsumer {
     for (int i = 0; i < kSums; ++i) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        total_[slab][i] =
-            __fmul_rn(__fmul_rn(total_[slab][i], scales.of_row(0, i)), scales.of_token(slab, i));
+        total_[slab][i] = scaled(total_[slab][i], scales.of_row(0, i), scales.of_token(slab, i));
       }
     }
     scales_.release(1, true);
@@ -299,20 +293,17 @@ class TileConsumer {
 
   // Rolled, with the second slab moved into the first one's registers, to halve the code.
   __device__ __forceinline__ void store_direct(const Tile& tile, int slabs) {
+    const Epilogue& epilogue = params_.problem.epilogue;
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab) {
       in_batches(total_[0], kSums, [&](int first, float(&batch)[kBatchSums<kSums>]) {
-        store_direct(tile, slab * kSlabStride + warp_ * kWarpRows, 2 * first, batch);
+        const int token = slab * kSlabStride + warp_ * kWarpRows;
+        const Corner corner = corner_of<TileFragment>(params_, tile, token, 2 * first);
+        finish<TileFragment>(epilogue, params_.paired_output, corner, epilogue.alpha, batch);
       });
 #pragma unroll
       for (int i = 0; i < kSums; ++i) total_[0][i] = total_[kSlabs - 1][i];
     }
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void store_direct(const Tile& tile, int token, int col,
-                                               float (&sums)[kCount]) const {
-    finish<TileFragment>(params_, corner_of<TileFragment>(params_, tile, token, col), sums);
   }
 
   const Params& params_;
@@ -358,15 +349,12 @@ __global__ void __launch_bounds__(kVariants[kIndex].threads(), 1)
   }
 }
 
-template <size_t kIndex>
-struct TileEntry {
-  static constexpr auto kKernel = tile_kernel<kIndex>;
-};
-
 }  // namespace
 
 Status launch_tile(size_t variant, const Params& params, const Launch& launch) {
-  return dispatch<Loop::kTile, TileEntry>(variant, params, launch);
+  return with_variant<Loop::kTile>(variant, params, [&](auto index, const cuda::Grid& grid) {
+    return cuda::launch_kernel<tile_kernel<index>>(grid, launch, params);
+  });
 }
 
 }  // namespace ng::sm90

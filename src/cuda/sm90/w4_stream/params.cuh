@@ -38,11 +38,4 @@ struct Share {
 // neighbours.
 inline constexpr int kStrips = kSlab / 16;
 
-// Finding the address of the block's shared memory takes a slow instruction, so the consumers keep
-// whole addresses and not offsets.
-template <class T>
-__device__ __forceinline__ T& shared_at(uint32_t address) {
-  return *static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
 }  // namespace ng::sm90::nvfp4

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "cuda/ptx/named_barrier.cuh"
-#include "cuda/sm90/common/epilogue.cuh"
+#include "cuda/sm90/common/store.cuh"
 #include "cuda/sm90/w4_stream/params.cuh"
 
 namespace ng::sm90::nvfp4 {

@@ -9,8 +9,8 @@
 
 #include "core/epilogue.hpp"
 #include "cuda/launch.cuh"
-#include "cuda/sm90/common/epilogue.cuh"
 #include "cuda/sm90/common/split.cuh"
+#include "cuda/sm90/common/store.cuh"
 #include "cuda/sm90/common/w4_widen.hpp"
 #include "cuda/sm90/w4_tile/loaders.cuh"
 
@@ -162,7 +162,7 @@ class Consumer {
                                                float (&sums)[kCount]) const {
 #pragma unroll
     for (float& sum : sums) sum = scaled(sum, alpha);
-    finish_transposed<kCount>(params_, tile, warp_, token, sums);
+    finish_transposed<kCount>(params_, tile, warp_, token, 1, sums);
   }
 
   // Through the warpgroup's buffer to TMA, which clips at the output's edges.

@@ -10,11 +10,13 @@ import narrowgemm as ng
 from operands import bits, lay_out
 from sweep import (
     FAMILY_MARKS,
-    FP8_FAMILIES,
     SAME_SIGN_ALLOWANCE,
     Exactly,
     WithinBound,
     best_and_worst,
+    family_names,
+    family_of,
+    swept_kernels,
 )
 
 # The multiplications that a CPU kernel is given at most, to keep the suite quick.
@@ -32,12 +34,12 @@ def _limit_sms(case, device):
         ng.configure(num_sms=min(case.num_sms, ng.device_info(device).sm_count))
 
 
-def pairings(cases, families=FP8_FAMILIES, cpu_work=math.inf):
+def pairings(cases, families=None, cpu_work=math.inf):
     """Parameters for each family with each case that suits it."""
     return [
         pytest.param(family, case, id=f"{family}-{name}", marks=FAMILY_MARKS[family])
         for name, case in cases.items()
-        for family in families
+        for family in families or family_names()
         if _suits(family, case) and (family not in CPU_WORK or case.m * case.n * case.k <= cpu_work)
     ]
 
@@ -175,8 +177,6 @@ def check_reach(cases, operation):
         reached |= {
             each.kernel
             for each in (*on_h100.candidates, *problem.explain().candidates)
-            for family in FAMILY_MARKS
-            if each.kernel.startswith(family) and _suits(family, case)
+            if _suits(family_of(each.kernel), case)
         }
-    dense = {kernel.name for kernel in ng.kernels(operation) if "groups" not in kernel.requirements}
-    assert reached == dense
+    assert reached == set(swept_kernels(operation))

@@ -17,19 +17,8 @@ from narrowgemm._checker import (
 )
 from operands import Guarded, bits
 
-# A family is the kernels whose names start alike. Each gets tests of its own, because a fault on
-# the GPU ends the process.
-FAMILY_MARKS = {
-    "cpu_reference": [],
-    "cpu_threaded": [],
-    "portable_mma": [pytest.mark.gpu],
-    "portable_sm80": [pytest.mark.gpu],
-    "portable_sm89": [pytest.mark.gpu],
-    "sm90_stream": [pytest.mark.hopper],
-    "sm90_tile": [pytest.mark.hopper],
-    "sm90_skinny": [pytest.mark.hopper],
-}
-FP8_FAMILIES = [name for name in FAMILY_MARKS if name != "sm90_skinny"]
+# The fallbacks, which may refuse nothing.
+TAKE_EVERYTHING = ("cpu", "portable_mma")
 
 # Tensor cores truncate, so over terms of one sign their errors add up and do not cancel. Without
 # the promotion every 128 of K the error would be many times larger still.
@@ -39,10 +28,37 @@ SAME_SIGN_ALLOWANCE = 4
 BATCH_ELEMENTS = 2**25
 
 
-def families(prefix=""):
+def family_of(name):
+    """A family is the kernels whose names start with the same two words.
+
+    Each gets tests of its own, because a fault on the GPU ends the process.
+    """
+    return "_".join(name.split("_")[:2])
+
+
+def _marks(kernel):
+    if kernel.max_capability == 0:
+        return []
+    return [pytest.mark.hopper if kernel.max_capability == 90 else pytest.mark.gpu]
+
+
+FAMILY_MARKS = {family_of(kernel.name): _marks(kernel) for kernel in ng.kernels()}
+
+
+def swept_kernels(operation, grouped=False):
+    """An operation's kernels. Those that need groups are left out of the dense sweeps."""
+    kernels = ng.kernels(operation)
+    return [each.name for each in kernels if grouped or not each.requirements.startswith("groups")]
+
+
+def family_names(operation="fp8_block_gemm", grouped=False):
+    return sorted(set(map(family_of, swept_kernels(operation, grouped))))
+
+
+def families(prefix="", operation="fp8_block_gemm", grouped=False):
     return [
         pytest.param(name, marks=FAMILY_MARKS[name])
-        for name in FP8_FAMILIES
+        for name in family_names(operation, grouped)
         if name.startswith(prefix)
     ]
 
@@ -202,7 +218,7 @@ class Family:
             refused = problem.explain().refused
             reasons = {why for name, why in refused.items() if name.startswith(self.name)}
             assert reasons, f"no {self.name} kernel is registered"
-            assert self.name.startswith(("sm90", "portable_sm")), f"{self.name} refuses: {reasons}"
+            assert not self.name.startswith(TAKE_EVERYTHING), f"{self.name} refuses: {reasons}"
             pytest.skip(f"{self.name} refuses: {'; '.join(sorted(reasons))}")
         return labels
 

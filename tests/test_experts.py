@@ -13,6 +13,7 @@ from narrowgemm._checker import decode_blocks
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm.bench._report import tables
 from operands import Guarded, lay_out
+from sweep import families
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -107,6 +108,7 @@ def test_types_and_strides(device, dtype, layout):
     assert not guarded.stray_writes().any()
 
 
+@pytest.mark.parametrize("family", families(grouped=True), indirect=True)
 def test_every_kernel_takes_the_routing(family):
     layer = make(family.device, 150 if family.device == "cuda" else 9)
     kernels = {c.kernel for c in layer.explain().candidates if c.kernel.startswith(family.name)}

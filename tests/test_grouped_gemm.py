@@ -10,7 +10,7 @@ import narrowgemm as ng
 from graphs import capture
 from grouped_cases import Groups, build, of_sizes
 from operands import FP8, bits
-from sweep import best_and_worst
+from sweep import Family, best_and_worst, families
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -20,13 +20,18 @@ RAGGED = (0, 1, 9, 0, 0, 65, 130, 321, 16, 0)
 INT32 = torch.iinfo(torch.int32)
 
 
+@pytest.fixture(params=families(grouped=True))
+def family(request, lost_contexts):
+    return Family(request.param, stepwise=lost_contexts > 0)
+
+
 def draws(count, low, high):
     generator = random.Random(count)
     return [generator.randint(low, high) for _ in range(count)]
 
 
 def assert_exact(family, groups, few=False, **options):
-    if family.device == "cpu":
+    if family.name.startswith("cpu"):
         options = {"n": 24, "k": 144, **options}
     problem = build(groups, family.device, **options)
     labels = family.labels(problem)
@@ -124,6 +129,9 @@ OPTIONS = {
     "scales_per_row": {"per_row": True},
     "fp16": {"out_dtype": torch.float16, "out_layout": "padded"},
     "fp32": {"out_dtype": torch.float32},
+    "padded_output": {"n": 328, "out_layout": "padded"},
+    "strided_scales": {"x_scale_layout": "strided", "w_scale_layout": "odd_transposed"},
+    "packed_operands": {"x_layout": "packed", "w_layout": "packed", "x_scale_layout": "packed"},
     "odd_output": {"n": 77, "out_layout": "odd_transposed"},
     "odd_operands": {"k": 131, "x_layout": "strided", "w_layout": "transposed"},
 }

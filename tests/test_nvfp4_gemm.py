@@ -13,20 +13,11 @@ from narrowgemm._checker import FP32_SUMS
 from nvfp4_cases import FP4, MODES, build, from_parts, random_operand
 from nvfp4_reference import pack
 from operands import bits
-from sweep import Exactly, Family, WithinBound, best_and_worst, kernel_of
+from sweep import TAKE_EVERYTHING, Exactly, Family, WithinBound, best_and_worst, families, kernel_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-FAMILIES = {
-    "cpu_reference": [],
-    "cpu_threaded": [],
-    "portable_mma": [pytest.mark.gpu],
-    "portable_sm": [pytest.mark.gpu],
-    "sm90": [pytest.mark.hopper],
-    "sm120": [pytest.mark.gpu],
-}
-TAKE_EVERYTHING = ("cpu_reference", "cpu_threaded", "portable_mma")
 
 CASES = {
     "one_block": {"m": 1, "n": 1, "k": 16},
@@ -65,7 +56,7 @@ def sm120_kernel():
 
 class Nvfp4Family(Family):
     def offered(self, problem):
-        if self.name != "sm120":
+        if self.name != "sm120_nvfp4":
             return super().offered(problem)
         with ng.configure(kernel=sm120_kernel()):
             try:
@@ -76,11 +67,11 @@ class Nvfp4Family(Family):
 
     def labels(self, problem):
         labels = self.offered(problem)
-        assert labels or self.name not in TAKE_EVERYTHING, problem.explain()
+        assert labels or not self.name.startswith(TAKE_EVERYTHING), problem.explain()
         return labels or pytest.skip(f"{self.name} refuses")
 
 
-@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in FAMILIES.items()])
+@pytest.fixture(params=families(operation="nvfp4_gemm"))
 def family(request, lost_contexts):
     return Nvfp4Family(request.param, stepwise=lost_contexts > 0)
 
@@ -239,7 +230,7 @@ def test_batch_invariance(family, mode):
         labels = family.labels(batch)
         if family.name == "cpu_threaded":  # Each instruction level has its own bits.
             labels = [first]
-        elif family.name != "sm90":
+        elif not family.name.startswith("sm90"):
             labels = [label for label in labels if kernel_of(label) == kernel_of(first)]
         family.sweep(batch, Exactly(expected[-m:]), labels, note=f"M = {m}: ")
     family.assert_no_faults()

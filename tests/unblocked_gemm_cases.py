@@ -10,7 +10,7 @@ import narrowgemm as ng
 from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
 from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference, fast_sum_error
 from operands import FP8, OUT_DTYPES, lay_out, random_codes
-from sweep import FAMILY_MARKS, Problem, sum_error_of
+from sweep import FAMILY_MARKS, Problem, family_names, sum_error_of
 
 
 @dataclass
@@ -107,13 +107,7 @@ def case_of(kind, m, n, k, **options):
     return UnblockedCase(m, n, k, **KINDS[kind] | options)
 
 
-def _families_of(kind):
-    """Those with a kernel for the kind's operation."""
-    names = [kernel.name for kernel in ng.kernels(case_of(kind, 1, 1, 1).operation)]
-    return [family for family in FAMILY_MARKS if any(name.startswith(family) for name in names)]
-
-
-FAMILIES = {kind: _families_of(kind) for kind in KINDS}
+FAMILIES = {kind: family_names(case_of(kind, 1, 1, 1).operation) for kind in KINDS}
 
 
 def each_family_and(*kinds):

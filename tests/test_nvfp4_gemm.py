@@ -62,7 +62,7 @@ class Nvfp4Family(Family):
             try:
                 return super().offered(problem)
             except RuntimeError as error:
-                assert "layout: " in str(error) or "NVFP4 activations" in str(error)
+                assert "layout: " in str(error) or "another format" in str(error)
                 return []
 
     def labels(self, problem):

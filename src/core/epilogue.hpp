@@ -37,8 +37,12 @@ NG_HOST_DEVICE float rounded_sum(float a, float b) {
 
 // The factor of the "times alpha" step. On a GPU, call it only after the wait for the earlier grid.
 NG_HOST_DEVICE float alpha_of(const Epilogue& epilogue, int64_t group) {
-  if (!epilogue.device_alpha.present()) return epilogue.alpha;
-  return rounded_product(epilogue.alpha, *epilogue.device_alpha.at<float>(group, 0, 0));
+  const auto or_one = [&](const Matrix& factor) {
+    return factor.present() ? *factor.at<float>(group, 0, 0) : 1.0F;
+  };
+  const float alpha = rounded_product(epilogue.alpha, or_one(epilogue.device_alpha));
+  if (!epilogue.x_global.present() && !epilogue.w_global.present()) return alpha;
+  return alpha / rounded_product(or_one(epilogue.x_global), or_one(epilogue.w_global));
 }
 
 // A fragment says where a thread's sum i lies, in tokens and columns from its first. Its first
@@ -93,9 +97,9 @@ NG_HOST_DEVICE void apply_epilogue(const Epilogue& epilogue, float alpha, float 
 NG_HOST_DEVICE void finish_element(const GemmProblem& problem, int64_t group, int64_t row,
                                    int64_t col, float sum) {
   const Epilogue& epilogue = problem.epilogue;
-  if (problem.scaling == Scaling::kRowColumn) {
-    sum = scaled(sum, *problem.w_scale.at<float>(group, col, 0),
-                 *problem.x_scale.at<float>(group, row, 0));
+  if (problem.w.format.scales_sum()) {
+    sum = scaled(sum, *problem.w.scales.at<float>(group, col, 0),
+                 *problem.x.scales.at<float>(group, row, 0));
   }
   float sums[] = {sum};
   apply_epilogue<QuadFragment>(

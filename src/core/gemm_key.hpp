@@ -10,14 +10,19 @@
 
 namespace ng {
 
+// Naming every member makes a new one a compile error here, and not a stale plan.
+inline void add_to_key(PlanKey& key, const Operand& operand) {
+  const auto& [codes, scales, format, scale_layout, row_offset, k_offset] = operand;
+  key.add(codes, scales, format.id | row_offset << 8 | k_offset << 16, scale_layout);
+}
+
 inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
-  // Naming every member makes a new one a compile error here, and not a stale plan.
-  const auto& [m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
-               fast_accumulation, x_scale_layout, w_scale_layout, epilogue, grouping] = problem;
-  const auto& [out, addend, bias, alpha, device_alpha] = epilogue;
-  key.add(m, n, k, x, w, scaling, x_scale, w_scale, w_scale_per_row, n_offset, k_offset,
-          fast_accumulation, x_scale_layout, w_scale_layout, out, addend, bias, alpha == 1,
-          device_alpha, addend.data == out.data);
+  const auto& [m, n, k, x, w, fast_accumulation, epilogue, grouping] = problem;
+  const auto& [out, addend, bias, alpha, device_alpha, x_global, w_global] = epilogue;
+  add_to_key(key, x);
+  add_to_key(key, w);
+  key.add(m, n, k, fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data,
+          device_alpha.present() || x_global.present() || w_global.present());
   if (!grouping.present()) return;
   const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
   key.add(layout, groups, index, alignment, zero_gaps, expected_rows);  // A list follows the plan.

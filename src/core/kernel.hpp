@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/gemm_support.hpp"
 #include "core/status.hpp"
 #include "narrowgemm/base.h"
 
@@ -66,6 +67,7 @@ struct KernelInfo {
   std::vector<const char*> parameters{};
   // Optional. Returns why the kernel runs on a device only when it is forced, or null.
   const char* (*withheld)(const DeviceInfo&) = nullptr;
+  GemmSupport takes{};  // GEMM kernels only.
 };
 
 template <class Problem>

@@ -10,7 +10,7 @@
 
 namespace ng {
 
-inline constexpr int kNvfp4Block = 16;
+inline constexpr int kNvfp4Block = formats::kNvfp4.scale_cols;
 
 // The low four bits of `code`: a sign, and 0, 0.5, 1, 1.5, 2, 3, 4 or 6.
 NG_HOST_DEVICE float e2m1_to_float(uint32_t code) {

@@ -11,7 +11,6 @@
 
 namespace ng {
 
-inline constexpr const char* kNvfp4Gemm = "nvfp4_gemm";
 inline constexpr const char* kQuantizeNvfp4 = "quantize_nvfp4";
 inline constexpr const char* kDequantizeNvfp4 = "dequantize_nvfp4";
 inline constexpr const char* kConvertNvfp4Scales = "convert_nvfp4_scales";

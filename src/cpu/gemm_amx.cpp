@@ -94,8 +94,8 @@ class AmxTile {
   AmxTile(const GemmProblem& problem, const OutputTile& tile)
       : problem_(problem),
         tile_(tile),
-        x_(Operand::x(problem, tile.group)),
-        w_(Operand::w(problem, tile.group)),
+        x_(problem.x, tile.group),
+        w_(problem.w, tile.group),
         blocks_(ceil_div(tile.rows, kSide)),
         // The odd line keeps a block's rows out of each other's cache sets.
         pitch_(round_up(tile.cols, kSide) + kLanes),
@@ -132,7 +132,7 @@ class AmxTile {
       widen_activations(x_, w_, span, rows, kVectorLevel);
       for (int i = 0; i < kLanes; ++i) {
         if (i >= rows.count) std::ranges::fill(wide_[i], 0.0F);
-        if (x_.dtype() == NG_BFLOAT16) tiny_[first + half + i] |= has_tiny_value(wide_[i]);
+        if (x_.element() == Element::kBf16) tiny_[first + half + i] |= has_tiny_value(wide_[i]);
         for (int k = 0; k < span.depth; k += kDepth) {
           pack(slab.steps[k / kDepth][half + i], &wide_[i][k]);
         }
@@ -241,8 +241,8 @@ class AmxTile {
   int count_ = 0;  // Of `spans_`, which is the present stretch.
   const GemmProblem& problem_;
   OutputTile tile_;
-  Operand x_;
-  Operand w_;
+  OperandRows x_;
+  OperandRows w_;
   int blocks_;
   int pitch_;
   Lines<Slab> tokens_;  // By block, then by span.

@@ -66,8 +66,8 @@ class BlockedTile {
       : problem_(problem),
         tile_(tile),
         level_(level),
-        x_(Operand::x(problem, tile.group)),
-        w_(Operand::w(problem, tile.group)),
+        x_(problem.x, tile.group),
+        w_(problem.w, tile.group),
         rows_(round_up(tile.rows, kBlockRows)),
         pitch_(round_up(tile.cols, kPanelCols)),
         tokens_(rows_ * kScaleBlock),
@@ -176,8 +176,8 @@ class BlockedTile {
   const GemmProblem& problem_;
   OutputTile tile_;
   Level level_;
-  Operand x_;
-  Operand w_;
+  OperandRows x_;
+  OperandRows w_;
   int rows_;
   int pitch_;
   Floats tokens_;

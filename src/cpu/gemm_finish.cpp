@@ -8,21 +8,21 @@ namespace {
 NG_INLINE void finish_rows(const GemmProblem& problem, const OutputTile& tile, float* sums,
                            int pitch) {
   const Epilogue& epilogue = problem.epilogue;
-  const bool scaled = problem.scaling == Scaling::kRowColumn;
+  const bool scaled = problem.w.format.scales_sum();
   const float alpha = alpha_of(epilogue, tile.group);
   const int cols = tile.cols;
   float w_scales[kMaxTileCols];
   float bias[kMaxTileCols];
   float addend[kMaxTileCols];
   for (int j = 0; scaled && j < cols; ++j) {
-    w_scales[j] = *problem.w_scale.at<float>(tile.group, tile.col + j, 0);
+    w_scales[j] = *problem.w.scales.at<float>(tile.group, tile.col + j, 0);
   }
   if (epilogue.bias.present()) load_run(epilogue.bias, {tile.group, 0, tile.col, cols}, bias);
 
   for (int row = 0; row < tile.rows; ++row, sums += pitch) {
     const Run run{tile.group, tile.row + row, tile.col, cols};
     if (scaled) {
-      const float x_scale = *problem.x_scale.at<float>(run.group, run.row, 0);
+      const float x_scale = *problem.x.scales.at<float>(run.group, run.row, 0);
       for (int j = 0; j < cols; ++j) sums[j] = sums[j] * w_scales[j] * x_scale;
     }
     for (int j = 0; j < cols; ++j) sums[j] *= alpha;

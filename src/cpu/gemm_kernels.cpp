@@ -44,7 +44,8 @@ KernelInfo gemm_info(const char* name, const char* tags, int priority) {
           .formats = "all",
           .requirements = "none",
           .tags = tags,
-          .priority = priority};
+          .priority = priority,
+          .takes = {every_format(), every_format(), every_grouping()}};
 }
 
 }  // namespace

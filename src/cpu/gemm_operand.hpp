@@ -22,7 +22,7 @@ struct Span {
 
 inline Span span_at(const GemmProblem& problem, int64_t start) {
   const int length = piece_length(problem.k, start, scale_span(problem));
-  return {start, length, problem.scaling == Scaling::kNvfp4 ? 128 : round_up(length, 64)};
+  return {start, length, problem.w.format.scales_elements() ? 128 : round_up(length, 64)};
 }
 
 // A row's codes from some k on, and if they are E2M1 their scales.
@@ -38,20 +38,18 @@ struct SpanCopy {
 };
 
 // The rows of x or w in one group.
-class Operand {
+class OperandRows {
  public:
-  static Operand x(const GemmProblem& problem, int64_t group) {
-    return {problem.x, problem.x_scale, problem.x_scale_layout, group};
-  }
-  static Operand w(const GemmProblem& problem, int64_t group) {
-    return {problem.w, problem.w_scale, problem.w_scale_layout, group};
-  }
+  OperandRows(const Operand& operand, int64_t group)
+      : codes_(operand.codes),
+        scales_(operand.scales),
+        layout_(operand.scale_layout),
+        element_(operand.format.element),
+        group_(group) {}
 
-  ng_dtype dtype() const { return codes_.dtype; }
-  int64_t row_bytes() const { return codes_.row_stride * element_bytes(dtype()); }
-  int64_t bytes_of(int64_t length) const {
-    return dtype() == NG_UINT8 ? length / 2 : length * element_bytes(dtype());
-  }
+  Element element() const { return element_; }
+  int64_t row_bytes() const { return codes_.row_stride * element_bytes(codes_.dtype); }
+  int64_t bytes_of(int64_t length) const { return length * bits_of(element_) >> 3; }
 
   bool has_in_place(Span span) const { return codes_.col_stride == 1 && span.length == span.depth; }
 
@@ -62,30 +60,28 @@ class Operand {
   // The first code is there whatever the strides.
   Codes locate(int64_t row, int64_t start) const {
     const uint8_t* bytes = static_cast<const uint8_t*>(codes_.data) +
-                           codes_.offset(group_, row, 0) * element_bytes(dtype()) +
+                           codes_.offset(group_, row, 0) * element_bytes(codes_.dtype) +
                            bytes_of(start) * codes_.col_stride;
-    if (dtype() != NG_UINT8) return {bytes, {}};
+    if (element_ != Element::kE2m1) return {bytes, {}};
     return {bytes,
             {scale_address(scales_, layout_, group_, row, start / kNvfp4Block),
              scale_offset(layout_, 0, 0, 4)}};
   }
 
  private:
-  Operand(const Matrix& codes, const Matrix& scales, ScaleLayout layout, int64_t group)
-      : codes_(codes), scales_(scales), layout_(layout), group_(group) {}
-
   Codes copy(int64_t row, Span span, SpanCopy& spare) const;
 
   Matrix codes_;
   Matrix scales_;
   ScaleLayout layout_;
+  Element element_;
   int64_t group_;
 };
 
-// The chunks of one format at one level. UINT8 stands for pairs of E2M1.
-template <class Isa, ng_dtype kDtype>
+// The chunks of one format at one level.
+template <class Isa, Element kElement>
 struct Chunk {
-  static constexpr int kBits = kDtype == NG_UINT8 ? 4 : 8 * element_bytes(kDtype);
+  static constexpr int kBits = bits_of(kElement);
   static constexpr int kVectors = 32 / kBits;
   static constexpr int kLength = kVectors * Isa::kLanes;
 
@@ -93,11 +89,11 @@ struct Chunk {
   NG_INLINE static void widen(const Codes& codes, uint64_t k,
                               typename Isa::Vector (&to)[kVectors]) {
     const uint8_t* bytes = codes.bytes + k * kBits / 8;
-    if constexpr (kDtype == NG_FLOAT8_E4M3) {
+    if constexpr (kElement == Element::kE4m3) {
       Isa::widen_e4m3(bytes, to);
-    } else if constexpr (kDtype == NG_BFLOAT16) {
+    } else if constexpr (kElement == Element::kBf16) {
       Isa::widen_bf16(bytes, to);
-    } else if constexpr (kDtype == NG_FLOAT16) {
+    } else if constexpr (kElement == Element::kF16) {
       Isa::widen_f16(bytes, to);
     } else {
       const auto [first, step] = codes.scales;
@@ -107,18 +103,18 @@ struct Chunk {
   }
 };
 
-// Calls `body` with a constant for the operand's type.
+// Calls `body` with a constant for the operand's element.
 template <class Body>
-NG_INLINE void with_dtype(const Operand& operand, const Body& body) {
-  switch (operand.dtype()) {
-    case NG_FLOAT8_E4M3:
-      return body(std::integral_constant<ng_dtype, NG_FLOAT8_E4M3>{});
-    case NG_BFLOAT16:
-      return body(std::integral_constant<ng_dtype, NG_BFLOAT16>{});
-    case NG_FLOAT16:
-      return body(std::integral_constant<ng_dtype, NG_FLOAT16>{});
+NG_INLINE void with_element(const OperandRows& operand, const Body& body) {
+  switch (operand.element()) {
+    case Element::kE4m3:
+      return body(std::integral_constant<Element, Element::kE4m3>{});
+    case Element::kBf16:
+      return body(std::integral_constant<Element, Element::kBf16>{});
+    case Element::kF16:
+      return body(std::integral_constant<Element, Element::kF16>{});
     default:
-      return body(std::integral_constant<ng_dtype, NG_UINT8>{});
+      return body(std::integral_constant<Element, Element::kE2m1>{});
   }
 }
 
@@ -131,16 +127,17 @@ struct WideRows {
 };
 
 // Widens a span of w, as `Chunk::widen` does.
-void widen_weights(const Operand& w, Span span, const WideRows& rows, Level level);
+void widen_weights(const OperandRows& w, Span span, const WideRows& rows, Level level);
 
 // Widens a span of x to match: in the order of w's chunks, and making up for the level's E4M3 unit.
-void widen_activations(const Operand& x, const Operand& w, Span span, const WideRows& rows,
+void widen_activations(const OperandRows& x, const OperandRows& w, Span span, const WideRows& rows,
                        Level level);
 
 // A span's block scales for `count` rows of w from `row`. What is left of `to` gets the first's.
 NG_INLINE void load_w_scales(const GemmProblem& problem, int64_t group, int64_t row, int count,
                              Span span, std::span<float> to) {
-  const bool shared = problem.w_scale_row(row) == problem.w_scale_row(row + count - 1);
+  const bool shared = !problem.w.format.scales_spans() ||
+                      problem.w.scale_row(row) == problem.w.scale_row(row + count - 1);
   std::ranges::fill(to, w_block_scale(problem, group, row, span.start));
   for (int j = 1; j < count && !shared; ++j) {
     to[j] = w_block_scale(problem, group, row + j, span.start);

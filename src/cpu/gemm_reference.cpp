@@ -12,12 +12,14 @@
 namespace ng::cpu {
 namespace {
 
-// An NVFP4 element comes with its scale, since that product is exact.
-float load_element(const Matrix& elements, const Matrix& scales, ScaleLayout layout, int64_t group,
-                   int64_t row, int64_t k) {
-  if (elements.dtype != NG_UINT8) return load_float(elements, group, row, k);
-  return load_e2m1(elements, group, row, k) *
-         load_nvfp4_scale(scales, layout, group, row, k / kNvfp4Block);
+// With its scale, if that product is exact.
+float load_element(const Operand& operand, int64_t group, int64_t row, int64_t k) {
+  const Format& format = operand.format;
+  const float code = format.element == Element::kE2m1 ? load_e2m1(operand.codes, group, row, k)
+                                                      : load_float(operand.codes, group, row, k);
+  if (!format.scales_elements()) return code;
+  return code *
+         load_nvfp4_scale(operand.scales, operand.scale_layout, group, row, k / format.scale_cols);
 }
 
 float scaled_sum(const GemmProblem& problem, int64_t group, int64_t row, int64_t col) {
@@ -26,8 +28,7 @@ float scaled_sum(const GemmProblem& problem, int64_t group, int64_t row, int64_t
   for (int64_t start = 0; start < problem.k; start += span) {
     float partial = 0;
     for (int64_t k = start; k < std::min(start + span, problem.k); ++k) {
-      partial += load_element(problem.x, problem.x_scale, problem.x_scale_layout, group, row, k) *
-                 load_element(problem.w, problem.w_scale, problem.w_scale_layout, group, col, k);
+      partial += load_element(problem.x, group, row, k) * load_element(problem.w, group, col, k);
     }
     sum += x_block_scale(problem, group, row, start) * w_block_scale(problem, group, col, start) *
            partial;

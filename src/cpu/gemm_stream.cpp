@@ -20,7 +20,7 @@ class StreamTile {
   StreamTile(const GemmProblem& problem, const OutputTile& tile, Level level)
       : problem_(problem),
         tile_(tile),
-        w_(Operand::w(problem, tile.group)),
+        w_(problem.w, tile.group),
         step_(scale_span(problem)),
         spans_(ceil_div(problem.k, step_)),
         // The odd line keeps the tokens out of each other's cache sets.
@@ -28,7 +28,7 @@ class StreamTile {
         x_(tile.rows * x_pitch_),
         x_scales_(static_cast<size_t>(spans_ * tile.rows)),
         w_scales_(static_cast<size_t>(spans_ * kBlock), 1) {
-    const Operand x = Operand::x(problem, tile.group);
+    const OperandRows x(problem.x, tile.group);
     float* scale = x_scales_.data();
     for (int64_t start = 0; start < problem.k; start += step_) {
       const WideRows rows{tile.row, tile.rows, x_.data() + start, x_pitch_};
@@ -39,16 +39,16 @@ class StreamTile {
     }
   }
 
-  const Operand& weights() const { return w_; }
+  const OperandRows& weights() const { return w_; }
   float* sums() { return sums_[0]; }
 
   // Takes up the next rows of weights. Past the tile's edge, its last row stands in.
   void move_to(int col) {
-    const int64_t earlier_scale_row = col == 0 ? -1 : problem_.w_scale_row(w_rows_[0]);
+    const int64_t earlier_scale_row = col == 0 ? -1 : problem_.w.scale_row(w_rows_[0]);
     col_ = col;
     for (int j = 0; j < kBlock; ++j) w_rows_[j] = tile_.col + std::min(col + j, tile_.cols - 1);
-    if (problem_.scaling != Scaling::kBlock ||
-        problem_.w_scale_row(w_rows_[kBlock - 1]) == earlier_scale_row) {
+    if (!problem_.w.format.scales_spans() ||
+        problem_.w.scale_row(w_rows_[kBlock - 1]) == earlier_scale_row) {
       return;
     }
     float* scale = w_scales_.data();
@@ -58,7 +58,7 @@ class StreamTile {
   }
 
   // Sums kTokens tokens from `row` with kCols of the present weights from `first`.
-  template <class Isa, ng_dtype kDtype, int kTokens, int kCols>
+  template <class Isa, Element kElement, int kTokens, int kCols>
   NG_INLINE void sum_block(int row, int first) {
     typename Isa::Vector totals[kTokens][kCols] = {};
     SpanCopy spare[kCols];
@@ -71,8 +71,8 @@ class StreamTile {
       for (int j = 0; j < kCols; ++j) codes[j] = w_.read(w_rows_[first + j], span, spare[j]);
       const float* x = x_.data() + row * x_pitch_ + span.start;
       for (uint64_t k = 0; index < end; ++index, k += span.depth) {
-        add_span<Isa, kDtype>(codes, x, k, span.depth, &x_scales_[index * tile_.rows + row],
-                              &w_scales_[index * kBlock + first], totals);
+        add_span<Isa, kElement>(codes, x, k, span.depth, &x_scales_[index * tile_.rows + row],
+                                &w_scales_[index * kBlock + first], totals);
       }
     }
     for (int i = 0; i < kTokens; ++i) {
@@ -81,23 +81,23 @@ class StreamTile {
   }
 
  private:
-  template <class Isa, ng_dtype kDtype, int kTokens, int kCols>
+  template <class Isa, Element kElement, int kTokens, int kCols>
   NG_INLINE void add_span(const Codes (&codes)[kCols], const float* x, uint64_t start, int depth,
                           const float* x_scales, const float* w_scales,
                           typename Isa::Vector (&totals)[kTokens][kCols]) const {
     using Vector = typename Isa::Vector;
-    using Format = Chunk<Isa, kDtype>;
+    using Piece = Chunk<Isa, kElement>;
     const int64_t next_rows = kBlock * w_.row_bytes();
     Vector partial[kTokens][kCols] = {};
-    for (uint64_t k = start; k < start + depth; k += Format::kLength) {
+    for (uint64_t k = start; k < start + depth; k += Piece::kLength) {
 #pragma GCC unroll 4
       for (int j = 0; j < kCols; ++j) {
         // The processor's own prefetcher stops at each page, and so at nearly each row.
-        prefetch(codes[j].bytes + k * Format::kBits / 8, next_rows);
-        Vector weights[Format::kVectors];
-        Format::widen(codes[j], k, weights);
+        prefetch(codes[j].bytes + k * Piece::kBits / 8, next_rows);
+        Vector weights[Piece::kVectors];
+        Piece::widen(codes[j], k, weights);
 #pragma GCC unroll 8
-        for (int v = 0; v < Format::kVectors; ++v) {
+        for (int v = 0; v < Piece::kVectors; ++v) {
 #pragma GCC unroll 4
           for (int i = 0; i < kTokens; ++i) {
             Vector token;
@@ -111,7 +111,7 @@ class StreamTile {
     for (int i = 0; i < kTokens; ++i) {
 #pragma GCC unroll 4
       for (int j = 0; j < kCols; ++j) {
-        if constexpr (kDtype == NG_FLOAT8_E4M3) {
+        if constexpr (kElement == Element::kE4m3) {
           Vector scale;
           Isa::broadcast(scale, x_scales[i] * w_scales[j]);
           Isa::multiply_add(totals[i][j], scale, partial[i][j]);
@@ -134,7 +134,7 @@ class StreamTile {
 
   const GemmProblem& problem_;
   OutputTile tile_;
-  Operand w_;
+  OperandRows w_;
   int step_;
   int64_t spans_;
   int64_t x_pitch_;
@@ -146,13 +146,13 @@ class StreamTile {
   float sums_[kMaxStreamRows][kMaxTileCols];
 };
 
-template <ng_dtype kDtype, int kTokens>
+template <Element kElement, int kTokens>
 void sum_tokens(StreamTile& work, int row, Level level) {
   with_level(level, [&](auto lanes) {
     // Only AVX-512 has the registers for a whole block.
     constexpr int kCols = lanes() == 16 || kTokens == 1 ? kBlock : kBlock / 2;
     for (int first = 0; first < kBlock; first += kCols) {
-      work.sum_block<Vectors<lanes()>, kDtype, kTokens, kCols>(row, first);
+      work.sum_block<Vectors<lanes()>, kElement, kTokens, kCols>(row, first);
     }
   });
 }
@@ -162,13 +162,13 @@ void sum_tokens(StreamTile& work, int row, Level level) {
 void stream_tile(const GemmProblem& problem, const OutputTile& tile, Level level) {
   static_assert(kMaxTileCols % kBlock == 0);
   StreamTile work(problem, tile, level);
-  with_dtype(work.weights(), [&](auto dtype) {
+  with_element(work.weights(), [&](auto element) {
     for (int col = 0; col < tile.cols; col += kBlock) {
       work.move_to(col);
       int row = 0;
-      for (; row + 4 <= tile.rows; row += 4) sum_tokens<dtype(), 4>(work, row, level);
-      for (; row + 2 <= tile.rows; row += 2) sum_tokens<dtype(), 2>(work, row, level);
-      if (row < tile.rows) sum_tokens<dtype(), 1>(work, row, level);
+      for (; row + 4 <= tile.rows; row += 4) sum_tokens<element(), 4>(work, row, level);
+      for (; row + 2 <= tile.rows; row += 2) sum_tokens<element(), 2>(work, row, level);
+      if (row < tile.rows) sum_tokens<element(), 1>(work, row, level);
     }
   });
   finish_tile(problem, tile, work.sums(), kMaxTileCols, level);

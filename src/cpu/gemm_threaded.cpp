@@ -64,8 +64,8 @@ int best_height(const GemmProblem& problem, const Grain& grain, int threads) {
 }  // namespace
 
 bool takes(Level level, const GemmProblem& problem) {
-  if (level <= Level::kAvx512 || element_bytes(problem.x.dtype) == 1) return true;
-  return level == Level::kAmx && problem.x.dtype == NG_BFLOAT16 && problem.w.dtype == NG_UINT8;
+  if (level <= Level::kAvx512 || problem.x.format.bits() <= 8) return true;
+  return level == Level::kAmx && problem.x.format == formats::kBf16 && problem.w.format.packed();
 }
 
 void threaded_gemm(const GemmProblem& problem, int threads, Level level, Loop loop) {

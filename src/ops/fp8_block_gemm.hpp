@@ -7,8 +7,6 @@
 
 namespace ng::ops {
 
-// The grouped product and the expert layer are planned among this operation's kernels too.
-inline constexpr const char* kBlockGemm = "fp8_block_gemm";
 inline constexpr Dtypes kBlockCodes{NG_FLOAT8_E4M3};
 inline constexpr Dtypes kBlockScales{NG_FLOAT32, NG_INT32};
 

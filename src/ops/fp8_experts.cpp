@@ -131,8 +131,8 @@ class Arena {
 // A product's strides, which are all that its plan needs of the scratch.
 void shape_product(const ExpertsProblem& layer, GemmProblem& gemm) {
   gemm.m = layer.slots();
-  gemm.x = {nullptr, NG_FLOAT8_E4M3, 0, round_up(gemm.k, kScaleBlock), 1};
-  gemm.x_scale = {nullptr, NG_FLOAT32, 0, 1, round_up(gemm.m, 4)};
+  gemm.x.codes = {nullptr, NG_FLOAT8_E4M3, 0, round_up(gemm.k, kScaleBlock), 1};
+  gemm.x.scales = {nullptr, NG_FLOAT32, 0, 1, round_up(gemm.m, 4)};
   gemm.epilogue.out = {nullptr, NG_BFLOAT16, 0, round_up(gemm.n, 64), 1};
   gemm.grouping.layout = GroupLayout::kEnds;
   gemm.grouping.index = {nullptr, NG_INT32, 0, 0, 1};
@@ -142,15 +142,15 @@ void shape_product(const ExpertsProblem& layer, GemmProblem& gemm) {
 // Places a planned product in the scratch, and returns what the other steps know of it.
 ExpertProduct place_product(Product& product, int32_t* ends, void* codes, void* out, Arena& arena) {
   GemmProblem& gemm = product.problem;
-  gemm.x.data = codes;
-  gemm.x_scale.data = arena.take(sizeof(float) * gemm.x_scale.col_stride * gemm.x_scale_cols());
+  gemm.x.codes.data = codes;
+  gemm.x.scales.data = arena.take(sizeof(float) * gemm.x.scales.col_stride * gemm.x_scale_cols());
   gemm.epilogue.out.data = out;
   gemm.grouping.index.data = ends;
   const int height = product.plan.config.tile_tokens;
   void* list = height == 0 ? nullptr : arena.take(tile_list_bytes(gemm, height));
   if (list != nullptr) gemm.grouping.list = tile_list_at(list);
-  return {static_cast<int>(gemm.k), gemm.x, gemm.x_scale, gemm.epilogue.out,
-          gemm.grouping.list,       height};
+  return {static_cast<int>(gemm.k), gemm.x.codes,       gemm.x.scales,
+          gemm.epilogue.out,        gemm.grouping.list, height};
 }
 
 // Returns the size of the scratch. The second product reuses the large buffers of the first.
@@ -161,7 +161,7 @@ size_t place_in_scratch(Layer& layer, void* scratch) {
   Arena arena(scratch);
   problem.rows = static_cast<int32_t*>(arena.take(sizeof(int32_t) * problem.slots()));
   problem.ends = static_cast<int32_t*>(arena.take(sizeof(int32_t) * problem.experts));
-  void* codes = arena.take(first.m * std::max(first.x.row_stride, second.x.row_stride));
+  void* codes = arena.take(first.m * std::max(first.x.codes.row_stride, second.x.codes.row_stride));
   void* out = arena.take(first.m * element_bytes(NG_BFLOAT16) *
                          std::max(first.epilogue.out.row_stride, second.epilogue.out.row_stride));
   problem.gate_up = place_product(layer.gate_up, problem.ends, codes, out, arena);

@@ -71,8 +71,8 @@ Status take_tokens(const Args& args, GemmProblem& problem) {
     return invalid_argument("x has %" PRId64 " rows in all; it should have at most %" PRId64,
                             problem.grouping.groups * problem.m, kMaxExtent);
   }
-  problem.x = as_matrix(args.x);
-  problem.x_scale = as_matrix(args.x_scale);
+  problem.x.codes = as_matrix(args.x);
+  problem.x.scales = as_matrix(args.x_scale);
   problem.epilogue.out = as_matrix(args.out);
   return {};
 }
@@ -104,13 +104,14 @@ Status take_grouped_weights(Argument w, Argument w_scale, int32_t expected_rows,
   }
   problem.n = w.tensor.shape[1];
   problem.k = w.tensor.shape[2];
-  problem.w = as_matrix(w.tensor);
-  problem.scaling = Scaling::kBlock;
-  problem.w_scale = as_matrix(w_scale.tensor);
-  problem.w_scale_per_row = problem.n > 1 && w_scale.tensor.shape[1] == problem.n;
+  problem.w.codes = as_matrix(w.tensor);
+  problem.x.format = formats::kFp8Group;
+  problem.w.scales = as_matrix(w_scale.tensor);
+  const bool per_row = problem.n > 1 && w_scale.tensor.shape[1] == problem.n;
+  problem.w.format = per_row ? formats::kFp8Group : formats::kFp8Block;
   problem.grouping.groups = groups;
   problem.grouping.expected_rows = expected_rows;
-  const int64_t rows = problem.w_scale_per_row ? problem.n : ceil_div(problem.n, kScaleBlock);
+  const int64_t rows = per_row ? problem.n : ceil_div(problem.n, kScaleBlock);
   return check_shape(w_scale, {groups, rows, stored_cols(w_scale.tensor, problem.w_scale_cols())},
                      "[G, ceil(N/128) or N, ceil(K/128)] for weights [G, N, K], or ceil(K/512) if "
                      "packed");

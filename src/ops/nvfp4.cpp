@@ -151,20 +151,20 @@ Status read_operands(const ng_nvfp4_gemm_args& args, Extents& x, GemmProblem& pr
   problem.m = x.rows;
   problem.n = w.rows;
   problem.k = x.k;
-  problem.x = as_matrix(args.x);
-  problem.w = as_matrix(args.w);
+  problem.x.codes = as_matrix(args.x);
+  problem.w.codes = as_matrix(args.w);
   if (x.groups > 1) problem.grouping = {.layout = GroupLayout::kBatch, .groups = x.groups};
 
   const Layout x_layout{"x_scale_layout", args.x_scale_layout};
   const Layout w_layout{"w_scale_layout", args.w_scale_layout};
   if (args.x.dtype == NG_UINT8) {
-    NG_TRY(read_scales({"x_scale", args.x_scale}, x_layout, x, problem.x_scale));
-    problem.x_scale_layout = x_layout.get();
+    NG_TRY(read_scales({"x_scale", args.x_scale}, x_layout, x, problem.x.scales));
+    problem.x.scale_layout = x_layout.get();
   } else if (args.x_scale.dtype != NG_ABSENT) {
     return invalid_argument("x_scale is given; with 16-bit x it should be absent");
   }
-  NG_TRY(read_scales({"w_scale", args.w_scale}, w_layout, w, problem.w_scale));
-  problem.w_scale_layout = w_layout.get();
+  NG_TRY(read_scales({"w_scale", args.w_scale}, w_layout, w, problem.w.scales));
+  problem.w.scale_layout = w_layout.get();
   return {};
 }
 
@@ -184,7 +184,9 @@ Status convert(const char* operation, Nvfp4Problem& problem, const Extents& exte
 
 Status nvfp4_gemm(const ng_nvfp4_gemm_args& args, const ng_call& call, ng_plan* report) {
   GemmProblem problem;
-  problem.scaling = Scaling::kNvfp4;
+  problem.x.format = problem.w.format = formats::kNvfp4;
+  if (args.x.dtype != NG_UINT8)
+    problem.x.format = args.x.dtype == NG_BFLOAT16 ? formats::kBf16 : formats::kF16;
   Extents x;
   NG_TRY(read_operands(args, x, problem));
   Epilogue& epilogue = problem.epilogue;

@@ -21,8 +21,8 @@ Status read_product(const Args& args, Dtypes operands, GemmProblem& problem) {
   problem.m = args.x.shape[0];
   problem.n = args.w.shape[0];
   problem.k = args.x.shape[1];
-  problem.x = as_matrix(args.x);
-  problem.w = as_matrix(args.w);
+  problem.x.codes = as_matrix(args.x);
+  problem.w.codes = as_matrix(args.w);
   problem.epilogue.out = as_matrix(args.out);
   problem.epilogue.bias = as_matrix(args.bias);
   NG_TRY(check_shape({"w", args.w}, {problem.n, problem.k}, "[N, K] with the K of x"));
@@ -68,14 +68,14 @@ Status run(const char* operation, const GemmProblem& problem, int device, const 
 
 Status fp8_scaled_gemm(const ng_fp8_scaled_gemm_args& args, const ng_call& call, ng_plan* report) {
   GemmProblem problem;
-  problem.scaling = Scaling::kRowColumn;
+  problem.x.format = problem.w.format = formats::kFp8Row;
   NG_TRY(read_product(args, {NG_FLOAT8_E4M3}, problem));
   const Argument x_scale{"x_scale", args.x_scale};
   const Argument w_scale{"w_scale", args.w_scale};
   NG_TRY(read_scales(x_scale, problem.m, "a scale for each row of x, or hold a single one",
-                     problem.x_scale));
+                     problem.x.scales));
   NG_TRY(read_scales(w_scale, problem.n, "a scale for each row of w, or hold a single one",
-                     problem.w_scale));
+                     problem.w.scales));
   NG_TRY(check_memory({{"out", args.out}},
                       {{"x", args.x}, x_scale, {"w", args.w}, w_scale, {"bias", args.bias}},
                       report != nullptr));
@@ -88,6 +88,8 @@ Status gemm(const ng_gemm_args& args, const ng_call& call, ng_plan* report) {
   NG_TRY(read_product(args, {NG_FLOAT16, NG_BFLOAT16}, problem));
   NG_TRY(check_memory({{"out", args.out}}, {{"x", args.x}, {"w", args.w}, {"bias", args.bias}},
                       report != nullptr));
+  problem.x.format = problem.w.format =
+      args.x.dtype == NG_BFLOAT16 ? formats::kBf16 : formats::kF16;
   return run("gemm", problem, args.x.device, call, report);
 }
 

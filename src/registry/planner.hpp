@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "registry/label.hpp"
@@ -38,6 +39,9 @@ template <class Problem>
 Status make_plan(const std::vector<Kernel<Problem>>& kernels, const Problem& problem,
                  const Request& request, Plan& plan) {
   const auto configure = [&](size_t kernel, std::vector<Config>& configs) -> const char* {
+    if constexpr (std::is_same_v<Problem, GemmProblem>) {
+      if (const char* reason = refusal_of(kernels[kernel].info.takes, problem)) return reason;
+    }
     if (kernels[kernel].configure)
       return kernels[kernel].configure(problem, request.target, configs);
     configs.emplace_back();

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "core/formats.hpp"
 #include "core/nvfp4.hpp"
+#include "core/pair.hpp"
 #include "cpu/gemm.hpp"
 
 namespace ng::cpu {
@@ -43,10 +43,10 @@ class Buffer {
 };
 
 // Random codes and scales, and their products as doubles.
-class Operand {
+class BlockOperand {
  public:
-  Operand(const Case& shape, int rows, int rows_per_scale, int row_offset, int k_offset,
-          unsigned seed)
+  BlockOperand(const Case& shape, int rows, int rows_per_scale, int row_offset, int k_offset,
+               unsigned seed)
       : codes(NG_FLOAT8_E4M3, rows, shape.k, shape.layout),
         scales(shape.packed_scales ? NG_INT32 : NG_FLOAT32,
                (row_offset + rows - 1) / rows_per_scale + 1,
@@ -89,20 +89,18 @@ struct Product {
         problem{.m = shape.m,
                 .n = shape.n,
                 .k = shape.k,
-                .x = x.codes.view,
-                .w = w.codes.view,
-                .scaling = Scaling::kBlock,
-                .x_scale = x.scales.view,
-                .w_scale = w.scales.view,
-                .w_scale_per_row = shape.per_row,
-                .n_offset = shape.n_offset,
-                .k_offset = shape.k_offset,
+                .x = {x.codes.view, x.scales.view, formats::kFp8Group},
+                .w = {.codes = w.codes.view,
+                      .scales = w.scales.view,
+                      .format = shape.per_row ? formats::kFp8Group : formats::kFp8Block,
+                      .row_offset = shape.n_offset,
+                      .k_offset = shape.k_offset},
                 .epilogue = {out.view, {}, {}}} {}
 
   float& at(int64_t row, int64_t col) const { return *out.view.at<float>(0, row, col); }
 
-  Operand x;
-  Operand w;
+  BlockOperand x;
+  BlockOperand w;
   Buffer out;
   GemmProblem problem;
 };
@@ -150,10 +148,10 @@ class CpuGemm : public testing::TestWithParam<Variant> {
     }
   }
 
-  static bool takes_formats(ng_dtype x, ng_dtype w) {
+  static bool takes_formats(const Format& x, const Format& w) {
     GemmProblem problem;
-    problem.x.dtype = x;
-    problem.w.dtype = w;
+    problem.x.format = x;
+    problem.w.format = w;
     return takes(GetParam().level.value_or(Level::kPlain), problem);
   }
 
@@ -202,8 +200,8 @@ TEST_P(CpuGemm, AlphaBiasAndAccumulationInPlace) {
 
 TEST_P(CpuGemm, NanCodesReachTheirRowAndColumnAlone) {
   const Product product({6, 37, 150});
-  *product.problem.x.at<uint8_t>(0, 4, 149) = 0x7F;
-  *product.problem.w.at<uint8_t>(0, 33, 2) = 0xFF;
+  *product.problem.x.codes.at<uint8_t>(0, 4, 149) = 0x7F;
+  *product.problem.w.codes.at<uint8_t>(0, 33, 2) = 0xFF;
   run(product.problem);
   for (int row = 0; row < 6; ++row) {
     for (int col = 0; col < 37; ++col) {
@@ -219,8 +217,8 @@ TEST_P(CpuGemm, BitsDependNeitherOnTheBatchNorOnThreads) {
   for (int row = 0; row < 134; ++row) {
     GemmProblem single = batch.problem;
     single.m = 1;
-    single.x.data = single.x.at<uint8_t>(0, row, 0);
-    single.x_scale.data = single.x_scale.at<float>(0, row, 0);
+    single.x.codes.data = single.x.codes.at<uint8_t>(0, row, 0);
+    single.x.scales.data = single.x.scales.at<float>(0, row, 0);
     single.epilogue.out.data = alone.data();
     run(single, 1);
     ASSERT_EQ(alone, std::vector<float>(&batch.at(row, 0), &batch.at(row, 40))) << row;
@@ -230,12 +228,13 @@ TEST_P(CpuGemm, BitsDependNeitherOnTheBatchNorOnThreads) {
 // Row i of the weights is code i at every k, and token j is 1 at k = j alone.
 TEST_P(CpuGemm, EveryE4m3CodeIsExactInEveryPlace) {
   Product product({64, 256, 64});
-  product.problem.scaling = Scaling::kNone;
+  float one = 1;
+  product.problem.x.scales = product.problem.w.scales = {&one, NG_FLOAT32};
   for (int k = 0; k < 64; ++k) {
     for (int row = 0; row < 64; ++row)
-      *product.problem.x.at<uint8_t>(0, row, k) = row == k ? 0x38 : 0;
+      *product.problem.x.codes.at<uint8_t>(0, row, k) = row == k ? 0x38 : 0;
     for (int col = 0; col < 256; ++col)
-      *product.problem.w.at<uint8_t>(0, col, k) = static_cast<uint8_t>(col);
+      *product.problem.w.codes.at<uint8_t>(0, col, k) = static_cast<uint8_t>(col);
   }
   run(product.problem);
   for (int row = 0; row < 64; ++row) {
@@ -287,37 +286,27 @@ class ExactOperand {
 };
 
 struct Formats {
-  ng_dtype x;
-  ng_dtype w;
-  Scaling scaling;
+  Format x;
+  Format w;
 };
 
 template <class Run>
-void expect_exact_batch(const Formats& formats, const Case& shape, ScaleLayout scale_layout,
+void expect_exact_batch(const Formats& pair, const Case& shape, ScaleLayout scale_layout,
                         const Run& run) {
-  const ExactOperand x(formats.x, shape.m, shape.k, shape.layout, scale_layout);
-  const ExactOperand w(formats.w, shape.n, shape.k, shape.layout, scale_layout);
+  const ExactOperand x(pair.x.dtype(), shape.m, shape.k, shape.layout, scale_layout);
+  const ExactOperand w(pair.w.dtype(), shape.n, shape.k, shape.layout, scale_layout);
   Buffer out(NG_FLOAT32, ExactOperand::kGroups * shape.m, shape.n, shape.layout);
   out.view.group_stride = shape.m * out.view.row_stride;
   std::vector<float> factors(static_cast<size_t>(shape.m + shape.n));
   for (size_t i = 0; i < factors.size(); ++i)
     factors[i] = std::ldexp(1.0F, static_cast<int>(i % 3));
   const Matrix by_row{factors.data(), NG_FLOAT32, 0, 1, 0};
-  const bool scaled = formats.scaling == Scaling::kRowColumn;
+  const bool scaled = pair.w.scales_sum();
   run({.m = shape.m,
        .n = shape.n,
        .k = shape.k,
-       .x = x.codes.view,
-       .w = w.codes.view,
-       .scaling = formats.scaling,
-       .x_scale = scaled                  ? by_row
-                  : formats.x == NG_UINT8 ? x.scales.view
-                                          : Matrix{},
-       .w_scale = scaled                  ? by_row
-                  : formats.w == NG_UINT8 ? w.scales.view
-                                          : Matrix{},
-       .x_scale_layout = scale_layout,
-       .w_scale_layout = scale_layout,
+       .x = {x.codes.view, scaled ? by_row : x.scales.view, pair.x, scale_layout},
+       .w = {w.codes.view, scaled ? by_row : w.scales.view, pair.w, scale_layout},
        .epilogue = {out.view, {}, {}},
        .grouping = {.layout = GroupLayout::kBatch, .groups = ExactOperand::kGroups}});
   for (int index = 0; index < ExactOperand::kGroups * shape.m; ++index) {
@@ -333,13 +322,13 @@ void expect_exact_batch(const Formats& formats, const Case& shape, ScaleLayout s
 }
 
 TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
-  for (const Formats& formats : {Formats{NG_FLOAT8_E4M3, NG_FLOAT8_E4M3, Scaling::kRowColumn},
-                                 {NG_BFLOAT16, NG_BFLOAT16, Scaling::kNone},
-                                 {NG_FLOAT16, NG_FLOAT16, Scaling::kNone},
-                                 {NG_UINT8, NG_UINT8, Scaling::kNvfp4},
-                                 {NG_BFLOAT16, NG_UINT8, Scaling::kNvfp4},
-                                 {NG_FLOAT16, NG_UINT8, Scaling::kNvfp4}}) {
-    if (!takes_formats(formats.x, formats.w)) continue;
+  for (const Formats& pair : {Formats{formats::kFp8Row, formats::kFp8Row},
+                              {formats::kBf16, formats::kBf16},
+                              {formats::kF16, formats::kF16},
+                              {formats::kNvfp4, formats::kNvfp4},
+                              {formats::kBf16, formats::kNvfp4},
+                              {formats::kF16, formats::kNvfp4}}) {
+    if (!takes_formats(pair.x, pair.w)) continue;
     for (const ScaleLayout scales :
          {ScaleLayout::k128x4, ScaleLayout::k8x4, ScaleLayout::kLinear}) {
       for (const Case& shape : {Case{1, 1, 16},
@@ -348,9 +337,10 @@ TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
                                 {11, 50, 336, Layout::kPadded},
                                 {3, 9, 192, Layout::kTransposed},
                                 {5, 6, 144, Layout::kSpread}}) {
-        SCOPED_TRACE(testing::Message() << formats.x << " x " << formats.w << ", scale layout "
-                                        << static_cast<int>(scales) << ", K = " << shape.k);
-        expect_exact_batch(formats, shape, scales, [](const GemmProblem& batch) { run(batch); });
+        SCOPED_TRACE(testing::Message()
+                     << format_name(pair.x) << " x " << format_name(pair.w) << ", scale layout "
+                     << static_cast<int>(scales) << ", K = " << shape.k);
+        expect_exact_batch(pair, shape, scales, [](const GemmProblem& batch) { run(batch); });
       }
     }
   }
@@ -358,7 +348,7 @@ TEST_P(CpuGemm, BatchesOfEveryOtherFormat) {
 
 // Each token is a small and a smaller value, whose difference is subnormal if they are not.
 TEST_P(CpuGemm, TinyTokensAreNotFlushed) {
-  if (!takes_formats(NG_BFLOAT16, NG_UINT8)) return;
+  if (!takes_formats(formats::kBf16, formats::kNvfp4)) return;
   constexpr int kRows = 70;
   constexpr int kCols = 40;
   constexpr int kK = 400;
@@ -377,12 +367,10 @@ TEST_P(CpuGemm, TinyTokensAreNotFlushed) {
   run({.m = kRows,
        .n = kCols,
        .k = kK,
-       .x = x.view,
-       .w = {codes.data(), NG_UINT8, 0, 0, 1},
-       .scaling = Scaling::kNvfp4,
-       .x_scale = {},
-       .w_scale = {scales.data(), NG_UINT8, 0, 0, 1},
-       .w_scale_layout = ScaleLayout::kLinear,
+       .x = {x.view, {}, formats::kBf16},
+       .w = {{codes.data(), NG_UINT8, 0, 0, 1},
+             {scales.data(), NG_UINT8, 0, 0, 1},
+             formats::kNvfp4},
        .epilogue = {out.view, out.view, {}}});
   for (int row = 0; row < kRows; ++row) {
     for (int col = 0; col < kCols; ++col) {

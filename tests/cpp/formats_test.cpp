@@ -162,9 +162,9 @@ TEST(Epilogue, AppliesTheWeightScaleBeforeTheActivationScale) {
   float w_scales[] = {0, 0, 0x1p-100F};
   float out = 0;
   GemmProblem problem;
-  problem.scaling = Scaling::kRowColumn;
-  problem.x_scale = {x_scales, NG_FLOAT32, 0, 1};
-  problem.w_scale = {w_scales, NG_FLOAT32, 0, 1};
+  problem.x.format = problem.w.format = formats::kFp8Row;
+  problem.x.scales = {x_scales, NG_FLOAT32, 0, 1};
+  problem.w.scales = {w_scales, NG_FLOAT32, 0, 1};
   problem.epilogue.out = scalar(out);
   finish_element(problem, 0, 1, 2, 0x1p50F);  // The other order overflows.
   EXPECT_EQ(out, 0x1p50F);

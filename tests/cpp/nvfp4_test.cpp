@@ -76,9 +76,9 @@ TEST(Sm120, IsPlannedOnlyOnceItIsChecked) {
     GemmProblem problem;
     problem.m = m;
     problem.n = problem.k = 4096;
-    problem.scaling = Scaling::kNvfp4;
-    problem.x = problem.w = {nullptr, NG_UINT8, 0, 2048, 1};
-    problem.x_scale = problem.w_scale = {nullptr, NG_UINT8, 0, 256, 1};
+    problem.x.format = problem.w.format = formats::kNvfp4;
+    problem.x.codes = problem.w.codes = {nullptr, NG_UINT8, 0, 2048, 1};
+    problem.x.scales = problem.w.scales = {nullptr, NG_UINT8, 0, 256, 1};
     problem.epilogue.out = {nullptr, NG_BFLOAT16, 0, 4096, 1};
     registry::Plan plan;
     EXPECT_TRUE(registry::make_plan(registry::kernels_for<GemmProblem>(), problem,

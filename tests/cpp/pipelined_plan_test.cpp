@@ -17,37 +17,37 @@ namespace {
 constexpr const char* kWheel = "80 89 90a 100 120 120a 121a";
 constexpr std::array kCards{"a100", "l40s", "rtx4090", "rtx5090", "h20", "b200"};
 
-struct Format {
+struct Kind {
   const char* operation;
-  Scaling scaling;
-  ng_dtype x;
-  ng_dtype w;
+  Format x;
+  Format w;
   GroupLayout layout = GroupLayout::kDense;
 };
 
-constexpr std::array<Format, 10> kFormats{{
-    {"fp8_block_gemm", Scaling::kBlock, NG_FLOAT8_E4M3, NG_FLOAT8_E4M3},
-    {"fp8_block_gemm", Scaling::kBlock, NG_FLOAT8_E4M3, NG_FLOAT8_E4M3, GroupLayout::kMasked},
-    {"fp8_block_gemm", Scaling::kBlock, NG_FLOAT8_E4M3, NG_FLOAT8_E4M3, GroupLayout::kEnds},
-    {"fp8_scaled_gemm", Scaling::kRowColumn, NG_FLOAT8_E4M3, NG_FLOAT8_E4M3},
-    {"gemm", Scaling::kNone, NG_BFLOAT16, NG_BFLOAT16},
-    {"gemm", Scaling::kNone, NG_FLOAT16, NG_FLOAT16},
-    {"nvfp4_gemm", Scaling::kNvfp4, NG_UINT8, NG_UINT8},
-    {"nvfp4_gemm", Scaling::kNvfp4, NG_UINT8, NG_UINT8, GroupLayout::kBatch},
-    {"nvfp4_gemm", Scaling::kNvfp4, NG_BFLOAT16, NG_UINT8},
-    {"nvfp4_gemm", Scaling::kNvfp4, NG_FLOAT16, NG_UINT8},
+constexpr std::array<Kind, 10> kFormats{{
+    {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block},
+    {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kMasked},
+    {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kEnds},
+    {"fp8_scaled_gemm", formats::kFp8Row, formats::kFp8Row},
+    {"gemm", formats::kBf16, formats::kBf16},
+    {"gemm", formats::kF16, formats::kF16},
+    {"nvfp4_gemm", formats::kNvfp4, formats::kNvfp4},
+    {"nvfp4_gemm", formats::kNvfp4, formats::kNvfp4, GroupLayout::kBatch},
+    {"nvfp4_gemm", formats::kBf16, formats::kNvfp4},
+    {"nvfp4_gemm", formats::kF16, formats::kNvfp4},
 }};
 
-GemmProblem problem_of(const Format& format, int64_t m, int64_t n, int64_t k) {
+GemmProblem problem_of(const Kind& format, int64_t m, int64_t n, int64_t k) {
   GemmProblem problem;
   problem.m = m;
   problem.n = n;
   problem.k = k;
-  problem.scaling = format.scaling;
-  problem.x = {nullptr, format.x, 0, round_up(k, 32), 1};
-  problem.w = {nullptr, format.w, 0, round_up(k, 32), 1};
-  problem.x_scale = {nullptr, format.x == NG_UINT8 ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
-  problem.w_scale = {nullptr, format.w == NG_UINT8 ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
+  problem.x.format = format.x;
+  problem.w.format = format.w;
+  problem.x.codes = {nullptr, format.x.dtype(), 0, round_up(k, 32), 1};
+  problem.w.codes = {nullptr, format.w.dtype(), 0, round_up(k, 32), 1};
+  problem.x.scales = {nullptr, format.x.packed() ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
+  problem.w.scales = {nullptr, format.w.packed() ? NG_UINT8 : NG_FLOAT32, 0, 4, 1};
   problem.grouping = {.layout = format.layout,
                       .groups = format.layout == GroupLayout::kDense ? 1 : 8};
   return problem;
@@ -59,7 +59,7 @@ DeviceInfo card(const char* model) {
   return info;
 }
 
-std::string choice(const char* model, const char* architectures, const Format& format, int64_t m) {
+std::string choice(const char* model, const char* architectures, const Kind& format, int64_t m) {
   const DeviceInfo device = card(model);
   const auto kernels = gemm_kernels(architectures);
   const registry::Request request{format.operation, {&device, {}}, /*must_be_built=*/false};
@@ -79,8 +79,8 @@ TEST(PortablePlan, TheFp8InstructionIsUsedOnlyWhereTheCardAndItsCodeHaveIt) {
                                                                   {"80 90a", {"h20"}},
                                                                   {"80 90", {"h20", "rtx5090"}}}) {
     for (const char* model : kCards) {
-      for (const Format& format : kFormats) {
-        const bool fp8 = format.w == NG_FLOAT8_E4M3 && with_fp8.contains(model);
+      for (const Kind& format : kFormats) {
+        const bool fp8 = format.w.bits() == 8 && with_fp8.contains(model);
         for (const int64_t m : {1, 4096}) {
           EXPECT_EQ(choice(model, architectures, format, m),
                     fp8 ? "portable_sm89" : "portable_sm80")
@@ -96,8 +96,8 @@ void expect_runnable(const GemmProblem& problem, Form form, const Config& config
   const Tuning tuning = tuning_of(problem, form, config);
   const Variant variant = variant_at(tuning.variant);
   ASSERT_EQ(variant.recipe == Recipe::kE4m3, form == Form::kSm89);
-  ASSERT_EQ(variant.w_bits(), element_bits(problem.w));
-  ASSERT_EQ(variant.bf16(), problem.x.dtype == NG_BFLOAT16);
+  ASSERT_EQ(variant.w_bits(), problem.w.format.bits());
+  ASSERT_EQ(variant.bf16(), problem.x.codes.dtype == NG_BFLOAT16);
   ASSERT_LE(variant.shared_bytes(tuning.stages, tuning.ways),
             target.device->shared_bytes_per_block);
   ASSERT_GE(resident_blocks(tuning, *target.device), 1);
@@ -120,7 +120,7 @@ TEST(PortablePlan, EveryConfigurationFitsItsCard) {
   for (const char* model : kCards) {
     const DeviceInfo device = card(model);
     std::set<int> variants;
-    for (const Format& format : kFormats) {
+    for (const Kind& format : kFormats) {
       for (const auto& [m, n, k] : std::vector<std::array<int64_t, 3>>{{1, 1, 16},
                                                                        {3, 576, 7168},
                                                                        {17, 131, 1040},
@@ -129,7 +129,7 @@ TEST(PortablePlan, EveryConfigurationFitsItsCard) {
                                                                        {4096, 7168, 16384}}) {
         const GemmProblem problem = problem_of(format, m, n, k);
         for (const Form form : {Form::kSm80, Form::kSm89}) {
-          if (form == Form::kSm89 && format.w != NG_FLOAT8_E4M3) continue;
+          if (form == Form::kSm89 && format.w.bits() != 8) continue;
           for (const Options& options :
                {Options{}, Options{.num_sms = 3}, Options{.batch_invariant = true}}) {
             const Target target{&device, options};

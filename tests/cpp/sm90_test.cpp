@@ -24,7 +24,8 @@ GemmProblem problem_of(int64_t m, int64_t n, int64_t k, const Variant& variant) 
   problem.m = m;
   problem.n = n;
   problem.k = k;
-  problem.w.dtype = variant.recipe().operand;
+  problem.w.codes.dtype = variant.recipe().w.dtype();
+  problem.w.format = variant.recipe().w;
   return problem;
 }
 

@@ -20,7 +20,8 @@ Kernel<GemmProblem> any_layout_kernel() {
                  .tags = "portable batch_invariant",
                  .min_capability = 80,
                  .max_capability = kAnyLaterCapability,
-                 .priority = kPortablePriority};
+                 .priority = kPortablePriority,
+                 .takes = {every_format(), every_format(), every_grouping()}};
   kernel.configure = [](const GemmProblem& problem, const Target&, std::vector<Config>& configs) {
     configs.push_back({.scratch_bytes = tile_list_bytes(problem, kTile), .tile_tokens = kTile});
     return static_cast<const char*>(nullptr);
@@ -41,6 +42,8 @@ const char* emulates_fp8(const DeviceInfo& device) {
 
 Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures) {
   const bool fp8 = form == Form::kSm89;
+  std::vector<Format> taken{formats::kFp8Row, formats::kFp8Group, formats::kFp8Block};
+  if (!fp8) taken.insert(taken.end(), {formats::kBf16, formats::kF16, formats::kNvfp4});
   Kernel<GemmProblem> kernel;
   // Each kernel has its own bits and its own priority, so no change of M moves a call to another.
   kernel.info = {.name = fp8 ? "portable_sm89" : "portable_sm80",
@@ -52,7 +55,8 @@ Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures
                  .max_capability = kAnyLaterCapability,
                  .priority = kPortablePriority + (fp8 ? 2 : 1),
                  .parameters = {"tokens", "rows", "split", "stages", "ways", "balanced"},
-                 .withheld = fp8 ? emulates_fp8 : nullptr};
+                 .withheld = fp8 ? emulates_fp8 : nullptr,
+                 .takes = {taken, taken, every_grouping()}};
   kernel.configure = [=, needed = kernel.info.min_capability](const GemmProblem& problem,
                                                               const Target& target,
                                                               std::vector<Config>& configs) {

@@ -83,11 +83,11 @@ static_assert(sizeof(Shared) <= 48 * 1024);
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 
-template <class Operand>
+template <class Codes>
 __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& window,
                                            OperandTile& target) {
   const auto [group, row, rows, k, depth] = window;
-  using Code = typename Operand::Code;
+  using Code = typename Codes::Code;
   constexpr int kChunk = sizeof(uint4) / sizeof(Code);
   constexpr int kRowChunks = kTileDepth / kChunk;
   constexpr int kRowsPerPass = kBlockThreads / kRowChunks;
@@ -108,7 +108,7 @@ __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& w
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      Operand::widen_chunk(chunks[pass], &target[first_row + pass * kRowsPerPass][col]);
+      Codes::widen_chunk(chunks[pass], &target[first_row + pass * kRowsPerPass][col]);
     }
     return;
   }
@@ -119,7 +119,7 @@ __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& w
         coalesced_position(matrix, kTileDepth, pass * kBlockThreads + thread_index());
     const bool inside = at.row < rows && at.col < depth;
     target[at.row][at.col] =
-        Operand::widen(inside ? origin[matrix.offset(0, at.row, at.col)] : Code{0});
+        Codes::widen(inside ? origin[matrix.offset(0, at.row, at.col)] : Code{0});
   }
 }
 
@@ -147,15 +147,14 @@ __device__ __forceinline__ void load_nvfp4(const Matrix& matrix, const Matrix& s
 }
 
 template <bool kBf16>
-__device__ __forceinline__ void load_operand(const Matrix& matrix, const Matrix& scales,
-                                             ScaleLayout layout, const Window& window,
+__device__ __forceinline__ void load_operand(const Operand& operand, const Window& window,
                                              OperandTile& target) {
-  if (matrix.dtype == NG_UINT8) {
-    load_nvfp4<kBf16>(matrix, scales, layout, window, target);
-  } else if (!kBf16 && matrix.dtype == NG_FLOAT8_E4M3) {
-    load_codes<E4m3>(matrix, window, target);
+  if (operand.format.element == Element::kE2m1) {
+    load_nvfp4<kBf16>(operand.codes, operand.scales, operand.scale_layout, window, target);
+  } else if (!kBf16 && operand.format.element == Element::kE4m3) {
+    load_codes<E4m3>(operand.codes, window, target);
   } else {
-    load_codes<SixteenBits>(matrix, window, target);
+    load_codes<SixteenBits>(operand.codes, window, target);
   }
 }
 
@@ -221,10 +220,8 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
   for (int k = 0; k < problem.k; k += kTileDepth) {
     const int depth = piece_length(problem.k, k, kTileDepth);
     load_scales(problem, tile, k, depth, stage);
-    load_operand<kBf16>(problem.x, problem.x_scale, problem.x_scale_layout,
-                        {tile.group, tile.row, tile.rows, k, depth}, stage.x);
-    load_operand<kBf16>(problem.w, problem.w_scale, problem.w_scale_layout,
-                        {tile.group, tile.col, tile.cols, k, depth}, stage.w);
+    load_operand<kBf16>(problem.x, {tile.group, tile.row, tile.rows, k, depth}, stage.x);
+    load_operand<kBf16>(problem.w, {tile.group, tile.col, tile.cols, k, depth}, stage.w);
     __syncthreads();
 
     for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
@@ -273,7 +270,7 @@ Status launch_mma_gemm(const GemmProblem& problem, const Config& /*config*/, con
   const int64_t blocks = blocks_wanted(problem, kTile, kTile, kBlocksPerSm * launch.target.sms());
   const cuda::Grid grid{.blocks = cuda::blocks_for(blocks, launch.target),
                         .threads = kBlockThreads};
-  return problem.x.dtype == NG_BFLOAT16
+  return problem.x.codes.dtype == NG_BFLOAT16
              ? cuda::launch_kernel<mma_gemm<true>>(grid, launch, problem, list)
              : cuda::launch_kernel<mma_gemm<false>>(grid, launch, problem, list);
 }

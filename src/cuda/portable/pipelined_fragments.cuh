@@ -115,7 +115,7 @@ struct Fragments {
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      scales[i] = any ? decode(words[i], params.problem.w_scale, k + params.problem.k_offset)
+      scales[i] = any ? decode(words[i], params.problem.w.scales, k + params.problem.w.k_offset)
                       : bits_to_float(words[v.swapped ? i : 0]);
     }
   }
@@ -137,7 +137,7 @@ struct Fragments {
     ptx::ld_shared(words, ptx::opaque(stage + 4 * first_token()) + v.x_scale_start() + 4 * token);
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      scales[i] = any ? decode(words[i], params.problem.x_scale, k) : bits_to_float(words[i]);
+      scales[i] = any ? decode(words[i], params.problem.x.scales, k) : bits_to_float(words[i]);
     }
   }
 

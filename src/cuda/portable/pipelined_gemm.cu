@@ -11,15 +11,15 @@ namespace ng::portable {
 namespace {
 
 ScaleSteps scale_steps(const GemmProblem& problem, const Matrix& scales) {
-  if (problem.scaling == Scaling::kNvfp4) {
-    return {static_cast<uint32_t>(scale_offset(problem.w_scale_layout, 0, 0, 4)), 6};
+  if (problem.w.format.scales_elements()) {
+    return {static_cast<uint32_t>(scale_offset(problem.w.scale_layout, 0, 0, 4)), 6};
   }
-  if (problem.scaling != Scaling::kBlock) return {};
+  if (!problem.w.format.scales_spans()) return {};
   return {static_cast<uint32_t>(4 * scales.col_stride), scales.dtype == NG_FLOAT32 ? 7 : 9};
 }
 
-float deficit_of(const Matrix& operand, const Variant& variant) {
-  switch (element_bits(operand)) {
+float deficit_of(const Format& format, const Variant& variant) {
+  switch (format.bits()) {
     case 4:
       return variant.bf16() ? kNvfp4Bf16Deficit : kNvfp4F16Deficit;
     case 8:
@@ -39,30 +39,31 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
   auto* const parts = reinterpret_cast<float4*>(scratch + layout.parts);
   const std::span flags(reinterpret_cast<uint32_t*>(scratch + layout.flags),
                         (layout.parts - layout.flags) / sizeof(uint32_t));
-  LoopParams params{.problem = problem,
-                    .list = {},
-                    .any_scales = has_any_scales(given),
-                    .x_steps = scale_steps(problem, problem.x_scale),
-                    .w_steps = scale_steps(problem, problem.w_scale),
-                    .split = Divisor(tuning.split),
-                    .part_depth = part_depth(problem, tuning),
-                    .stages = tuning.stages,
-                    .deficit = deficit_of(problem.x, variant) * deficit_of(problem.w, variant),
-                    .parts = tuning.split > 1 ? parts : nullptr,
-                    .whole_quads = takes_whole_quads(problem.epilogue),
-                    .shares = shares_of(problem, tuning, launch.target),
-                    .handed = parts,
-                    .flags = tuning.balanced ? flags.data() : nullptr};
+  LoopParams params{
+      .problem = problem,
+      .list = {},
+      .any_scales = has_any_scales(given),
+      .x_steps = scale_steps(problem, problem.x.scales),
+      .w_steps = scale_steps(problem, problem.w.scales),
+      .split = Divisor(tuning.split),
+      .part_depth = part_depth(problem, tuning),
+      .stages = tuning.stages,
+      .deficit = deficit_of(problem.x.format, variant) * deficit_of(problem.w.format, variant),
+      .parts = tuning.split > 1 ? parts : nullptr,
+      .whole_quads = takes_whole_quads(problem.epilogue),
+      .shares = shares_of(problem, tuning, launch.target),
+      .handed = parts,
+      .flags = tuning.balanced ? flags.data() : nullptr};
 
   NG_TRY(prepare_token_tiles(problem, variant.tokens, scratch, launch, params.list));
   if (widens_x_first(problem, variant)) {
     const int64_t pitch = wide_x_pitch(problem);
-    params.problem.x = {scratch + layout.wide_x, NG_FLOAT16,
-                        x_matrices(problem) > 1 ? problem.m * pitch : 0, pitch, 1};
-    if (variant.x_in_stages()) params.problem.x.row_stride = variant.depth();
+    params.problem.x.codes = {scratch + layout.wide_x, NG_FLOAT16,
+                              x_matrices(problem) > 1 ? problem.m * pitch : 0, pitch, 1};
+    if (variant.x_in_stages()) params.problem.x.codes.row_stride = variant.depth();
   }
   if (widens_x_first(problem, variant) || tuning.balanced) {
-    NG_TRY(launch_prepare(problem, params.problem.x, variant, flags, launch));
+    NG_TRY(launch_prepare(problem, params.problem.x.codes, variant, flags, launch));
   }
   const int64_t resident = launch.target.sms() * resident_blocks(tuning, *launch.target.device);
   const int64_t jobs =

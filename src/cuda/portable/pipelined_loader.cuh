@@ -100,22 +100,21 @@ class StageLoader {
     const GemmProblem& problem = params.problem;
     const OutputTile& tile = job.tile;
     const int thread = thread_index<false>();
-    w_ = W(problem.w, tile.group, tile.col, k_, thread);
-    x_ = X(problem.x, tile.group, tile.row, k_ * x_stride(params), thread);
+    w_ = W(problem.w.codes, tile.group, tile.col, k_, thread);
+    x_ = X(problem.x.codes, tile.group, tile.row, k_ * x_stride(params), thread);
 
     const auto block_scales = [&](const Matrix& scales, int64_t row) -> const void* {
-      return problem.scaling == Scaling::kBlock ? scales.at<float>(tile.group, row, 0)
-                                                : &kUnitScale;
+      return problem.w.format.scales_spans() ? scales.at<float>(tile.group, row, 0) : &kUnitScale;
     };
     const int64_t w_row = tile.col + min(thread, tile.cols - 1);
     if constexpr (v.nvfp4()) {
-      w_words_ = scale_address(problem.w_scale, problem.w_scale_layout, tile.group, w_row, 0);
+      w_words_ = scale_address(problem.w.scales, problem.w.scale_layout, tile.group, w_row, 0);
     }
     if constexpr (v.fp8()) {
-      w_words_ = block_scales(problem.w_scale, problem.w_scale_row(w_row));
+      w_words_ = block_scales(problem.w.scales, problem.w.scale_row(w_row));
       const int64_t x_row = tile.row + min(thread, tile.rows - 1);
-      x_words_ = block_scales(problem.x_scale,
-                              v.swapped ? (x_row + problem.n_offset) / kScaleBlock : x_row);
+      x_words_ = block_scales(problem.x.scales,
+                              v.swapped ? (x_row + problem.x.row_offset) / kScaleBlock : x_row);
     }
   }
 
@@ -132,11 +131,11 @@ class StageLoader {
     const GemmProblem& problem = params.problem;
     const int thread = thread_index<kPlain>();
     if (kPlain || left_ >= kDepth) {
-      w_.template copy<kPlain>(problem.w, stage, thread, tile.cols);
-      x_.template copy<kPlain>(problem.x, stage + v.x_start(), thread, tile.rows);
+      w_.template copy<kPlain>(problem.w.codes, stage, thread, tile.cols);
+      x_.template copy<kPlain>(problem.x.codes, stage + v.x_start(), thread, tile.rows);
     } else {
-      w_.copy_last(problem.w, stage, thread, tile.cols, left_);
-      x_.copy_last(problem.x, stage + v.x_start(), thread, tile.rows, left_);
+      w_.copy_last(problem.w.codes, stage, thread, tile.cols, left_);
+      x_.copy_last(problem.x.codes, stage + v.x_start(), thread, tile.rows, left_);
     }
 
     const uint32_t target = ptx::opaque(stage + 4 * thread);
@@ -160,7 +159,7 @@ class StageLoader {
 #pragma unroll
       for (int slab = 0; slab < v.slabs(); ++slab) {
         if (!any || thread >= kRows || left_ <= slab * kSlab) continue;
-        copy_w_word(slab, (k_ + slab * kSlab + problem.k_offset) >> params.w_steps.shift, 4);
+        copy_w_word(slab, (k_ + slab * kSlab + problem.w.k_offset) >> params.w_steps.shift, 4);
       }
       // Lanes that copy the same word would do so one after another.
       if (!any && (v.swapped || thread % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);

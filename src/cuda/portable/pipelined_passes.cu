@@ -21,10 +21,10 @@ template <bool kNvfp4>
 __device__ __forceinline__ uint2 load_eight(const GemmProblem& problem, int64_t group, int row,
                                             int k) {
   if (k >= problem.k) return {};
-  const uint8_t* const codes = problem.x.at<uint8_t>(group, row, 0) + (kNvfp4 ? k / 2 : k);
+  const uint8_t* const codes = problem.x.codes.at<uint8_t>(group, row, 0) + (kNvfp4 ? k / 2 : k);
   if constexpr (kNvfp4) {
     return {*reinterpret_cast<const uint32_t*>(codes),
-            *scale_address(problem.x_scale, problem.x_scale_layout, group, row, k / kNvfp4Block)};
+            *scale_address(problem.x.scales, problem.x.scale_layout, group, row, k / kNvfp4Block)};
   } else {
     if (k + 8 <= problem.k) return *reinterpret_cast<const uint2*>(codes);
     uint64_t some = 0;
@@ -111,7 +111,7 @@ Status launch_prepare(const GemmProblem& problem, const Matrix& wide, const Vari
   // Blocks of the stream loop that start beside these are spread unevenly over the SMs.
   const bool releases_early = !variant.streams();
   const auto flag_count = static_cast<int>(flags.size());
-  if (problem.x.dtype == NG_UINT8) {
+  if (problem.x.format == formats::kNvfp4) {
     return cuda::launch_kernel<prepare<true>>(grid, launch, problem, wide, stage_stride, patches,
                                               flags.data(), flag_count, releases_early);
   }

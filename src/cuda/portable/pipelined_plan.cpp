@@ -15,8 +15,8 @@ constexpr int kMinPartDepth = 256;
 constexpr size_t kScratchAlignment = 256;
 
 Recipe recipe_of(const GemmProblem& problem, Form form) {
-  const bool bf16 = problem.x.dtype == NG_BFLOAT16;
-  switch (element_bits(problem.w)) {
+  const bool bf16 = problem.x.codes.dtype == NG_BFLOAT16;
+  switch (problem.w.format.bits()) {
     case 4:
       return bf16 ? Recipe::kNvfp4AsBf16 : Recipe::kNvfp4AsF16;
     case 8:
@@ -32,19 +32,18 @@ bool has_aligned_rows(const Matrix& matrix, int bytes) {
          matrix.group_stride % elements == 0 && is_aligned(matrix.data, bytes);
 }
 
-const char* refusal(const GemmProblem& problem, Form form) {
-  if (form == Form::kSm89 && element_bits(problem.w) != 8) return "it is for FP8 operands";
+const char* refusal(const GemmProblem& problem) {
   if (problem.k == 0) return "K is 0";
-  if (!has_aligned_rows(problem.x, 16)) {
+  if (!has_aligned_rows(problem.x.codes, 16)) {
     return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
   }
-  if (!has_aligned_rows(problem.w, 16)) {
+  if (!has_aligned_rows(problem.w.codes, 16)) {
     return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
   }
-  if (problem.scaling == Scaling::kNvfp4 && !has_aligned_rows(problem.w_scale, 4)) {
+  if (problem.w.format.scales_elements() && !has_aligned_rows(problem.w.scales, 4)) {
     return "layout: w_scale and each of its rows must start at a multiple of 4 bytes";
   }
-  if (std::max(problem.x_scale.col_stride, problem.w_scale.col_stride) > INT32_MAX / 4) {
+  if (std::max(problem.x.scales.col_stride, problem.w.scales.col_stride) > INT32_MAX / 4) {
     return "layout: the scales of a row must be less than 2 GiB apart";
   }
   return nullptr;
@@ -213,7 +212,7 @@ std::pair<int, int> tile_of(const Variant& variant) {
 // The copy of w must be no larger than that of x would be. Nothing promises that an mma gives the
 // same bits with its operands swapped.
 bool may_swap(const GemmProblem& problem, Form form, const Target& target) {
-  return form == Form::kSm80 && problem.scaling == Scaling::kBlock && !has_any_scales(problem) &&
+  return form == Form::kSm80 && problem.w.format.scales_spans() && !has_any_scales(problem) &&
          problem.n <= problem.m && !problem.grouping.present() && !target.options.batch_invariant;
 }
 
@@ -257,7 +256,7 @@ Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config) {
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
                                 std::vector<Config>& configs) {
-  if (const char* reason = refusal(problem, form)) return reason;
+  if (const char* reason = refusal(problem)) return reason;
   const auto add_variant = [&](int index) {
     const Variant variant = variant_at(index);
     const GemmProblem seen = oriented(problem, variant);
@@ -281,16 +280,13 @@ const char* configure_pipelined(const GemmProblem& problem, Form form, const Tar
 }
 
 bool has_any_scales(const GemmProblem& problem) {
-  return problem.scaling == Scaling::kBlock &&
-         (problem.w_scale_per_row || problem.k_offset != 0 || problem.x_scale.dtype != NG_FLOAT32 ||
-          problem.w_scale.dtype != NG_FLOAT32);
+  return problem.w.format.scales_spans() &&
+         (problem.w.format.scale_rows == 1 || problem.w.k_offset != 0 ||
+          problem.x.scales.dtype != NG_FLOAT32 || problem.w.scales.dtype != NG_FLOAT32);
 }
 
 GemmProblem oriented(const GemmProblem& problem, const Variant& variant) {
-  if (!variant.swapped) return problem;
-  GemmProblem result = with_roles_swapped(problem);
-  result.w_scale_per_row = true;
-  return result;
+  return variant.swapped ? with_roles_swapped(problem) : problem;
 }
 
 int part_depth(const GemmProblem& problem, const Tuning& tuning) {

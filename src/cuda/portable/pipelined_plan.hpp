@@ -48,12 +48,8 @@ int balanced_blocks(const Tuning& tuning, const Target& target);
 
 Shares shares_of(const GemmProblem& problem, const Tuning& tuning, const Target& target);
 
-constexpr int element_bits(const Matrix& operand) {
-  return operand.dtype == NG_UINT8 ? 4 : 8 * element_bytes(operand.dtype);
-}
-
 constexpr bool widens_x_first(const GemmProblem& problem, const Variant& variant) {
-  return element_bits(problem.x) < variant.x_bits();
+  return problem.x.format.bits() < variant.x_bits();
 }
 
 // The matrices in x: one for each group, unless the groups share out its rows.

@@ -32,9 +32,9 @@ class QuadWriter {
       : problem_(problem), n_(n), group_(group), col_(col), whole_(whole_quads && col + 4 <= n) {
     if (!whole_) return;
     alpha_ = alpha_of(problem.epilogue, group);
-    if (problem.scaling == Scaling::kRowColumn) {
+    if (problem.w.format.scales_sum()) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) w_scale_[i] = *problem.w_scale.at<float>(group, col + i, 0);
+      for (int i = 0; i < 4; ++i) w_scale_[i] = *problem.w.scales.at<float>(group, col + i, 0);
     }
     if (problem.epilogue.bias.present()) {
 #pragma unroll
@@ -47,7 +47,7 @@ class QuadWriter {
 
   __device__ __forceinline__ void write(int64_t row, float4 sums) const {
     if (!whole_) return write_elements(row, sums);
-    if (problem_.scaling == Scaling::kRowColumn) sums = scaled(row, sums);
+    if (problem_.w.format.scales_sum()) sums = scaled(row, sums);
     const ng_dtype dtype = problem_.epilogue.out.dtype;
     store(dtype, address_of(dtype, row), finished(sums), true);
   }
@@ -65,7 +65,7 @@ class QuadWriter {
   // `rows` exist.
   template <class Each>
   __device__ __forceinline__ void write_all(int64_t first, int rows, Each each) const {
-    if (problem_.scaling == Scaling::kRowColumn) {
+    if (problem_.w.format.scales_sum()) {
       each([&](int i, float4& sums) { sums = scaled(first + min(i, rows - 1), sums); });
     }
     if (alpha_ != 1 || problem_.epilogue.bias.present()) {
@@ -93,7 +93,7 @@ class QuadWriter {
   }
 
   __device__ __forceinline__ float4 scaled(int64_t row, float4 sums) const {
-    const float x_scale = *problem_.x_scale.at<float>(group_, row, 0);
+    const float x_scale = *problem_.x.scales.at<float>(group_, row, 0);
     float values[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -30,11 +30,10 @@ double estimate_us(const GemmProblem& problem, const Target& target, const Tile&
 
 const char* configure(const GemmProblem& problem, const Target& target,
                       std::vector<Config>& configs) {
-  if (problem.x.dtype != NG_UINT8) return "it needs NVFP4 activations";
-  if (!rows_are_aligned(problem.x, 16) || !rows_are_aligned(problem.w, 16)) {
+  if (!rows_are_aligned(problem.x.codes, 16) || !rows_are_aligned(problem.w.codes, 16)) {
     return "layout: rows of x and w should have a stride of 1, and start on multiples of 16 bytes";
   }
-  if (!rows_are_aligned(problem.x_scale, 4) || !rows_are_aligned(problem.w_scale, 4)) {
+  if (!rows_are_aligned(problem.x.scales, 4) || !rows_are_aligned(problem.w.scales, 4)) {
     return "layout: scales, and each row of linear ones, should start on multiples of 4 bytes";
   }
   for (const Tile& tile : kTiles) {
@@ -73,7 +72,11 @@ std::vector<Kernel<GemmProblem>> gemm_kernels() {
                         .max_capability = 121,
                         .priority = kTunedPriority,
                         .parameters = {"tokens"},
-                        .withheld = unless_checked};
+                        .withheld = unless_checked,
+                        .takes = {.x = {formats::kNvfp4},
+                                  .w = {formats::kNvfp4},
+                                  .groupings = {GroupLayout::kDense, GroupLayout::kBatch},
+                                  .addend = false}};
   std::vector<Kernel<GemmProblem>> kernels{{info, configure_native, {}}};
 #ifdef NG_WITH_SM120
   kernels[0].launch = launch_native;

@@ -169,10 +169,12 @@ __global__ void __launch_bounds__(kThreads<kTileIndex>, 1)
        next += gridDim.x) {
     OutputTile tile = tiles[next % tiles.count()];
     tile.group = next / tiles.count();
-    const Loader<kTileIndex, 0, kTile.tokens> x(problem.x, problem.x_scale, problem.x_scale_layout,
-                                                tile.group, tile.row, tile.rows, k);
-    const Loader<kTileIndex, kTile.tokens, kTile.cols> w(
-        problem.w, problem.w_scale, problem.w_scale_layout, tile.group, tile.col, tile.cols, k);
+    const Loader<kTileIndex, 0, kTile.tokens> x(problem.x.codes, problem.x.scales,
+                                                problem.x.scale_layout, tile.group, tile.row,
+                                                tile.rows, k);
+    const Loader<kTileIndex, kTile.tokens, kTile.cols> w(problem.w.codes, problem.w.scales,
+                                                         problem.w.scale_layout, tile.group,
+                                                         tile.col, tile.cols, k);
     const auto request = [&](int index) {
       if (index < k_stages) {
         x.copy(stage(index), index);

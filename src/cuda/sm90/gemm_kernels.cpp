@@ -45,23 +45,19 @@ Tuning tuning_of(const Variant& variant, const Config& config) {
   return tuning;
 }
 
-const char* operation_of(const Recipe& recipe) {
-  if (recipe.scaling == Scaling::kNone) return "gemm";
-  return recipe.scaling == Scaling::kRowColumn ? "fp8_scaled_gemm" : "fp8_block_gemm";
-}
-
 KernelInfo describe(const Variant& variant) {
   const Recipe recipe = variant.recipe();
   return {
       .name = format("sm90_%s_%s_%dx%d", variant.streams() ? "stream" : "tile", recipe.name,
                      variant.tokens, variant.rows),
-      .operation = operation_of(recipe),
+      .operation = pairing_of(recipe.w).operation,
       .formats = recipe.formats,
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
       .tags = variant.streams() ? "wgmma tma latency" : "wgmma tma throughput",
       .parameters = variant.streams()
                         ? std::vector<const char*>{"rows", "split", "stages"}
                         : std::vector<const char*>{"cluster_m", "cluster_n", "split", "stages"},
+      .takes = {{pairing_of(recipe.w).x}, {recipe.w}, every_grouping()},
   };
 }
 

@@ -43,14 +43,14 @@ Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, cons
 Status encode_maps(const Variant& variant, Params& params) {
   const GemmProblem& problem = params.problem;
   const Tuning& tuning = params.schedule.tuning;
-  const int stage_cols = kStageRowBytes / element_bytes(problem.w.dtype);
+  const int stage_cols = kStageRowBytes / element_bytes(problem.w.codes.dtype);
   const int64_t groups = problem.grouping.groups;
-  NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k},
+  NG_TRY(encode_tensor_map(problem.w.codes, {groups, problem.n, problem.k},
                            tuning.rows / tuning.cluster_m, stage_cols, params.w_map));
   for (int box = 0; box < kTokenBoxes; ++box) {
     const int rows = params.x_box_rows[box];
     if (box_for(params.x_box_rows, rows) != box) continue;
-    NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, rows, stage_cols,
+    NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, problem.k}, rows, stage_cols,
                              params.x_maps[box]));
   }
   if (!params.stores_by_tma) return {};
@@ -63,12 +63,12 @@ Status encode_maps(const Variant& variant, Params& params) {
 Status prepare_inputs(GemmProblem& problem, int tile_tokens, bool zeroes_rows,
                       const Launch& launch) {
   const ScratchLayout scratch = scratch_layout(problem, tile_tokens);
-  NG_TRY(unpack_scales(problem.x_scale,
-                       {layers_of(problem.x_scale, problem), problem.m, problem.x_scale_cols()},
+  NG_TRY(unpack_scales(problem.x.scales,
+                       {layers_of(problem.x.scales, problem), problem.m, problem.x_scale_cols()},
                        scratch.x_scale, launch));
   NG_TRY(unpack_scales(
-      problem.w_scale,
-      {layers_of(problem.w_scale, problem), problem.w_scale_rows(), problem.w_scale_cols()},
+      problem.w.scales,
+      {layers_of(problem.w.scales, problem), problem.w_scale_rows(), problem.w_scale_cols()},
       scratch.w_scale, launch));
   TokenTileList list;
   NG_TRY(portable::prepare_token_tiles(problem, tile_tokens, launch.scratch, launch, list,
@@ -91,8 +91,8 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   if (options.dependent_launch) {
     params.early_stages = options.constant_weights ? tuning.stages : 0;
   }
-  params.w_layers = problem.w.group_stride != 0;
-  params.x_layers = problem.x.group_stride != 0;
+  params.w_layers = problem.w.codes.group_stride != 0;
+  params.x_layers = problem.x.codes.group_stride != 0;
   // They are read once, or else make way for tokens that outweigh the output.
   params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m ||
                          (!problem.grouping.present() && problem.k >= problem.n);

@@ -17,7 +17,7 @@ __device__ __forceinline__ int layer_of(const Matrix& matrix, const Tile& tile) 
 }
 
 template <Variant kVariant>
-inline constexpr int kStageCols = kStageRowBytes / element_bytes(kVariant.recipe().operand);
+inline constexpr int kStageCols = kStageRowBytes / element_bytes(kVariant.recipe().w.dtype());
 
 // Calls `visit` on each of the block's tiles. The first may come before the earlier grid is
 // complete, and a visit to a tile from a list comes after. `prepare` runs once, before any of that.

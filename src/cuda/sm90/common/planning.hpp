@@ -20,23 +20,18 @@ inline double blend(double exponent, std::initializer_list<double> bounds) {
 
 // For operands whose rows have so many stored elements.
 inline const char* row_refusal(const GemmProblem& problem, int64_t x_cols, int64_t w_cols) {
-  if (!suits_tma(problem.x, x_cols)) {
+  if (!suits_tma(problem.x.codes, x_cols)) {
     return "layout: the rows of x must be contiguous, and start at multiples of 16 bytes";
   }
-  if (!suits_tma(problem.w, w_cols)) {
+  if (!suits_tma(problem.w.codes, w_cols)) {
     return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
   }
   return nullptr;
 }
 
 inline const char* recipe_refusal(const GemmProblem& problem, const Recipe& recipe) {
-  if (problem.w.dtype != recipe.operand) return "it is for operands of another type";
   if (recipe.fast_accumulation && !problem.fast_accumulation) return "it accumulates the fast way";
-  if (recipe.scaling == Scaling::kBlock && problem.w_scale_per_row != recipe.w_scale_per_row) {
-    return recipe.w_scale_per_row ? "it is for weight scales per row"
-                                  : "it is for weight scales per 128 rows";
-  }
-  if ((problem.k_offset != 0) != (recipe.parts == 2)) {
+  if ((problem.w.k_offset != 0) != (recipe.parts == 2)) {
     return recipe.parts == 2 ? "it is for weights that start half-way into a scale block along K"
                              : "the weight starts half-way into a scale block along K";
   }

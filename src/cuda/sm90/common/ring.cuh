@@ -245,7 +245,7 @@ template <Variant kVariant, int kCount>
 __device__ __forceinline__ void start_product(float (&sum)[kCount], uint32_t a, uint32_t b,
                                               int part, bool accumulate = false) {
   constexpr int kSteps = 4 / kVariant.recipe().parts;
-  constexpr ng_dtype kOperand = kVariant.recipe().operand;
+  constexpr ng_dtype kOperand = kVariant.recipe().w.dtype();
   ptx::pin(sum);
   ptx::wgmma_fence();
 #pragma unroll

@@ -56,7 +56,7 @@ class TileScales {
  public:
   __device__ TileScales(const Params& params, const Tile& tile, int block)
       : problem_(params.problem), tile_(tile) {
-    const Matrix& scales = problem_.x_scale;
+    const Matrix& scales = problem_.x.scales;
     x_ = scales.at<float>(tile.tokens.group, tile.tokens.row, block);
     if (kVariant.tokens > 16 && scales.row_stride == 1) {
       const bool aligned = (reinterpret_cast<uintptr_t>(x_) / 4 | scales.col_stride) % 4 == 0;
@@ -67,16 +67,16 @@ class TileScales {
 
     rows_ = ceil_div(min(params.schedule.tuning.rows, params.schedule.n - tile.col), kStep);
     const int row = tile.col + Rows::first_index() * kStep;
-    w_ = problem_.w_scale.at<float>(tile.tokens.group,
-                                    kStep == 1 ? row : (row + problem_.n_offset) / kScaleBlock,
-                                    block + Rows::first_stage());
+    w_ = problem_.w.scales.at<float>(tile.tokens.group,
+                                     kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock,
+                                     block + Rows::first_stage());
     asm volatile("" : "+l"(x_), "+l"(w_));
   }
 
   // Starts the copies of the next `stages`, the first of which is `block` along K.
   __device__ __forceinline__ void start(uint32_t slot, int block, int stages) {
-    const Matrix& w_scale = problem_.w_scale;
-    const Matrix& x_scale = problem_.x_scale;
+    const Matrix& w_scale = problem_.w.scales;
+    const Matrix& x_scale = problem_.x.scales;
 #pragma unroll
     for (int part = 0; part < kVariant.recipe().parts; ++part) {
       // A last part that lies past K is all zeros, so any finite scale serves.
@@ -92,7 +92,7 @@ class TileScales {
           ptx::cp_async_4(
               first + within * ScaleSlot<kVariant>::kStageBytes + 4 * run,
               w_scale.at<float>(tile_.tokens.group,
-                                kStep == 1 ? row : (row + problem_.n_offset) / kScaleBlock,
+                                kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock,
                                 block + within));
         }
       }

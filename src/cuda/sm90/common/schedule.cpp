@@ -27,7 +27,7 @@ Share share_of(const Tuning& tuning, int k_blocks, int rank) {
 
 Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tuning& tuning) {
   const int64_t token_tiles = max_token_tiles(problem, variant.tokens);
-  return {ceil_div(problem.k * element_bytes(problem.w.dtype), kStageRowBytes), token_tiles,
+  return {ceil_div(problem.k * element_bytes(problem.w.codes.dtype), kStageRowBytes), token_tiles,
           ceil_div(token_tiles, tuning.cluster_m),
           ceil_div(problem.n, tuning.rows * tuning.cluster_n)};
 }

@@ -29,9 +29,9 @@ constexpr ScratchLayout scratch_layout(const GemmProblem& problem, int tile_toke
   };
   ScratchLayout layout;
   layout.x_scale = tile_list_bytes(problem, tile_tokens);
-  layout.w_scale = layout.x_scale + bytes(problem.x_scale, problem.m * problem.x_scale_cols());
+  layout.w_scale = layout.x_scale + bytes(problem.x.scales, problem.m * problem.x_scale_cols());
   layout.total =
-      layout.w_scale + bytes(problem.w_scale, problem.w_scale_rows() * problem.w_scale_cols());
+      layout.w_scale + bytes(problem.w.scales, problem.w_scale_rows() * problem.w_scale_cols());
   return layout;
 }
 

@@ -18,9 +18,7 @@ inline constexpr int kLoaderWarps = 3;      // For weights, tokens and scales.
 struct Recipe {
   const char* name;
   const char* formats;
-  ng_dtype operand;
-  Scaling scaling;
-  bool w_scale_per_row = false;
+  Format w;
   int parts = 1;  // 2 where the weight's scale changes half-way through each stage.
   bool fast_accumulation = false;
 };
@@ -37,18 +35,16 @@ enum RecipeId : uint8_t {
 };
 
 inline constexpr std::array kRecipes{
-    Recipe{"block", "E4M3, weight scales per 128x128", NG_FLOAT8_E4M3, Scaling::kBlock},
-    Recipe{"rows", "E4M3, weight scales per 1x128", NG_FLOAT8_E4M3, Scaling::kBlock, true},
-    Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", NG_FLOAT8_E4M3,
-           Scaling::kBlock, false, 2},
-    Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", NG_FLOAT8_E4M3,
-           Scaling::kBlock, true, 2},
-    Recipe{"channel", "E4M3, scales per row of x and of w", NG_FLOAT8_E4M3, Scaling::kRowColumn,
-           true},
-    Recipe{"channelfast", "E4M3, scales per row of x and of w, fast accumulation", NG_FLOAT8_E4M3,
-           Scaling::kRowColumn, true, 1, true},
-    Recipe{"bf16", "BF16", NG_BFLOAT16, Scaling::kNone},
-    Recipe{"fp16", "FP16", NG_FLOAT16, Scaling::kNone},
+    Recipe{"block", "E4M3, weight scales per 128x128", formats::kFp8Block},
+    Recipe{"rows", "E4M3, weight scales per 1x128", formats::kFp8Group},
+    Recipe{"blockshard", "E4M3, weight scales per 128x128, offset by 64 in K", formats::kFp8Block,
+           2},
+    Recipe{"rowsshard", "E4M3, weight scales per 1x128, offset by 64 in K", formats::kFp8Group, 2},
+    Recipe{"channel", "E4M3, scales per row of x and of w", formats::kFp8Row},
+    Recipe{"channelfast", "E4M3, scales per row of x and of w, fast accumulation", formats::kFp8Row,
+           1, true},
+    Recipe{"bf16", "BF16", formats::kBf16},
+    Recipe{"fp16", "FP16", formats::kF16},
 };
 
 enum class Loop : uint8_t { kStream, kTile };
@@ -62,8 +58,11 @@ struct Variant {
 
   constexpr Recipe recipe() const { return kRecipes[recipe_id]; }
   constexpr bool streams() const { return loop == Loop::kStream; }
-  constexpr bool scales_stages() const { return recipe().scaling == Scaling::kBlock; }
-  constexpr bool scales_tiles() const { return recipe().scaling == Scaling::kRowColumn; }
+  constexpr bool scales_stages() const { return recipe().w.scales_spans(); }
+  constexpr bool scales_tiles() const { return recipe().w.scales_sum(); }
+  constexpr bool scales_each_row() const {
+    return scales_tiles() || (scales_stages() && recipe().w.scale_rows == 1);
+  }
   constexpr int loaders() const { return scale_slots() > 0 ? kLoaderWarps : kLoaderWarps - 1; }
   constexpr int consumer_warps() const { return 4 * consumers; }
   // The tile loop has one more warp, which stores its output.
@@ -76,7 +75,7 @@ struct Variant {
   // A stage has one weight scale for each run of this many rows. Tiles and shards start at
   // multiples of it, so a run never straddles two scale blocks.
   constexpr int w_scale_step() const {
-    if (recipe().w_scale_per_row) return 1;
+    if (scales_each_row()) return 1;
     return streams() ? kWarpRows : std::gcd(rows, 64);
   }
   constexpr int w_scales_per_part() const { return round_up(rows / w_scale_step(), 4); }
@@ -85,9 +84,7 @@ struct Variant {
   constexpr int scale_slots() const {
     return !scales_stages() ? int{scales_tiles()} : streams() ? 3 : 2;
   }
-  constexpr int stages_per_slot() const {
-    return scales_tiles() ? 1 : recipe().w_scale_per_row ? 4 : 8;
-  }
+  constexpr int stages_per_slot() const { return scales_tiles() ? 1 : scales_each_row() ? 4 : 8; }
 
   // The tile loop has a buffer for each slab's output, this many columns wide. It is cut into
   // boxes.

@@ -18,13 +18,14 @@ Status encode_maps(Params& params) {
   const int64_t groups = problem.grouping.groups;
   // It gains 1% with a few hundred tokens to a group, and loses 2% on weights that L2 drops first.
   const bool reads_ahead = !params.evict_weights;
-  NG_TRY(encode_tensor_map(problem.w, {groups, problem.n, problem.k}, kVariant.rows, kStageRowBytes,
-                           params.w_map, reads_ahead));
+  NG_TRY(encode_tensor_map(problem.w.codes, {groups, problem.n, problem.k}, kVariant.rows,
+                           kStageRowBytes, params.w_map, reads_ahead));
   for (int box = 0; box < kTokenBoxes; ++box) {
-    NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, problem.k}, box_rows(box, params.m),
-                             kStageRowBytes, params.x_maps[box], reads_ahead));
+    NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, problem.k},
+                             box_rows(box, params.m), kStageRowBytes, params.x_maps[box],
+                             reads_ahead));
   }
-  const Matrix& scales = problem.x_scale;
+  const Matrix& scales = problem.x.scales;
   const Matrix columns{scales.data, scales.dtype, scales.group_stride, scales.col_stride,
                        scales.row_stride};
   params.boxed_scales = suits_tma(columns, problem.m);

@@ -33,9 +33,9 @@ class OperandLoader {
     const int rows = box_rows(box, params_.m) + (has_weights ? kVariant.rows : 0);
     const Run run{.x_map = params_.x_maps[box],
                   .x_row = job.tokens.row,
-                  .x_layer = layer_of(params_.problem.x, job),
+                  .x_layer = layer_of(params_.problem.x.codes, job),
                   .w_row = job.col,
-                  .w_layer = layer_of(params_.problem.w, job),
+                  .w_layer = layer_of(params_.problem.w.codes, job),
                   .has_weights = has_weights,
                   .slabs = slabs,
                   .bytes = rows * kStageRowBytes};
@@ -167,18 +167,18 @@ __device__ __forceinline__ void fill_slot(const Params& params, const Job& job, 
     for (int box = 0; box < boxes; ++box) {
       const int token = job.tokens.row - scale_lead(job.tokens.row) + box * 2 * kSlab;
       ptx::tma_load(slot + box * kScaleBoxBytes, params.x_scale_map,
-                    {token, block, layer_of(problem.x_scale, job)}, full, ptx::kDefaultPolicy);
+                    {token, block, layer_of(problem.x.scales, job)}, full, ptx::kDefaultPolicy);
     }
     ptx::mbarrier_arrive_expect_tx(full, boxes * kScaleBoxBytes);
   }
   __syncwarp();
   if (!params.boxed_scales && block + lane_index() % kSlotStages < k_blocks) {
-    copy_scales(problem.x_scale, job, block, slot);
+    copy_scales(problem.x.scales, job, block, slot);
   }
   if (lane_index() < min(kSlotStages, k_blocks - block) && job.col < params.n) {
     ptx::cp_async_4(
         slot + weight_scale_offset(lane_index()),
-        problem.w_scale.at<float>(job.tokens.group, job.col / kScaleBlock, block + lane_index()));
+        problem.w.scales.at<float>(job.tokens.group, job.col / kScaleBlock, block + lane_index()));
   }
   __syncwarp();
   ptx::cp_async_mbarrier_arrive_noinc(full);

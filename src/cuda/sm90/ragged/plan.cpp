@@ -13,9 +13,8 @@ constexpr std::array kDesigns{kVariant};
 
 const char* configure(const GemmProblem& problem, const Variant& variant, const Target& target,
                       std::vector<Config>& configs) {
-  if (!problem.grouping.present()) return "it is for grouped products";
   if (const char* reason = recipe_refusal(problem, variant.recipe())) return reason;
-  if (problem.n_offset != 0) return "the weight starts half-way into a scale block along N";
+  if (problem.w.row_offset != 0) return "the weight starts half-way into a scale block along N";
   if (!has_plain_output(problem)) {
     return "it only writes 16-bit rows of aligned 16-byte vectors, with no bias, alpha or addend";
   }
@@ -43,6 +42,10 @@ KernelInfo describe(const Variant& variant) {
           "groups; a 16-bit output; rows of x, w and out contiguous and at multiples of 16 bytes",
       .tags = "wgmma tma throughput",
       .parameters = {"cluster_n"},
+      .takes = {.x = {formats::kFp8Group},
+                .w = {formats::kFp8Block},
+                .groupings = {GroupLayout::kBatch, GroupLayout::kMasked, GroupLayout::kEnds,
+                              GroupLayout::kRowIndices}},
   };
 }
 

@@ -400,8 +400,8 @@ Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuni
       .layout = layout,
       .split = Divisor(tuning.split),
       .owned_quads = Divisor(layout.owned_quads),
-      .w = problem.w,
-      .x = problem.x,
+      .w = problem.w.codes,
+      .x = problem.x.codes,
       .out = problem.epilogue.out,
       .bias = problem.epilogue.bias,
   };

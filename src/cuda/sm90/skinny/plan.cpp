@@ -45,13 +45,9 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
 }
 
 const char* refusal(const GemmProblem& problem, const Design& design, const Target& target) {
-  if (problem.w.dtype != design.operand) return "it is for operands of another type";
   if (problem.m > design.tokens) return "it is for fewer tokens";
   if (target.options.batch_invariant) return "it splits K, which batch-invariant mode forbids";
-  const Epilogue& epilogue = problem.epilogue;
-  if (problem.grouping.present() || epilogue.addend.present() || epilogue.alpha != 1) {
-    return "it takes no groups, addend or alpha";
-  }
+  if (problem.epilogue.alpha != 1) return "it takes no alpha";
   if (problem.k == 0 || problem.k * 2 % kPieceBytes != 0) return "K is 0, or no multiple of 8";
   return row_refusal(problem, problem.k, problem.k);
 }
@@ -79,15 +75,17 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
 
 KernelInfo describe(const Design& design) {
   const bool bf16 = design.operand == NG_BFLOAT16;
+  const Format taken = bf16 ? formats::kBf16 : formats::kF16;
   return {
       .name = format("sm90_skinny_%s_%dx%d", bf16 ? "bf16" : "fp16", design.tokens, design.rows),
-      .operation = "gemm",
-      .formats = bf16 ? "BF16" : "FP16",
+      .operation = kPlainGemm,
+      .formats = format_name(taken),
       .requirements =
           "one tile of tokens; K a multiple of 8; rows of x and w contiguous and at multiples of "
           "16 bytes",
       .tags = "mma.sync cp.async latency",
       .parameters = {"rows", "split"},
+      .takes = {.x = {taken}, .w = {taken}, .addend = false},
   };
 }
 

@@ -8,6 +8,7 @@
 // Two warps fill one ring, with weights and with tokens. The others each take 64 rows of one span.
 #include <utility>
 
+#include "core/epilogue.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -57,8 +58,7 @@ class Consumer {
     Cursor cursor{slot.barriers().full(), static_cast<uint32_t>(slot.parity)};
     skip(cursor, team_);
     ptx::follow_earlier_grid(successor);
-    const float device_alpha =
-        epilogue.device_alpha.present() ? *epilogue.device_alpha.at<float>(share_.group, 0, 0) : 1;
+    const float alpha = alpha_of(epilogue, share_.group);
     bool is_full = false;
 #pragma unroll 1
     for (int stage = share_.k_begin + team_; stage < share_.k_end; stage += tuning.teams) {
@@ -70,8 +70,7 @@ class Consumer {
     ptx::pin(thread);
     const uint32_t base = kept_[kBarriersEnd] - tuning.stages * kPairBytes - kStageBarriers;
     TileSums<kTokens>(params_, share_, base, thread[0])
-        .store(sums_, deficit(kType) * (kPacked ? deficit(kType) : 1),
-               __fmul_rn(epilogue.alpha, device_alpha));
+        .store(sums_, deficit(kType) * (kPacked ? deficit(kType) : 1), alpha);
   }
 
  private:
@@ -297,9 +296,9 @@ Status launch_stream(const GemmProblem& problem, size_t index, const StreamTunin
   const int64_t groups = problem.grouping.groups;
 
   StreamParams params{};
-  NG_TRY(encode_operand(problem.w, problem.w_scale, problem.w_scale_layout,
+  NG_TRY(encode_operand(problem.w.codes, problem.w.scales, problem.w.scale_layout,
                         {groups, problem.n, problem.k}, tuning.rows, params.w));
-  NG_TRY(encode_operand(problem.x, problem.x_scale, problem.x_scale_layout,
+  NG_TRY(encode_operand(problem.x.codes, problem.x.scales, problem.x.scale_layout,
                         {groups, problem.m, problem.k}, design.tokens, params.x));
   params.epilogue = problem.epilogue;
   params.tuning = tuning;

@@ -9,12 +9,12 @@
 namespace ng::sm90::nvfp4 {
 
 struct StreamDesign {
-  ng_dtype x_type;
+  Format x;
   int tokens;
 
-  constexpr bool packed() const { return x_type == NG_UINT8; }
+  constexpr bool packed() const { return x.packed(); }
   // FP16 scales take fewer instructions.
-  constexpr ng_dtype operand() const { return packed() ? NG_FLOAT16 : x_type; }
+  constexpr ng_dtype operand() const { return packed() ? NG_FLOAT16 : x.dtype(); }
   constexpr int span_bytes() const { return tokens * kStageRowBytes; }
   constexpr int token_bytes() const {
     return packed() ? span_bytes() + kScaleTileBytes : kSpans * span_bytes();
@@ -22,8 +22,9 @@ struct StreamDesign {
 };
 
 inline constexpr std::array kStreamDesigns{
-    StreamDesign{NG_UINT8, 8},     StreamDesign{NG_UINT8, 16},  StreamDesign{NG_BFLOAT16, 8},
-    StreamDesign{NG_BFLOAT16, 16}, StreamDesign{NG_FLOAT16, 8}, StreamDesign{NG_FLOAT16, 16},
+    StreamDesign{formats::kNvfp4, 8}, StreamDesign{formats::kNvfp4, 16},
+    StreamDesign{formats::kBf16, 8},  StreamDesign{formats::kBf16, 16},
+    StreamDesign{formats::kF16, 8},   StreamDesign{formats::kF16, 16},
 };
 
 // A consumer warp takes one span of a slab of rows. A team has such warps for a whole stage, and

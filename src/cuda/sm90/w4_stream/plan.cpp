@@ -12,11 +12,11 @@ namespace ng::sm90::nvfp4 {
 namespace {
 
 const char* refusal(const GemmProblem& problem, const StreamDesign& design, const Target& target) {
-  if (const char* reason = operand_refusal(problem, design.x_type)) return reason;
+  if (const char* reason = operand_refusal(problem)) return reason;
   if (target.options.batch_invariant) {
     return "it adds in another order than the kernels for many tokens";
   }
-  if (design.packed() && !has_aligned_words(problem.x_scale)) {
+  if (design.packed() && !has_aligned_words(problem.x.scales)) {
     return "layout: x_scale and its rows must start at multiples of 4 bytes";
   }
   return stream_tiles(problem, design, kSlab) > kMaxItems ? "it counts its tiles in 32 bits"
@@ -99,13 +99,13 @@ const char* configure(const GemmProblem& problem, const StreamDesign& design, co
 
 KernelInfo describe(const StreamDesign& design) {
   return {
-      .name =
-          format("sm90_nvfp4_stream_%s_%dx%d", name_of(design.x_type), design.tokens, 2 * kSlab),
+      .name = format("sm90_nvfp4_stream_%s_%dx%d", name_of(design.x), design.tokens, 2 * kSlab),
       .operation = kNvfp4Gemm,
-      .formats = formats_of(design.x_type),
+      .formats = formats_of(design.x),
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes; of scales, 4 bytes",
       .tags = "mma tma latency",
       .parameters = {"rows", "teams", "split", "stages"},
+      .takes = support_of(design.x),
   };
 }
 

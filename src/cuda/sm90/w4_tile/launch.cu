@@ -11,10 +11,10 @@ namespace {
 Status encode_maps(const Design& design, LoopParams& params) {
   const GemmProblem& problem = params.problem;
   const int64_t groups = problem.grouping.groups;
-  NG_TRY(encode_operand(problem.w, problem.w_scale, problem.w_scale_layout,
+  NG_TRY(encode_operand(problem.w.codes, problem.w.scales, problem.w.scale_layout,
                         {groups, problem.n, problem.k}, design.shape.rows, params.w));
-  const int64_t k = design.packed() ? problem.x.row_stride : problem.k;
-  NG_TRY(encode_tensor_map(problem.x, {groups, problem.m, k},
+  const int64_t k = design.packed() ? problem.x.codes.row_stride : problem.k;
+  NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, k},
                            std::min(design.shape.tokens, params.schedule.m), kSpanK,
                            params.x_maps[0]));
   if (!params.staged_output) return {};
@@ -36,8 +36,7 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
 
   LoopParams params{};
   params.problem = problem;
-  params.problem.epilogue.alpha = 1;
-  params.problem.epilogue.device_alpha = {};
+  params.problem.epilogue = {problem.epilogue.out, problem.epilogue.addend, problem.epilogue.bias};
   params.epilogue = problem.epilogue;
   params.swapped = swapped;
   params.schedule = schedule_of(problem, design, tuning, launch.target);
@@ -45,20 +44,20 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
   params.early_stages =
       options.dependent_launch && options.constant_weights && !swapped ? tuning.stages : 0;
   params.evict_weights =
-      problem.m <= tokens && layers_of(problem.w, problem) == problem.grouping.groups;
+      problem.m <= tokens && layers_of(problem.w.codes, problem) == problem.grouping.groups;
   params.staged_output = tuning.split == 1 && has_staged_output(given);
   params.paired_output = stores_vectors(given, 2);
   const int64_t layers = widened_layers(problem);
   if (design.packed()) {
     const int64_t pitch = round_up(problem.k, kStageK);
-    params.problem.x = {static_cast<char*>(launch.scratch) + widened_offset(problem, design),
-                        NG_FLOAT16, layers > 1 ? problem.m * pitch : 0, pitch, 1};
+    params.problem.x.codes = {static_cast<char*>(launch.scratch) + widened_offset(problem, design),
+                              NG_FLOAT16, layers > 1 ? problem.m * pitch : 0, pitch, 1};
   }
   NG_TRY(encode_maps(design, params));
 
   NG_TRY(
       portable::prepare_token_tiles(problem, tokens, launch.scratch, launch, params.schedule.list));
-  if (design.packed()) NG_TRY(widen_tokens(problem, layers, params.problem.x.data, launch));
+  if (design.packed()) NG_TRY(widen_tokens(problem, layers, params.problem.x.codes.data, launch));
   return launch_loop(index, params, launch);
 }
 

@@ -11,13 +11,13 @@ namespace ng::sm90::nvfp4 {
 
 struct Design {
   Variant shape;  // Sums are laid out, and added across a cluster, as in this stream variant.
-  ng_dtype x_type;
+  Format x;
 
-  constexpr ng_dtype operand() const { return shape.recipe().operand; }
+  constexpr ng_dtype operand() const { return shape.recipe().w.dtype(); }
   // 16-bit tokens are read in place, so a thread needs one byte of every word of weights. NVFP4
   // tokens are first widened into the scratch, with K permuted so that a thread's weights are 32
   // consecutive bytes. That saves a third of the instructions.
-  constexpr bool packed() const { return x_type == NG_UINT8; }
+  constexpr bool packed() const { return x.packed(); }
 
   // The loaders then fill a warpgroup, which gives up registers to the consumers.
   constexpr bool trades_registers() const { return shape.tokens * shape.consumers >= 512; }
@@ -59,17 +59,25 @@ struct Design {
 };
 
 // FP16 scales take fewer instructions, so NVFP4 tokens become that.
-constexpr Design design(ng_dtype x_type, int tokens, int rows) {
-  return {stream(x_type == NG_BFLOAT16 ? kBf16 : kFp16, tokens, rows), x_type};
+constexpr Design design(Format x, int tokens, int rows) {
+  return {stream(x == formats::kBf16 ? kBf16 : kFp16, tokens, rows), x};
 }
 
 // clang-format off
 inline constexpr std::array kDesigns{
-    design(NG_UINT8, 64, 128), design(NG_UINT8, 128, 128), design(NG_UINT8, 144, 128),
-    design(NG_UINT8, 176, 128), design(NG_UINT8, 128, 256),
-    design(NG_BFLOAT16, 64, 128), design(NG_BFLOAT16, 128, 128), design(NG_BFLOAT16, 96, 192),
-    design(NG_BFLOAT16, 176, 192), design(NG_BFLOAT16, 256, 128),
-    design(NG_FLOAT16, 64, 128), design(NG_FLOAT16, 128, 128), design(NG_FLOAT16, 256, 128),
+    design(formats::kNvfp4, 64, 128),
+    design(formats::kNvfp4, 128, 128),
+    design(formats::kNvfp4, 144, 128),
+    design(formats::kNvfp4, 176, 128),
+    design(formats::kNvfp4, 128, 256),
+    design(formats::kBf16, 64, 128),
+    design(formats::kBf16, 128, 128),
+    design(formats::kBf16, 96, 192),
+    design(formats::kBf16, 176, 192),
+    design(formats::kBf16, 256, 128),
+    design(formats::kF16, 64, 128),
+    design(formats::kF16, 128, 128),
+    design(formats::kF16, 256, 128),
 };
 // clang-format on
 

@@ -96,8 +96,8 @@ __device__ __forceinline__ void load_spans(const LoopParams& params, const Place
       if (ptx::elect_sync()) {
         const uint32_t full = slot.barriers().full();
         ptx::tma_load(shared_address(slot.offset()), params.x_maps[0],
-                      {span * kSpanK, tile.tokens.row, layer_of(params.problem.x, tile)}, full,
-                      ptx::createpolicy(false));
+                      {span * kSpanK, tile.tokens.row, layer_of(params.problem.x.codes, tile)},
+                      full, ptx::createpolicy(false));
         ptx::mbarrier_arrive_expect_tx(full, tile.tokens.count * kStageRowBytes);
       }
     }

@@ -30,7 +30,7 @@ int capacity(const Design& design, const Tuning& tuning, const Target& target) {
 // Whether widening the weights, and not the tokens, is possible and less work.
 bool may_swap(const GemmProblem& problem, const Design& design, const Target& target) {
   return design.can_swap() && !target.options.batch_invariant && has_staged_output(problem) &&
-         !problem.epilogue.bias.present() && has_aligned_words(problem.x_scale) &&
+         !problem.epilogue.bias.present() && has_aligned_words(problem.x.scales) &&
          widened_layers(with_roles_swapped(problem)) * problem.n <
              widened_layers(problem) * problem.m;
 }
@@ -101,7 +101,7 @@ void add_tunings(const GemmProblem& problem, const Design& design, bool swapped,
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
                       std::vector<Config>& configs) {
-  if (const char* reason = operand_refusal(problem, design.x_type)) return reason;
+  if (const char* reason = operand_refusal(problem)) return reason;
   if (design.packed() &&
       problem.grouping.groups * problem.m > kMaxExtent / ceil_div(problem.k, kStageK)) {
     return "it counts the stages of x in 32 bits";
@@ -116,14 +116,15 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
 
 KernelInfo describe(const Design& design) {
   return {
-      .name = format("sm90_nvfp4_tile_%s_%dx%d", name_of(design.x_type), design.shape.tokens,
+      .name = format("sm90_nvfp4_tile_%s_%dx%d", name_of(design.x), design.shape.tokens,
                      design.shape.rows),
       .operation = kNvfp4Gemm,
-      .formats = formats_of(design.x_type),
+      .formats = formats_of(design.x),
       .requirements =
           "rows of x and w contiguous and at multiples of 16 bytes; of w_scale, 4 bytes",
       .tags = "wgmma tma throughput",
       .parameters = {"split", "stages", "swapped"},
+      .takes = support_of(design.x),
   };
 }
 

@@ -15,7 +15,7 @@ std::vector<Kernel<GemmProblem>> gemm_kernels();
 
 // Groups may share their codes and not their scales, and then each has values of its own.
 constexpr int64_t widened_layers(const GemmProblem& problem) {
-  return std::max(layers_of(problem.x, problem), layers_of(problem.x_scale, problem));
+  return std::max(layers_of(problem.x.codes, problem), layers_of(problem.x.scales, problem));
 }
 
 // Widened tokens follow the list of tiles in the scratch, and start on a line of the cache.

@@ -68,9 +68,9 @@ __global__ void __launch_bounds__(kThreads)
 
 Status widen_tokens(const GemmProblem& problem, int64_t layers, void* wide, const Launch& launch) {
   const auto stages = static_cast<int>(ceil_div(problem.k, kStageK));
-  const Source source{problem.x,
-                      problem.x_scale,
-                      problem.x_scale_layout,
+  const Source source{problem.x.codes,
+                      problem.x.scales,
+                      problem.x.scale_layout,
                       static_cast<int>(problem.k / kNvfp4Block),
                       Divisor(stages),
                       Divisor(static_cast<int>(problem.m)),

@@ -1,0 +1,42 @@
+// What a GEMM kernel declares that it takes. The planner offers it nothing else.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/gemm_problem.hpp"
+
+namespace ng {
+
+struct GemmSupport {
+  std::vector<Format> x{};
+  std::vector<Format> w{};
+  std::vector<GroupLayout> groupings{GroupLayout::kDense};
+  bool addend = true;
+};
+
+inline std::vector<Format> every_format() {
+  std::vector<Format> all(kFormats.size());
+  std::ranges::transform(kFormats, all.begin(), &NamedFormat::format);
+  return all;
+}
+
+inline std::vector<GroupLayout> every_grouping() {
+  using enum GroupLayout;
+  return {kDense, kBatch, kMasked, kEnds, kRowIndices};
+}
+
+// Why the problem is outside of it, or null.
+inline const char* refusal_of(const GemmSupport& takes, const GemmProblem& problem) {
+  const auto lacks = [](const auto& list, const auto& item) {
+    return std::ranges::find(list, item) == list.end();
+  };
+  if (lacks(takes.w, problem.w.format)) return "it is for weights of another format";
+  if (lacks(takes.x, problem.x.format)) return "it is for activations of another format";
+  if (lacks(takes.groupings, problem.grouping.layout)) {
+    return problem.grouping.present() ? "it does not take this grouping" : "it is for groups";
+  }
+  return problem.epilogue.addend.present() && !takes.addend ? "it takes no addend" : nullptr;
+}
+
+}  // namespace ng

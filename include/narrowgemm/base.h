@@ -18,7 +18,8 @@ typedef enum ng_status {
   NG_INVALID_ARGUMENT = 1,
   NG_UNSUPPORTED = 2, /* A valid call that this build, device or forced kernel cannot run. */
   NG_SCRATCH_TOO_SMALL = 3,
-  NG_RUNTIME_ERROR = 4 /* CUDA or the operating system failed. */
+  NG_RUNTIME_ERROR = 4, /* CUDA or the operating system failed. */
+  NG_OUT_OF_MEMORY = 5  /* The call's allocator, or the host's, had no memory. */
 } ng_status;
 
 /* The message of this thread's latest failed call, valid until its next one. */
@@ -97,11 +98,16 @@ NG_API ng_status ng_describe_kernel(int32_t index, ng_kernel_info* info);
 
 /* ---- Process-wide settings ------------------------------------------------------------------- */
 
+/* An option of one call. NG_AUTO is for dependent launch, and is also a value of its ng_option. */
+typedef enum ng_switch { NG_OFF = -1, NG_INHERIT = 0, NG_ON = 1, NG_AUTO = 2 } ng_switch;
+
 typedef enum ng_option {
   /* The most SMs that a kernel may occupy; 0, the default, is all of them. */
   NG_OPTION_NUM_SMS = 0,
-  /* Let kernels start while their predecessor in the stream ends. They wait for it before they
-   * read an input or write anything. Without it, they never let a successor start early. */
+  /* PDL: let kernels start while their predecessor in the stream ends. They wait for it before they
+   * read an input or write anything. 0 is never and 1 is always. NG_AUTO, the default, is between
+   * two of our own kernels: within a call, and in a captured graph. Only 1 lets another library's
+   * kernel start early. */
   NG_OPTION_DEPENDENT_LAUNCH = 1,
   /* A promise that no running kernel writes a GEMM's `w` or its NVFP4 scales, which may then load
    * before that wait. Our own quantisers count among those kernels. */
@@ -142,6 +148,18 @@ typedef struct ng_call {
   const char* kernel; /* Forces a kernel by name, or one of its configurations by a plan's label. */
   int32_t batch_invariant; /* Turns that mode on for this call. */
   int32_t cpu_threads;     /* 0 is one for each processor. */
+  /* These replace the process-wide options for this call, and 0 inherits them. */
+  int32_t dependent_launch; /* An ng_switch. */
+  int32_t constant_weights; /* An ng_switch, other than NG_AUTO. */
+  int32_t num_sms;          /* Any number beyond the device's count is all of them. */
+  /* A promise that the stream's next kernel is from this thread's next call of this library, so
+   * that NG_AUTO can overlap the two outside a graph. */
+  int32_t followed;
+  /* Optional, and called at most once, when the arguments are valid and `scratch` is too small. It
+   * returns memory such as `scratch` is, which lasts until the call's kernels end, or else NULL. It
+   * must not call an operation of this library. */
+  void* (*allocate)(void* context, size_t bytes);
+  void* allocate_context;
 } ng_call;
 
 typedef struct ng_plan {

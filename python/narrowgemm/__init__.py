@@ -1,12 +1,14 @@
 """Low-precision matrix products for LLM inference, on CUDA and the CPU."""
 
 from narrowgemm import _library, nn
+from narrowgemm._errors import InvalidArgumentError, LaunchError, UnsupportedError
 from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
 from narrowgemm._explain import Candidate, Explanation, explain
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._log import PerformanceWarning
 from narrowgemm._lora import LoraPlan, LoraPool
 from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm, quantize_nvfp4
+from narrowgemm._options import Options
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
 from narrowgemm._settings import Settings, configure, settings
@@ -20,11 +22,15 @@ __all__ = [
     "Candidate",
     "DeviceInfo",
     "Explanation",
+    "InvalidArgumentError",
     "KernelInfo",
+    "LaunchError",
     "LoraPlan",
     "LoraPool",
+    "Options",
     "PerformanceWarning",
     "Settings",
+    "UnsupportedError",
     "configure",
     "convert_nvfp4_scales",
     "cuda_architectures",

@@ -7,6 +7,7 @@ from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._gemm import _output
 from narrowgemm._leading import leading_shape, merge, merge_output, restore
 from narrowgemm._operation import operation
+from narrowgemm._options import Options
 
 run_fp8_grouped_gemm = operation("fp8_grouped_gemm")
 _run_fp8_experts = operation("fp8_experts")
@@ -25,6 +26,7 @@ def fp8_grouped_gemm(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Multiply each row of `x` by its own group's `w[g].T`, as `fp8_block_gemm` would.
 
@@ -44,6 +46,7 @@ def fp8_grouped_gemm(
         out: `[M, N]` or `[G, M, N]`, to write into.
         out_dtype: bfloat16 (the default), float16 or float32.
         kernel: Forces a kernel of `fp8_block_gemm`, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new tensor.
@@ -53,7 +56,19 @@ def fp8_grouped_gemm(
     """
     out = _output(x, w, out, out_dtype, torch.bfloat16)
     run_fp8_grouped_gemm(
-        x, x_scale, w, w_scale, offsets, counts, indices, out, 1, False, expected_rows, kernel
+        x,
+        x_scale,
+        w,
+        w_scale,
+        offsets,
+        counts,
+        indices,
+        out,
+        1,
+        False,
+        expected_rows,
+        kernel,
+        options,
     )
     return out
 
@@ -71,6 +86,7 @@ def fp8_experts(
     expected_rows: int = 0,
     out: Tensor | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute each token's weighted sum of `down(silu(gate(x)) * up(x))` over its experts.
 
@@ -91,6 +107,7 @@ def fp8_experts(
             local.
         out: `[T, H]`, to write into.
         kernel: Forces a kernel of `fp8_block_gemm` on both products.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new tensor of the shape and type of `x`.
@@ -113,11 +130,12 @@ def fp8_experts(
             expected_rows=expected_rows,
             out=None if out is None else merge_output("out", out, leading, inputs),
             kernel=kernel,
+            options=options,
         )
         return restore(rows, leading, out)
     if out is None:
         out = x.new_empty(x.shape)
     _run_fp8_experts(
-        x, expert_ids, expert_weights, *weights, out, first_expert, expected_rows, kernel
+        x, expert_ids, expert_weights, *weights, out, first_expert, expected_rows, kernel, options
     )
     return out

@@ -6,6 +6,7 @@ from torch import Tensor
 from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._operation import operation
+from narrowgemm._options import Options
 
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -57,6 +58,7 @@ def fp8_block_gemm(
     out_dtype: torch.dtype | None = None,
     w_offset: tuple[int, int] = (0, 0),
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute `alpha * x @ w.T + bias + addend` from block-scaled FP8 operands.
 
@@ -77,6 +79,7 @@ def fp8_block_gemm(
         out_dtype: bfloat16 (the default), float16 or float32.
         w_offset: Where a shard `w` starts in N and K of the whole weight, in multiples of 64.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new `[M, N]` tensor.
@@ -102,12 +105,15 @@ def fp8_block_gemm(
             out_dtype=out_dtype,
             w_offset=w_offset,
             kernel=kernel,
+            options=options,
         )
         return restore(rows, leading, out)
     if out is None or out_dtype is not None:
         out = _output(x, w, out, out_dtype, torch.bfloat16)
     n_offset, k_offset = w_offset if w_offset == (0, 0) else _offsets_in_block(w_offset)
-    run_fp8_block_gemm(x, x_scale, w, w_scale, bias, addend, out, alpha, n_offset, k_offset, kernel)
+    run_fp8_block_gemm(
+        x, x_scale, w, w_scale, bias, addend, out, alpha, n_offset, k_offset, kernel, options
+    )
     return out
 
 
@@ -122,6 +128,7 @@ def fp8_scaled_gemm(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute `x @ w.T + bias` from FP8 operands with a scale per tensor or per row.
 
@@ -139,6 +146,7 @@ def fp8_scaled_gemm(
         out: `[M, N]`, to write into.
         out_dtype: bfloat16 (the default), float16 or float32.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new `[M, N]` tensor.
@@ -159,11 +167,14 @@ def fp8_scaled_gemm(
             out=None if out is None else merge_output("out", out, leading, inputs),
             out_dtype=out_dtype,
             kernel=kernel,
+            options=options,
         )
         return restore(rows, leading, out)
     if out is None or out_dtype is not None:
         out = _output(x, w, out, out_dtype, torch.bfloat16)
-    _run_fp8_scaled_gemm(x, x_scale, w, w_scale, bias, out, bool(fast_accumulation), kernel)
+    _run_fp8_scaled_gemm(
+        x, x_scale, w, w_scale, bias, out, bool(fast_accumulation), kernel, options
+    )
     return out
 
 
@@ -175,6 +186,7 @@ def gemm(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute `x @ w.T + bias` from 16-bit operands. It is tuned for few tokens.
 
@@ -189,6 +201,7 @@ def gemm(
         out: `[M, N]`, to write into.
         out_dtype: bfloat16, float16 or float32; by default that of `x`.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new `[M, N]` tensor.
@@ -203,11 +216,11 @@ def gemm(
         inputs = {"x": x, "w": w, "bias": bias}
         rows = None if out is None else merge_output("out", out, leading, inputs)
         x = merge("x", x, leading)
-        rows = gemm(x, w, bias=bias, out=rows, out_dtype=out_dtype, kernel=kernel)
+        rows = gemm(x, w, bias=bias, out=rows, out_dtype=out_dtype, kernel=kernel, options=options)
         return restore(rows, leading, out)
     if out is None or out_dtype is not None:
         # An operand of another dtype is left for the library to refuse.
         default = torch.float16 if x.dtype == torch.float16 else torch.bfloat16
         out = _output(x, w, out, out_dtype, default)
-    _run_gemm(x, w, bias, out, kernel)
+    _run_gemm(x, w, bias, out, kernel, options)
     return out

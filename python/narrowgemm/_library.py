@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from narrowgemm._errors import BY_STATUS
+
 CPU = -1
 
 LogHandler = ctypes.CFUNCTYPE(None, c_int32, c_char_p)
@@ -101,6 +103,7 @@ _binding_path = _locate("libnarrowgemm_torch.so")
 torch.ops.load_library(_binding_path)
 binding = ctypes.PyDLL(_binding_path)
 _declare(binding.ng_torch_divert, c_void_p, POINTER(CPlan))
+_declare(binding.ng_torch_take_failure, c_int32)
 if hasattr(binding, "ng_torch_eager_function"):
     _declare(binding.ng_torch_eager_function, ctypes.py_object, c_char_p, ctypes.py_object)
 
@@ -108,4 +111,4 @@ if hasattr(binding, "ng_torch_eager_function"):
 def check(status: int) -> None:
     """Raise the library's message if a call of the C API failed."""
     if status != 0:
-        raise RuntimeError(core.ng_last_error().decode(errors="replace"))
+        raise BY_STATUS[status](core.ng_last_error().decode(errors="replace"))

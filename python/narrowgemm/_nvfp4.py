@@ -19,6 +19,7 @@ from narrowgemm._nvfp4_layouts import (
     scale_target,
 )
 from narrowgemm._operation import operation
+from narrowgemm._options import Options
 from narrowgemm._quantize import output_pair, values_dtype
 
 _RANKS = (2, 3)  # Those that the library takes: a matrix, or a batch of them.
@@ -68,6 +69,7 @@ def nvfp4_gemm(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute `alpha * x @ w.mT + bias` from NVFP4 weights, and NVFP4 or 16-bit activations.
 
@@ -88,6 +90,7 @@ def nvfp4_gemm(
         out: `[M, N]`, after the batch, to write into.
         out_dtype: bfloat16, float16 or float32. By default float16 if `x` is, else bfloat16.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new tensor.
@@ -121,6 +124,7 @@ def nvfp4_gemm(
             out=None if out is None else merge_output("out", out, batch, inputs, kept),
             out_dtype=out_dtype,
             kernel=kernel,
+            options=options,
         )
         return restore(product, batch, out)
     if out is None or out_dtype is not None:
@@ -129,7 +133,7 @@ def nvfp4_gemm(
     if x_scale is not None:
         check_on_first_use(x)
     run_nvfp4_gemm(
-        x, x_scale, w, w_scale, on_device, bias, out, on_host, x_layout, w_layout, kernel
+        x, x_scale, w, w_scale, on_device, bias, out, on_host, x_layout, w_layout, kernel, options
     )
     return out
 
@@ -141,6 +145,7 @@ def quantize_nvfp4(
     layout: ScaleLayout = "128x4",
     out: tuple[Tensor, Tensor] | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Find E2M1 codes and E4M3 scales such that `x` is about `code * scale / global_scale`.
 
@@ -155,6 +160,7 @@ def quantize_nvfp4(
             tiles of that many rows and columns, padded with zeros for each matrix.
         out: The codes and the scales to write into, with any strides. Tiled scales may be flat.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         The codes, two to a byte with even k in the low nibble, and the scales. New ones are uint8.
@@ -171,14 +177,14 @@ def quantize_nvfp4(
         scale = target = x.new_empty(scale_shape(shape, layout), dtype=torch.uint8)
         # Decode's case. The padding gives these scales a size of their own, so they need no note.
         if len(shape) == 2 and layout == "128x4" and not is_dynamo_compiling() and shape[0] <= 120:
-            _run_quantize(x, factor, codes, scale, code, kernel)
+            _run_quantize(x, factor, codes, scale, code, kernel, options)
             return codes, scale
     else:
         codes, scale = output_pair(out)
         others = {"x": x, "global_scale": factor, "codes": codes}
         target = scale_target("scale", scale, shape, layout, others)
     if len(shape) in _RANKS:
-        _run_quantize(x, factor, as_bytes(codes), target, code, kernel)
+        _run_quantize(x, factor, as_bytes(codes), target, code, kernel, options)
         return codes, deliver_scales(target, scale, layout)
 
     (batch, kept), packed, scales = _batch_of("x", x), as_bytes(codes), target
@@ -188,7 +194,7 @@ def quantize_nvfp4(
     elif batch:
         scales = target.view(-1)
     factor = _merge_factor("global_scale", factor, batch, kept - 1)
-    _run_quantize(merge("x", x, batch, kept), factor, rows, scales, code, kernel)
+    _run_quantize(merge("x", x, batch, kept), factor, rows, scales, code, kernel, options)
     restore(rows, batch, packed)
     if layout == "linear":
         restore(scales, batch, target)
@@ -204,6 +210,7 @@ def dequantize_nvfp4(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Compute `code * scale / global_scale` in float32, and round it to `out_dtype`.
 
@@ -215,6 +222,7 @@ def dequantize_nvfp4(
         out: `[..., R, K]`, to write into.
         out_dtype: float32 (the default), bfloat16 or float16.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Raises:
         RuntimeError: An argument is wrong.
@@ -234,11 +242,12 @@ def dequantize_nvfp4(
             out=None if out is None else merge_output("out", out, batch, inputs, kept),
             out_dtype=out_dtype,
             kernel=kernel,
+            options=options,
         )
         return restore(values, batch, out)
     if out is None:
         out = codes.new_empty((*codes.shape[:-1], 2 * codes.shape[-1]), dtype=dtype)
-    _run_dequantize(codes, scale, divisor, out, code, kernel)
+    _run_dequantize(codes, scale, divisor, out, code, kernel, options)
     return out
 
 
@@ -249,6 +258,7 @@ def convert_nvfp4_scales(
     out_layout: ScaleLayout,
     *,
     out: Tensor | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Copy scales into another layout, with zeros for its padding.
 
@@ -258,6 +268,7 @@ def convert_nvfp4_scales(
         layout: That of `scale`, as in `quantize_nvfp4`.
         out_layout: That of the result.
         out: To write into, as in `quantize_nvfp4`.
+        options: Settings for this call alone.
 
     Raises:
         RuntimeError: An argument is wrong.
@@ -277,7 +288,7 @@ def convert_nvfp4_scales(
     if len(shape) not in _RANKS:
         scale = _merge_scales("scale", scale, batch, kept, layout)
     sizes = math.prod(batch), shape[-2] if kept == 2 else 1, shape[-1] // BLOCK
-    _run_convert(scale, merged, *sizes, source_code, out_code, None)
+    _run_convert(scale, merged, *sizes, source_code, out_code, None, options)
     if merges_target:
         restore(merged, batch, target)
     return deliver_scales(target, out, out_layout)

@@ -9,9 +9,16 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from narrowgemm._autograd import assign, depend, forbid_derivatives, is_transformed
+from narrowgemm._errors import BY_STATUS
 from narrowgemm._library import binding
 from narrowgemm._log import deferred, raise_deferred
-from narrowgemm._overloads import define_functional, register_fake, register_negated_views
+from narrowgemm._options import pack
+from narrowgemm._overloads import (
+    define_functional,
+    keep_error_types,
+    register_fake,
+    register_negated_views,
+)
 
 _T = TypeVar("_T")
 
@@ -42,6 +49,7 @@ def _eager_function(name: str) -> Callable[..., bool]:
                 torch._C._is_torch_function_mode_enabled,
                 torch._C._is_tracing,
             ),
+            BY_STATUS,
         )
         function: Callable[..., bool] | None = binding.ng_torch_eager_function(name.encode(), hooks)
     except AttributeError:  # This torch or this build lacks a part; the dispatcher still serves.
@@ -50,7 +58,10 @@ def _eager_function(name: str) -> Callable[..., bool]:
 
 
 def operation(name: str) -> Callable[..., None]:
-    """Return a function that takes the operator's parameters up to `label`, all by position."""
+    """Return a function that takes the operator's parameters up to `label`, all by position.
+
+    An `Options` or None may follow them.
+    """
     overload = getattr(torch.ops.narrowgemm, name).default
     parameters = list(enumerate(overload._schema.arguments))
     written = tuple(i for i, each in parameters if each.is_write)
@@ -59,29 +70,32 @@ def operation(name: str) -> Callable[..., None]:
     fp8_scales = tuple(
         i for i, each in parameters if "fp8" in name and "scale" in each.name and not each.is_write
     )
+    count = len(parameters) - 2  # All but `batch_invariant` and `options`.
+    keep_error_types(overload)
     register_fake(overload)
     register_negated_views(overload)
     functional = define_functional(overload, results)
     eager = _eager_function(name)
 
     def dispatch(*given: Any) -> None:
-        arguments = [widen_e8m0(x) if i in fp8_scales else x for i, x in enumerate(given)]
+        arguments = [widen_e8m0(x) if i in fp8_scales else x for i, x in enumerate(given[:count])]
+        options = pack(given[count]) if len(given) > count else 0
         batch_invariant = torch.are_deterministic_algorithms_enabled()
         outputs = [arguments[i] for i in written if arguments[i] is not None]
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if is_transformed():
             with torch.no_grad():
-                values = functional(*arguments, batch_invariant)
+                values = functional(*arguments, batch_invariant, options)
             values = [depend(x, tensors) for x in (values if len(results) > 1 else [values])]
             for i, value in zip(results, values, strict=True):
                 assign(arguments[i], value)
         elif torch.is_grad_enabled() and (sources := [x for x in tensors if x.requires_grad]):
             with torch.no_grad():
-                overload(*arguments, batch_invariant)
+                overload(*arguments, batch_invariant, options)
             for output in outputs:
                 forbid_derivatives(output, sources)
         else:
-            overload(*arguments, batch_invariant)
+            overload(*arguments, batch_invariant, options)
             if not torch.compiler.is_compiling():
                 torch.autograd.graph.increment_version(outputs)
 

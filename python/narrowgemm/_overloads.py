@@ -1,5 +1,7 @@
-"""What an operator needs beside its kernels: fake tensors, negated views and a functional form."""
+"""What an operator needs beside its kernels: errors, fake tensors, negation, a functional form."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +9,37 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from narrowgemm._errors import BY_STATUS, InvalidArgumentError, UnsupportedError
+from narrowgemm._library import binding
+
 _library = torch.library.Library("narrowgemm", "FRAGMENT")
+
+
+def _typed(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def call_typed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except RuntimeError as error:
+            status = binding.ng_torch_take_failure()
+            if type(error) is not RuntimeError:
+                raise
+            if status != 0:
+                raise BY_STATUS[status](str(error)) from None
+            if "Declaration: narrowgemm::" in str(error):  # An argument does not fit the schema.
+                raise InvalidArgumentError(str(error)) from None
+            raise
+
+    return call_typed
+
+
+def keep_error_types(overload: Any) -> None:
+    """Give the operator's errors their types back, which torch's stable ABI cannot carry.
+
+    Compiled and exported graphs call the operator itself, so this wraps what the operator calls.
+    """
+    for operator in (overload, overload.overloadpacket):
+        operator._op = _typed(operator._op)
 
 
 def register_fake(overload: Any) -> None:
@@ -24,7 +56,9 @@ def register_fake(overload: Any) -> None:
         first, expected = devices[0]
         for name, device in devices:
             if device != expected:
-                raise RuntimeError(f"{name} is on {device}; it should be on {expected}, as {first}")
+                raise InvalidArgumentError(
+                    f"{name} is on {device}; it should be on {expected}, as {first}"
+                )
 
     torch.library.register_fake(overload, require_one_device)
 
@@ -36,7 +70,7 @@ def register_negated_views(overload: Any) -> None:
     def on_copies(*arguments: Any) -> None:
         if any(isinstance(x, (FakeTensor, FunctionalTensor)) for x in arguments):
             # Inductor reads a graph's negated input without its sign.
-            raise RuntimeError(
+            raise UnsupportedError(
                 "a lazily negated tensor cannot be compiled or exported; call resolve_neg() on "
                 "it first"
             )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowgemm._leading import Shape, merge, merge_output, require_apart, restore
 from narrowgemm._operation import operation
+from narrowgemm._options import Options
 
 Granularity = Literal["block", "group", "row", "tensor"]
 
@@ -102,7 +103,11 @@ def _check_given_scale(scale: Tensor, granularity: str, pow2_scales: bool) -> No
 
 
 def _quantize_with_scale(
-    x: Tensor, scale: Tensor, out: tuple[Tensor, Tensor] | None, kernel: str | None
+    x: Tensor,
+    scale: Tensor,
+    out: tuple[Tensor, Tensor] | None,
+    kernel: str | None,
+    options: Options | None,
 ) -> tuple[Tensor, Tensor]:
     if out is None:
         out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), scale
@@ -114,7 +119,7 @@ def _quantize_with_scale(
                 f"{copy.device}; it should be one element of float32, on {x.device}"
             )
         require_apart("scale", copy, {"x": x, "codes": codes})
-    _run_quantize_with_scale(x, scale, codes, kernel)
+    _run_quantize_with_scale(x, scale, codes, kernel, options)
     if copy is not scale:
         copy.copy_(scale.reshape(copy.shape))
     return out
@@ -129,6 +134,7 @@ def quantize_fp8(
     scale: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Find FP8 codes and float32 scales such that `x` is about `codes * scale`.
 
@@ -151,6 +157,7 @@ def quantize_fp8(
             as the scale.
         out: The codes and the scales to write into, with any strides.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         The codes, as `float8_e4m3fn` of the shape of `x`, and the scales. New codes are contiguous.
@@ -176,13 +183,14 @@ def quantize_fp8(
             scale=scale,
             out=parts,
             kernel=kernel,
+            options=options,
         )
         given = (None, None) if out is None else out
         codes = restore(codes, batch, given[0])
         return codes, scale if per_tensor else restore(scale, batch, given[1])
     if scale is not None:
         _check_given_scale(scale, granularity, pow2_scales)
-        return _quantize_with_scale(x, scale, out, kernel)
+        return _quantize_with_scale(x, scale, out, kernel, options)
 
     if out is not None:
         codes, scale = out
@@ -193,7 +201,7 @@ def quantize_fp8(
         else:
             scale = x.new_empty(shape, dtype=torch.float32)
     code = _GRANULARITIES[granularity]
-    _run_quantize(x, codes, scale, code, block_size, _AMAX, bool(pow2_scales), kernel)
+    _run_quantize(x, codes, scale, code, block_size, _AMAX, bool(pow2_scales), kernel, options)
     return codes, scale
 
 
@@ -206,6 +214,7 @@ def dequantize_fp8(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Multiply each code by its scale in float32, and round the product to `out_dtype`.
 
@@ -217,6 +226,7 @@ def dequantize_fp8(
         out: Of the shape of `codes`, to write into.
         out_dtype: float32 (the default), bfloat16 or float16.
         kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: Settings for this call alone.
 
     Returns:
         `out`, or a new contiguous tensor of the shape of `codes`.
@@ -237,9 +247,10 @@ def dequantize_fp8(
             out=None if out is None else merge_output("out", out, batch, inputs, kept),
             out_dtype=out_dtype,
             kernel=kernel,
+            options=options,
         )
         return restore(values, batch, out)
     if out is None:
         out = codes.new_empty(codes.shape, dtype=dtype)
-    _run_dequantize(codes, scale, out, _GRANULARITIES[granularity], block_size, kernel)
+    _run_dequantize(codes, scale, out, _GRANULARITIES[granularity], block_size, kernel, options)
     return out

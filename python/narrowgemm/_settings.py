@@ -5,12 +5,12 @@ import dataclasses
 from contextlib import AbstractContextManager
 
 from narrowgemm._library import check, core
+from narrowgemm._options import DependentLaunch, check_num_sms, check_switch
 
 # The values of `ng_option`.
 NUM_SMS, DEPENDENT_LAUNCH, CONSTANT_WEIGHTS, BATCH_INVARIANT, ALLOW_FAST_ACCUMULATION = range(5)
-
-# The options that the program has set, which are no longer ours to change.
-_chosen: set[int] = set()
+# Those of dependent launch.
+_MODES: tuple[DependentLaunch, ...] = (False, True, "auto")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Settings:
     """The settings at one moment. `configure` describes them."""
 
     num_sms: int
-    dependent_launch: bool
+    dependent_launch: DependentLaunch
     constant_weights: bool
     batch_invariant: bool
     allow_fast_accumulation: bool
@@ -35,20 +35,13 @@ def get_option(option: int) -> int:
 def set_option(option: int, value: int) -> None:
     """Change one `ng_option`."""
     check(core.ng_set_option(option, value))
-    _chosen.add(option)
-
-
-def prefer_dependent_launch() -> None:
-    """Turn dependent launch on, unless the program has set it either way."""
-    if DEPENDENT_LAUNCH not in _chosen:
-        check(core.ng_set_option(DEPENDENT_LAUNCH, 1))
 
 
 def settings() -> Settings:
     """Return the settings in force."""
     return Settings(
         num_sms=get_option(NUM_SMS),
-        dependent_launch=bool(get_option(DEPENDENT_LAUNCH)),
+        dependent_launch=_MODES[get_option(DEPENDENT_LAUNCH)],
         constant_weights=bool(get_option(CONSTANT_WEIGHTS)),
         batch_invariant=bool(get_option(BATCH_INVARIANT)),
         allow_fast_accumulation=bool(get_option(ALLOW_FAST_ACCUMULATION)),
@@ -62,7 +55,6 @@ class _Change(AbstractContextManager[None]):
     def __init__(self) -> None:
         self._options: dict[int, int] = {}
         self._kernel: bytes | None = None
-        self._chosen_before = _chosen.copy()
 
     def set_option(self, option: int, value: int) -> None:
         old = get_option(option)
@@ -77,8 +69,6 @@ class _Change(AbstractContextManager[None]):
     def __exit__(self, *exception: object) -> None:
         for option, value in self._options.items():
             set_option(option, value)
-            if option not in self._chosen_before:
-                _chosen.discard(option)
         if self._kernel is not None:
             check(core.ng_set_forced_kernels(self._kernel))
 
@@ -86,7 +76,7 @@ class _Change(AbstractContextManager[None]):
 def configure(
     *,
     num_sms: int | None = None,
-    dependent_launch: bool | None = None,
+    dependent_launch: DependentLaunch | None = None,
     constant_weights: bool | None = None,
     batch_invariant: bool | None = None,
     allow_fast_accumulation: bool | None = None,
@@ -95,13 +85,15 @@ def configure(
     """Change the given settings at once, for every thread.
 
     Used in a `with` statement, it restores those settings at the end. If one value is refused,
-    none changes. A CUDA graph keeps the settings that it was captured with.
+    none changes. A CUDA graph keeps the settings that it was captured with. `Options`
+    replaces the first three for one call.
 
     Args:
         num_sms: The most SMs that a kernel may occupy; 0 is all of them.
-        dependent_launch: Let a kernel start while its predecessor in the stream ends. It waits
-            before it reads an input or writes anything. Without this, our kernels never let a
-            successor start early.
+        dependent_launch: PDL: let a kernel start while its predecessor in the stream ends. It waits
+            before it reads an input or writes anything. "auto", the default, does so between two
+            of our own kernels: within a call or a module, and in a CUDA graph. Only True lets
+            another library's kernel start early.
         constant_weights: A promise that no running kernel writes a GEMM's weights or their NVFP4
             scales, which may then load before that wait. Our quantisers count among those kernels.
         batch_invariant: Make a row's bits independent of the rest of its batch. This is also on
@@ -111,16 +103,17 @@ def configure(
         kernel: Names or labels of kernels, with spaces between, to force on the calls of their
             operations and kind of device; "" forces none.
     """
-    if num_sms is not None and not (isinstance(num_sms, int) and 0 <= num_sms < 2**31):
-        raise RuntimeError(f"num_sms is {num_sms!r}; it should be a count of SMs, or 0 for all")
+    check_num_sms(num_sms)
+    check_switch("dependent_launch", dependent_launch, "auto")
     change = _Change()
     # Of what is left, only this can be refused, so it goes first.
     if kernel is not None:
         change.force(kernel)
     if num_sms is not None:
         change.set_option(NUM_SMS, num_sms)
+    if dependent_launch is not None:
+        change.set_option(DEPENDENT_LAUNCH, _MODES.index(dependent_launch))
     for option, flag in (
-        (DEPENDENT_LAUNCH, dependent_launch),
         (CONSTANT_WEIGHTS, constant_weights),
         (BATCH_INVARIANT, batch_invariant),
         (ALLOW_FAST_ACCUMULATION, allow_fast_accumulation),

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstring>
 #include <exception>
+#include <new>
 
 #include "core/status.hpp"
 
@@ -21,6 +22,8 @@ ng_status guarded(const Body& body) noexcept {
   try {
     const Status status = body();
     return status.ok() ? NG_OK : fail(status.code, status.message.c_str());
+  } catch (const std::bad_alloc&) {
+    return fail(NG_OUT_OF_MEMORY, "out of memory on the host");
   } catch (const std::exception& error) {
     return fail(NG_RUNTIME_ERROR, error.what());
   } catch (...) {

@@ -21,9 +21,10 @@ inline constexpr int kReservedSharedBytes = 1024;
 // The settings in force for one call.
 struct Options {
   int num_sms = 0;  // 0 is no limit. Under a limit, a kernel launches at most this many blocks.
-  bool dependent_launch = false;
+  bool dependent_launch = false;  // A kernel may start before its predecessor ends.
   bool constant_weights = false;
   bool batch_invariant = false;
+  bool any_neighbour = false;  // Dependent launch is not kept to pairs of our own kernels.
 };
 
 // All that planning depends on besides the problem.
@@ -48,6 +49,14 @@ struct Launch {
   void* stream = nullptr;
   void* scratch = nullptr;  // At least the configuration's `scratch_bytes`, aligned to 16.
   int cpu_threads = 1;
+  bool followed = false;  // The stream's next kernel is known to be ours.
+
+  // For a step that is not the last of its call.
+  Launch before_another() const {
+    Launch step = *this;
+    step.followed = true;
+    return step;
+  }
 };
 
 inline constexpr int kReferencePriority = 0;

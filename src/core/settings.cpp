@@ -20,7 +20,7 @@ struct OptionRule {
 // Indexed by ng_option.
 constexpr std::array kRules{
     OptionRule{"num_sms", INT32_MAX},
-    OptionRule{"dependent_launch", 1},
+    OptionRule{"dependent_launch", NG_AUTO, nullptr, NG_AUTO},
     OptionRule{"constant_weights", 1},
     OptionRule{"batch_invariant", 1, "NARROWGEMM_BATCH_INVARIANT"},
     OptionRule{"allow_fast_accumulation", 1, "NARROWGEMM_ALLOW_FAST_ACCUMULATION", 1},
@@ -67,6 +67,12 @@ Status check_known(int32_t option) {
                           kRules.size() - 1);
 }
 
+Status check_switch(const char* name, int32_t value, ng_switch last) {
+  if (value >= NG_OFF && value <= last) return {};
+  return invalid_argument("%s is %d; it should be an ng_switch, from %d to %d", name, value, NG_OFF,
+                          last);
+}
+
 Status bad_environment(int32_t option) {
   return invalid_argument("%s is \"%s\"; it should be 0 or 1", kRules[option].variable,
                           settings().texts[option].c_str());
@@ -93,14 +99,24 @@ Status get_option(int32_t option, int64_t& value) {
   return {};
 }
 
-Status current_options(Options& options) {
+Status options_of(const ng_call& call, Options& options) {
+  NG_TRY(check_switch("dependent_launch", call.dependent_launch, NG_AUTO));
+  NG_TRY(check_switch("constant_weights", call.constant_weights, NG_ON));
+  if (call.num_sms < 0) {
+    return invalid_argument("num_sms is %d; it should be 0 or more", call.num_sms);
+  }
   const auto& values = settings().options;
   const int32_t batch_invariant = values[NG_OPTION_BATCH_INVARIANT];
   if (batch_invariant == kBadValue) return bad_environment(NG_OPTION_BATCH_INVARIANT);
-  options = {.num_sms = values[NG_OPTION_NUM_SMS],
-             .dependent_launch = values[NG_OPTION_DEPENDENT_LAUNCH] != 0,
-             .constant_weights = values[NG_OPTION_CONSTANT_WEIGHTS] != 0,
-             .batch_invariant = batch_invariant != 0};
+  const auto either = [&](int32_t given, ng_option option) {
+    return given != NG_INHERIT ? given : values[option].load();
+  };
+  const int32_t dependent_launch = either(call.dependent_launch, NG_OPTION_DEPENDENT_LAUNCH);
+  options = {.num_sms = either(call.num_sms, NG_OPTION_NUM_SMS),
+             .dependent_launch = dependent_launch >= NG_ON,
+             .constant_weights = either(call.constant_weights, NG_OPTION_CONSTANT_WEIGHTS) == NG_ON,
+             .batch_invariant = batch_invariant != 0 || call.batch_invariant != 0,
+             .any_neighbour = dependent_launch == NG_ON};
   return {};
 }
 

@@ -11,8 +11,9 @@ namespace ng {
 Status set_option(int32_t option, int64_t value);
 Status get_option(int32_t option, int64_t& value);
 
-// Fails while a bad value from the environment has not been replaced.
-Status current_options(Options& options);
+// The call's own options, over the process-wide ones. It fails while a bad value from the
+// environment has not been replaced.
+Status options_of(const ng_call& call, Options& options);
 
 // Labels with spaces between. Only the registry can tell whether they are valid.
 struct ForcedKernels {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <span>
+#include <type_traits>
 
 #include "core/kernel.hpp"
 #include "cuda/ptx/grid.cuh"
@@ -23,6 +25,7 @@ struct Grid {
   int threads = 1;
   int shared_bytes = 0;
   int cluster = 1;
+  bool writes_weights = false;  // Which its successor may read before its wait.
 };
 
 // The blocks to launch for `items` of work, in a kernel that strides over them by the grid's size.
@@ -47,32 +50,24 @@ Status allow_all_shared_memory(const DeviceInfo& device) {
   return {};
 }
 
+// The last of `arguments` is a place for the ptx::Successor, which this supplies.
+Status launch_function(const void* kernel, const Grid& grid, const Launch& launch,
+                       std::span<void*> arguments);
+
+// Converts the arguments to the types of the kernel's parameters.
+template <class... Parameters>
+Status launch_as(void (*kernel)(Parameters...), const Grid& grid, const Launch& launch,
+                 const std::type_identity_t<Parameters>&... arguments) {
+  void* addresses[]{const_cast<void*>(static_cast<const void*>(&arguments))...};
+  return launch_function(reinterpret_cast<const void*>(kernel), grid, launch, addresses);
+}
+
 // The kernel takes a ptx::Successor after `arguments`. It must call ptx::follow_earlier_grid, since
 // it may be a dependent launch.
 template <auto kKernel, class... Arguments>
 Status launch_kernel(const Grid& grid, const Launch& launch, const Arguments&... arguments) {
-  const DeviceInfo& device = *launch.target.device;
-  if (grid.shared_bytes > 0) NG_TRY(allow_all_shared_memory<kKernel>(device));
-
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  const bool dependent = launch.target.options.dependent_launch && device.capability >= 90;
-  if (dependent) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
-                                  dim3(static_cast<unsigned>(grid.threads)),
-                                  static_cast<size_t>(grid.shared_bytes),
-                                  static_cast<cudaStream_t>(launch.stream),
-                                  attributes,
-                                  count};
-  return check(cudaLaunchKernelEx(&config, kKernel, arguments..., ptx::Successor{dependent}),
-               "to launch a kernel");
+  if (grid.shared_bytes > 0) NG_TRY(allow_all_shared_memory<kKernel>(*launch.target.device));
+  return launch_as(kKernel, grid, launch, arguments..., ptx::Successor{});
 }
 
 }  // namespace ng::cuda

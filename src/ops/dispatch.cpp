@@ -17,8 +17,7 @@ Status Dispatch::prepare() {
     return invalid_argument("cpu_threads is %d; it should be 0 or more", call_.cpu_threads);
   }
   Options& options = target_.options;
-  NG_TRY(current_options(options));
-  if (call_.batch_invariant != 0) options.batch_invariant = true;
+  NG_TRY(options_of(call_, options));
 
   if (report_ != nullptr && report_->device != nullptr) {
     target_.device = report_->device;
@@ -39,10 +38,10 @@ Status Dispatch::prepare() {
 }
 
 void Dispatch::add_call_to_key(PlanKey& key) const {
-  const auto& [num_sms, dependent_launch, constant_weights, batch_invariant] = target_.options;
+  const Options& options = target_.options;
   const std::string_view label = forced_label();
-  key.add(reinterpret_cast<uintptr_t>(operation_), device_, plan_epoch(), num_sms, dependent_launch,
-          constant_weights, batch_invariant,
+  key.add(reinterpret_cast<uintptr_t>(operation_), device_, plan_epoch(), options.num_sms,
+          options.dependent_launch, options.constant_weights, options.batch_invariant,
           label.empty() ? 0 : std::hash<std::string_view>{}(label));
 }
 
@@ -92,23 +91,35 @@ void Dispatch::report(const registry::Plan& plan) const {
   report_->scratch_bytes = plan.config.scratch_bytes;
 }
 
-Status Dispatch::begin_launch(const registry::Plan& plan, Launch& launch) {
-  if (const size_t needed = plan.config.scratch_bytes; needed > 0) {
-    const size_t given = call_.scratch == nullptr ? 0 : call_.scratch_bytes;
-    if (given < needed) {
+Status Dispatch::find_scratch(const registry::Plan& plan, void*& scratch) const {
+  scratch = call_.scratch;
+  const size_t needed = plan.config.scratch_bytes;
+  if (needed == 0) return {};
+  if (const size_t given = scratch == nullptr ? 0 : call_.scratch_bytes; given < needed) {
+    if (call_.allocate == nullptr) {
       return {NG_SCRATCH_TOO_SMALL, format("scratch has %zu bytes; it should have %zu for %s",
                                            given, needed, plan.label.c_str())};
     }
-    if (!is_aligned(call_.scratch, 16)) {
-      return invalid_argument("scratch starts at %p; it should be aligned to 16 bytes",
-                              call_.scratch);
+    scratch = call_.allocate(call_.allocate_context, needed);
+    if (scratch == nullptr) {
+      return {NG_OUT_OF_MEMORY, format("out of memory for the %zu bytes of workspace that %s needs",
+                                       needed, plan.label.c_str())};
     }
   }
+  if (is_aligned(scratch, 16)) return {};
+  return invalid_argument("scratch starts at %p; it should be aligned to 16 bytes", scratch);
+}
+
+Status Dispatch::begin_launch(const registry::Plan& plan, Launch& launch) {
+  if (device_ != NG_CPU) NG_TRY(guard_.enter(device_));
+  void* scratch = nullptr;
+  NG_TRY(find_scratch(plan, scratch));
   launch = {.target = target_,
             .stream = call_.stream,
-            .scratch = call_.scratch,
-            .cpu_threads = call_.cpu_threads > 0 ? call_.cpu_threads : cpu_device().sm_count};
-  return device_ == NG_CPU ? Status{} : guard_.enter(device_);
+            .scratch = scratch,
+            .cpu_threads = call_.cpu_threads > 0 ? call_.cpu_threads : cpu_device().sm_count,
+            .followed = call_.followed != 0};
+  return {};
 }
 
 Status dispatch_nothing(const char* operation, int device, const ng_call& call, ng_plan* report) {

@@ -37,11 +37,12 @@ class Dispatch {
   void log_new_plan(const registry::Plan& plan, const std::string& problem) const;
   void report(const registry::Plan& plan) const;
 
-  // Checks the scratch and makes the device current for as long as this object lives.
+  // Checks or allocates the scratch, and makes the device current for as long as this object lives.
   Status begin_launch(const registry::Plan& plan, Launch& launch);
 
  private:
   Status find_forced(registry::Forced& forced) const;
+  Status find_scratch(const registry::Plan& plan, void*& scratch) const;
 
   const char* operation_;
   int device_;

@@ -18,6 +18,9 @@ using torch::stable::Tensor;
 using torch::stable::detail::StableLibrary;
 using torch::stable::detail::to;
 
+// The dispatcher turns whatever a kernel throws into a plain RuntimeError.
+thread_local ng_status latest_failure = NG_OK;
+
 std::vector<const Operation*>& operations() {
   static std::vector<const Operation*> all;
   return all;
@@ -39,11 +42,11 @@ std::string schema(const Operation& operation) {
     text += schema_type(parameter, alias) + ' ' + parameter.name + ", ";
   }
   // Inductor cannot lower an operator that has a parameter named `kernel`.
-  return text + "str? label=None, bool batch_invariant=False) -> ()";
+  return text + "str? label=None, bool batch_invariant=False, int options=0) -> ()";
 }
 
 [[noreturn]] void refuse(const Parameter& parameter, const std::string& fault) {
-  throw std::runtime_error(std::string(parameter.name) + ' ' + fault);
+  throw Failure(NG_INVALID_ARGUMENT, std::string(parameter.name) + ' ' + fault);
 }
 
 ng_dtype dtype_of(const Parameter& parameter, const Tensor& tensor) {
@@ -114,7 +117,7 @@ void register_operation(const Operation& operation, BoxedKernel kernel) {
   operations().push_back(&operation);
 }
 
-void call_boxed(const Operation& operation, const uint64_t* stack) {
+void call_boxed(const Operation& operation, const uint64_t* stack) try {
   // The kernel owns what is on the stack, so it takes all of that before anything can throw.
   const size_t count = operation.parameters.size();
   std::array<std::optional<Tensor>, kMaxParameters> tensors;
@@ -147,7 +150,16 @@ void call_boxed(const Operation& operation, const uint64_t* stack) {
       refuse(parameter, "is None; it should be a tensor");
     }
   }
-  arguments.execute(kernel ? kernel->c_str() : nullptr, to<bool>(stack[count + 1]));
+  arguments.execute(kernel ? kernel->c_str() : nullptr, to<bool>(stack[count + 1]),
+                    to<int64_t>(stack[count + 2]));
+} catch (const Failure& failure) {
+  latest_failure = failure.status;
+  throw;
 }
 
 }  // namespace ng::binding
+
+// Returns and forgets the status of this thread's latest operator that failed.
+extern "C" NG_API ng_status ng_torch_take_failure() {
+  return std::exchange(ng::binding::latest_failure, NG_OK);
+}

@@ -39,6 +39,7 @@ struct Torch {
   PyObject* is_deterministic = nullptr;
   PyObject* increment_version = nullptr;
   PyObject* observers = nullptr;  // A tuple of functions: does something want to see the call?
+  PyObject* errors = nullptr;     // A tuple of exception types, by ng_status.
 };
 
 Torch front;
@@ -136,6 +137,14 @@ bool read_call(const Operation& operation, PyObject* const* values, Arguments& a
   return kernel != nullptr;
 }
 
+bool read_options(PyObject* value, int64_t& options) {
+  if (value == Py_None) return true;
+  static PyObject* const name = PyUnicode_InternFromString("_packed");
+  const Reference packed = own(PyObject_GetAttr(value, name));
+  options = packed ? PyLong_AsLongLong(packed.get()) : -1;
+  return options >= 0;
+}
+
 // Lets autograd notice that a tensor which it saved has been overwritten.
 bool mark_outputs_written(const Operation& operation, PyObject* const* values) {
   for (const Parameter& parameter : operation.parameters) {
@@ -162,20 +171,24 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-// Takes the operation's parameters and then `kernel`. Returns whether it ran.
+// Takes the operation's parameters, `kernel` and perhaps `options`. Returns whether it ran.
 PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count) {
   const auto& operation = *static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr));
   Arguments arguments(operation);
   const char* kernel = nullptr;
-  if (std::cmp_not_equal(count, operation.parameters.size() + 1) ||
-      !read_call(operation, values, arguments, kernel)) {
+  int64_t options = 0;
+  const Py_ssize_t extra = count - std::ssize(operation.parameters);
+  if (extra < 1 || extra > 2 || !read_call(operation, values, arguments, kernel) ||
+      (extra == 2 && !read_options(values[count - 1], options))) {
     PyErr_Clear();
     return PyBool_FromLong(0);
   }
   const bool batch_invariant = is_true(PyObject_CallNoArgs(front.is_deterministic));
   try {
     const WithoutGil unlocked;
-    arguments.execute(kernel, batch_invariant);
+    arguments.execute(kernel, batch_invariant, options);
+  } catch (const Failure& failure) {
+    return PyErr_Format(PyTuple_GetItem(front.errors, failure.status), "%s", failure.what());
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
@@ -185,9 +198,10 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count) {
 bool adopt(PyObject* hooks) {
   Torch found;
   PyObject* capsule = nullptr;
-  if (PyArg_ParseTuple(hooks, "OOOOOOOOO", &capsule, &found.tensor_type, &found.parameter_type,
+  if (PyArg_ParseTuple(hooks, "OOOOOOOOOO", &capsule, &found.tensor_type, &found.parameter_type,
                        &found.is_neg, &found.requires_grad, &found.is_grad_enabled,
-                       &found.is_deterministic, &found.increment_version, &found.observers) == 0) {
+                       &found.is_deterministic, &found.increment_version, &found.observers,
+                       &found.errors) == 0) {
     return false;
   }
   found.exchange =

@@ -15,7 +15,7 @@ namespace {
 thread_local ng_plan* diverted_plan = nullptr;
 
 void check(ng_status status) {
-  if (status != NG_OK) throw std::runtime_error(ng_last_error());
+  if (status != NG_OK) throw Failure(status, ng_last_error());
 }
 
 // The shim lives in libtorch_cuda, which a CPU-only torch lacks, and which Python may have loaded
@@ -29,7 +29,8 @@ void* current_stream(int32_t device) {
   }();
   void* stream = nullptr;
   if (shim == nullptr || shim(device, &stream) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("torch gave no current stream for cuda:" + std::to_string(device));
+    throw Failure(NG_RUNTIME_ERROR,
+                  "torch gave no current stream for cuda:" + std::to_string(device));
   }
   return stream;
 }
@@ -41,40 +42,57 @@ int32_t thread_count() {
 }
 
 // Freeing it right after the launch is safe: torch's allocator reuses memory in stream order.
-class Scratch {
+class Workspace {
  public:
-  Scratch(size_t bytes, int32_t device) {
-    const auto size = static_cast<int64_t>(bytes);
-    const int64_t stride = 1;
-    const bool cpu = device == NG_CPU;
-    AtenTensorHandle tensor = nullptr;
-    if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                                 cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
-                                 cpu ? 0 : device, &tensor) != AOTI_TORCH_SUCCESS) {
-      throw std::runtime_error("out of memory for " + std::to_string(bytes) + " bytes of scratch");
-    }
-    tensor_.reset(tensor);
-  }
+  explicit Workspace(int32_t device) : device_(device) {}
 
-  void* data() const {
-    void* address = nullptr;
-    aoti_torch_get_data_ptr(tensor_.get(), &address);
-    return address;
+  static void* allocate(void* self, size_t bytes) {
+    return static_cast<Workspace*>(self)->take(static_cast<int64_t>(bytes));
   }
 
  private:
+  void* take(int64_t bytes) {
+    const int64_t stride = 1;
+    const bool cpu = device_ == NG_CPU;
+    AtenTensorHandle tensor = nullptr;
+    if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(),
+                                 cpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda(),
+                                 cpu ? 0 : device_, &tensor) != AOTI_TORCH_SUCCESS) {
+      return nullptr;
+    }
+    tensor_.reset(tensor);
+    void* address = nullptr;
+    aoti_torch_get_data_ptr(tensor, &address);
+    return address;
+  }
+
+  int32_t device_;
   std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)> tensor_{
       nullptr, aoti_torch_delete_tensor_object};
 };
 
+// From the lowest bit: two ng_switch values of two bits each, `followed`, and `num_sms`.
+void unpack_options(int64_t options, ng_call& call) {
+  constexpr std::array<int32_t, 4> kSwitches{NG_INHERIT, NG_ON, NG_AUTO, NG_OFF};
+  if (options < 0 || options >> 5 > INT32_MAX) {
+    throw Failure(NG_INVALID_ARGUMENT,
+                  "options is " + std::to_string(options) + ", which no Options packs to");
+  }
+  call.dependent_launch = kSwitches[options & 3];
+  call.constant_weights = kSwitches[options >> 2 & 3];
+  call.followed = static_cast<int32_t>(options >> 4 & 1);
+  call.num_sms = static_cast<int32_t>(options >> 5);
+}
+
 }  // namespace
 
-void Arguments::execute(const char* kernel, bool batch_invariant) const {
+void Arguments::execute(const char* kernel, bool batch_invariant, int64_t options) const {
   const void* args = bytes_.data();
   ng_call call{};
   call.size = sizeof(call);
   call.kernel = kernel;
   call.batch_invariant = batch_invariant ? 1 : 0;
+  unpack_options(options, call);
 
   if (diverted_plan != nullptr) {
     check(operation_.plan(args, &call, diverted_plan));
@@ -93,15 +111,9 @@ void Arguments::execute(const char* kernel, bool batch_invariant) const {
     call.stream = current_stream(device);
   }
 
-  // Most calls need no scratch, so asking first would only slow them down.
-  const ng_status status = operation_.run(args, &call);
-  if (status != NG_SCRATCH_TOO_SMALL) return check(status);
-  ng_plan plan{};
-  plan.size = sizeof(plan);
-  check(operation_.plan(args, &call, &plan));
-  const Scratch scratch(plan.scratch_bytes, device);
-  call.scratch = scratch.data();
-  call.scratch_bytes = plan.scratch_bytes;
+  Workspace workspace(device);
+  call.allocate = Workspace::allocate;
+  call.allocate_context = &workspace;
   check(operation_.run(args, &call));
 }
 

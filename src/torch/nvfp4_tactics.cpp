@@ -114,7 +114,7 @@ ng_status remembered_label(const ng_nvfp4_gemm_args& gemm, ng_call& call, int32_
 ng_status run_tactic(const Args* args, const ng_call* given) {
   const ng_nvfp4_gemm_args gemm = gemm_args(*args);
   ng_call call = *given;
-  if (call.scratch == nullptr) lend_workspace(*args, call);
+  lend_workspace(*args, call);
   const ng_status status = args->tactic > 0 ? remembered_label(gemm, call, args->tactic) : NG_OK;
   return status != NG_OK ? status : ng_nvfp4_gemm(&gemm, &call);
 }

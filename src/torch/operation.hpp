@@ -1,7 +1,8 @@
 // Offers an operation of the C API to PyTorch. A binding is a table that names the members of the
 // operation's argument struct; the schema of torch.ops.narrowgemm.<name> follows from it, with
-// `str? label` (a forced kernel) and `bool batch_invariant` added at the end. Every operation
-// writes into tensors that it is given and returns nothing, so allocation is traceable Python.
+// `str? label` (a forced kernel), `bool batch_invariant` and `int options` added at the end. Every
+// operation writes into tensors that it is given and returns nothing, so allocation is traceable
+// Python.
 #pragma once
 
 #include <array>
@@ -9,6 +10,8 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +21,13 @@ namespace ng::binding {
 
 inline constexpr size_t kMaxParameters = 24;
 inline constexpr size_t kMaxArgsBytes = 2048;
+
+// How a call fails. Python has a type of exception for each status.
+struct Failure : std::runtime_error {
+  Failure(ng_status code, const std::string& message) : runtime_error(message), status(code) {}
+
+  ng_status status;
+};
 
 enum class Kind : uint8_t {
   kInput,
@@ -138,8 +148,8 @@ class Arguments {
   }
 
   // Runs the operation on torch's current stream, or plans it for `explain` (execute.cpp).
-  // Throws std::runtime_error with the library's message.
-  void execute(const char* kernel, bool batch_invariant) const;
+  // `options` is packed as in _options.py. Throws a Failure with the library's message.
+  void execute(const char* kernel, bool batch_invariant, int64_t options) const;
 
  private:
   template <class Value>

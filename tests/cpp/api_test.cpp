@@ -151,7 +151,7 @@ TEST_F(Api, OptionsKeepTheirValueAfterABadOne) {
   int64_t value = 0;
   EXPECT_EQ(ng_set_option(NG_OPTION_NUM_SMS, 131), NG_OK);
   EXPECT_TRUE(fails_with(ng_set_option(NG_OPTION_NUM_SMS, -1), "num_sms is -1"));
-  EXPECT_TRUE(fails_with(ng_set_option(NG_OPTION_DEPENDENT_LAUNCH, 2), "dependent_launch is 2"));
+  EXPECT_TRUE(fails_with(ng_set_option(NG_OPTION_DEPENDENT_LAUNCH, 3), "dependent_launch is 3"));
   EXPECT_TRUE(fails_with(ng_set_option(99, 0), "option is 99"));
   EXPECT_EQ(ng_get_option(NG_OPTION_NUM_SMS, &value), NG_OK);
   EXPECT_EQ(value, 131);

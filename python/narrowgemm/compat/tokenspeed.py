@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgemm._autograd import forbid_derivatives
 from narrowgemm._gemm import fp8_block_gemm
-from narrowgemm.compat.deep_gemm import set_pdl
+from narrowgemm.compat.deep_gemm import get_pdl, set_pdl
 
 __all__ = ["deep_gemm_mm_fp8_blockscale"]
 
@@ -38,7 +38,7 @@ def deep_gemm_mm_fp8_blockscale(
             f"alpha is a tensor of shape {list(alpha.shape)} on {alpha.device}; it should be "
             "a number, or one element on the CPU"
         )
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and bool(enable_pdl) != get_pdl():
         set_pdl(enable_pdl)
     out = fp8_block_gemm(
         A,

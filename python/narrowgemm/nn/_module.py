@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from narrowgemm._operation import widen_e8m0
-from narrowgemm._settings import prefer_dependent_launch
 
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
 
@@ -19,11 +18,6 @@ class QuantizedModule(torch.nn.Module):
         for name, tensor in buffers.items():
             held = None if tensor is None else tensor.detach().resolve_neg().contiguous()
             self.register_buffer(name, held)
-        self._notice_device()
-
-    def _notice_device(self) -> None:
-        if any(buffer.is_cuda for buffer in self.buffers(recurse=False)):
-            prefer_dependent_launch()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         dtypes = {id(buffer): buffer.dtype for buffer in self.buffers(recurse=False)}
@@ -35,7 +29,6 @@ class QuantizedModule(torch.nn.Module):
             return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(dtypes.pop(id(tensor)))
 
         torch.nn.Module._apply(self, spare_dtype, recurse)
-        self._notice_device()
         return self
 
 

@@ -6,8 +6,9 @@
 
 namespace ng::ptx {
 
-// Every kernel's last parameter, which `launch_kernel` supplies. Without dependent launch the next
-// grid must not start early: it may be another library's, and read our output before its own wait.
+// Every kernel's last parameter, which `launch_kernel` supplies. Unless the user has turned
+// dependent launch on, another library's grid must not start early: it may read our output before
+// its own wait.
 struct Successor {
   uint32_t starts_early;
 

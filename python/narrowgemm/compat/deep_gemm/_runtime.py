@@ -32,8 +32,8 @@ def set_num_sms(n: int, /) -> None:
 
 
 def get_pdl() -> bool:
-    """Return whether programmatic dependent launch is on."""
-    return bool(get_option(DEPENDENT_LAUNCH))
+    """Return whether programmatic dependent launch is on beside any kernel, and not only ours."""
+    return get_option(DEPENDENT_LAUNCH) == 1
 
 
 def set_pdl(flag: bool, /) -> None:

@@ -40,7 +40,7 @@ STREAMED = {"x", "w", "codes", "weights", "w_gate_up", "w_down"}
 @functools.cache
 def parameters_of(operator):
     schema = getattr(torch.ops.narrowgemm, operator).default._schema
-    return [argument.name for argument in schema.arguments[:-2]]
+    return [argument.name for argument in schema.arguments[:-3]]
 
 
 def launch(operator, arguments, label=None, dispatched=False):

@@ -17,7 +17,7 @@ COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
 INSTALL = $(PIP) install --no-compile --no-build-isolation -C wheel.cmake=false \
 	-C wheel.py-api=py3 -C editable.mode=inplace -e
 
-NATIVE_SOURCES = $(shell find $(wildcard include src tests examples) \
+NATIVE_SOURCES = $(shell find $(wildcard include src tests examples tools) \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-cpp test-package test-sanitized test-python sanitize-gpu build lint tidy format wheel clean

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-import _plans
 import narrowgemm as ng
 from narrowgemm.bench import _dense, _model
+from tools.builds.plans import SHAPES, TOKENS, Library
 
 LIBRARY = Path(ng.__file__).with_name("libnarrowgemm.so")
-TOOL = Path(_plans.__file__).with_name("compare_builds")
+TOOL = Path(__file__).parents[1] / "tools/compare_builds"
 
 KERNEL = """
 __global__ void {name}({first}const float* x, float* out, int n) {{
@@ -66,12 +66,12 @@ def test_planted_edits_get_their_verdicts(tmp_path, monkeypatch):
 
 def test_the_plans_cover_the_benchmark_s_shapes():
     layers = [shape for shapes in _model.LAYERS.values() for shape in shapes]
-    assert {*_dense.SHAPES, *layers} <= set(_plans.SHAPES)
-    assert {*_dense.TOKENS, *_model.TOKENS} <= set(_plans.TOKENS)
+    assert {*_dense.SHAPES, *layers} <= set(SHAPES)
+    assert {*_dense.TOKENS, *_model.TOKENS} <= set(TOKENS)
 
 
 def test_the_library_accepts_every_problem_of_the_plans():
-    library = _plans.Library(LIBRARY)
+    library = Library(LIBRARY)
     assert {"h100", "a100", "rtx5090"} <= set(library.models())
     if not any(each.built and each.name.startswith("sm90") for each in ng.kernels()):
         pytest.skip("this build has no Hopper kernels")

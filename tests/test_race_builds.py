@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-import _race_problems
-import _race_runner
 import narrowgemm as ng
 from narrowgemm.bench._harness import Harness
+from tools.builds.problems import problems
+from tools.builds.runner import Runner
 
 PACKAGE = Path(ng.__file__).parent
-TOOL = Path(_race_runner.__file__).with_name("race_builds")
+TOOL = Path(__file__).parents[1] / "tools/race_builds"
 
 PLANTED = """
 import time
@@ -49,7 +49,7 @@ def test_it_finds_a_slower_suite_and_other_bits(tmp_path):
 
 
 def test_every_problem_runs_and_has_bits_of_its_own():
-    runner = _race_runner.Runner("cpu")
+    runner = Runner("cpu")
     suites = set()
     for problem in runner.describe()[1]:
         labels = runner.load(problem)
@@ -60,7 +60,7 @@ def test_every_problem_runs_and_has_bits_of_its_own():
 
 
 def test_a_short_run_on_a_gpu_has_every_suite_and_every_dense_shape():
-    problems = list(_race_problems.problems(Harness(torch.device("cuda"), 1)))
-    assert len({suite for suite, _ in problems[:10]}) == 10
-    dense = [name.split() for suite, name in problems[:70] if suite == "dense"]
+    names = list(problems(Harness(torch.device("cuda"), 1)))
+    assert len({suite for suite, _ in names[:10]}) == 10
+    dense = [name.split() for suite, name in names[:70] if suite == "dense"]
     assert len({m for m, _ in dense}) == len({shape for _, shape in dense}) == 7

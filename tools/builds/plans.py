@@ -167,7 +167,11 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._c = ctypes.CDLL(str(path.resolve()))
-        self._c.ng_last_error.restype = c_char_p
+        self._c.ng_last_error.restype = self._c.ng_cuda_architectures.restype = c_char_p
+
+    def architectures(self) -> list[str]:
+        """Return the architectures that are compiled in."""
+        return str(self._c.ng_cuda_architectures().decode()).split()
 
     def models(self) -> list[str]:
         """Return the GPUs that the library describes, which it lists in a refusal."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import narrowgemm as ng
-from _race_problems import Work, problems
 from narrowgemm.bench._harness import Contender, Harness, Outputs, _Graph, _Loop
+from tools.builds.problems import Work, problems
 
 _CACHED_BYTES = 16 << 30  # The other build needs its share of the memory.
 

@@ -4,14 +4,6 @@
 #include "core/settings.hpp"
 #include "cuda/device.hpp"
 
-ng_status ng_nvfp4_gemm(const ng_nvfp4_gemm_args* args, const ng_call* call) {
-  return ng::api::run_operation(ng::ops::nvfp4_gemm, args, call);
-}
-
-ng_status ng_nvfp4_gemm_plan(const ng_nvfp4_gemm_args* args, const ng_call* call, ng_plan* plan) {
-  return ng::api::plan_operation(ng::ops::nvfp4_gemm, args, call, plan);
-}
-
 ng_status ng_quantize_nvfp4(const ng_quantize_nvfp4_args* args, const ng_call* call) {
   return ng::api::run_operation(ng::ops::quantize_nvfp4, args, call);
 }

@@ -21,9 +21,9 @@ inline constexpr int kNoRow = -1;
 // The part of one product that lies in scratch, with a row for each slot.
 struct ExpertProduct {
   int k = 0;
-  Matrix codes;  // Its rows are padded to whole scale blocks.
-  Matrix scales;
-  Matrix out;          // BF16.
+  Matrix codes;        // Its rows are padded to whole scale blocks.
+  Matrix scales;       // Absent for 16-bit codes.
+  Matrix out;          // Of the layer's `result_dtype`.
   TokenTileList list;  // For the routing to fill, if `tile_tokens` is not 0.
   int tile_tokens = 0;
 };
@@ -43,6 +43,11 @@ struct ExpertsProblem {
   int32_t* ends = nullptr;  // Scratch: the row before which each expert ends.
   ExpertProduct gate_up;
   ExpertProduct down;
+  Format input = formats::kFp8Group;  // Of both GEMMs: 16-bit, or E4M3 with FP32 scales.
+
+  constexpr ng_dtype result_dtype() const {
+    return input.bits() == 16 ? input.dtype() : NG_BFLOAT16;
+  }
 
   NG_HOST_DEVICE constexpr int slots() const { return tokens * top_k; }
   NG_HOST_DEVICE constexpr int hidden() const { return gate_up.k; }
@@ -58,8 +63,8 @@ struct ExpertsProblem {
 // One back end's steps, in their order.
 struct ExpertSteps {
   using Step = Status (*)(const ExpertsProblem&, const Launch&);
-  Step route;     // Sorts the slots, and quantises each token into its rows of `gate_up`.
-  Step activate;  // Quantises the SwiGLU of `gate_up.out` into `down`.
+  Step route;     // Sorts the slots, and converts each token into its rows of `gate_up`.
+  Step activate;  // Converts the SwiGLU of `gate_up.out` into `down`.
   Step combine;   // Adds up each token's rows of `down.out`.
 };
 

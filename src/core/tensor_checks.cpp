@@ -191,6 +191,16 @@ Status check_tensor(Argument argument, Dtypes dtypes, int ndim) {
   return check_layout(name, tensor);
 }
 
+Status check_any_rank(Argument argument, Dtypes dtypes) {
+  return check_tensor(argument, dtypes, std::clamp<int>(argument.tensor.ndim, 0, NG_MAX_DIMS));
+}
+
+int64_t element_count(const ng_tensor& tensor) {
+  int64_t count = 1;
+  for (int dim = 0; dim < tensor.ndim; ++dim) count *= tensor.shape[dim];
+  return count;
+}
+
 Status check_shape(Argument argument, std::initializer_list<int64_t> shape, const char* meaning) {
   const auto& [name, tensor] = argument;
   if (!argument.present() || std::ranges::equal(shape, std::span(tensor.shape, tensor.ndim))) {

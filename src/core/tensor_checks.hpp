@@ -35,6 +35,9 @@ inline constexpr Dtypes kOptionalFloats{NG_ABSENT, NG_FLOAT32, NG_FLOAT16, NG_BF
 // Checks a tensor on its own: dtype, rank, device, extents, strides and the alignment of `data`.
 // Everything below takes only tensors that have passed.
 Status check_tensor(Argument argument, Dtypes dtypes, int ndim);
+Status check_any_rank(Argument argument, Dtypes dtypes);
+
+int64_t element_count(const ng_tensor& tensor);
 
 // `meaning` explains the expected shape, as in "[M, N]". An absent tensor passes.
 Status check_shape(Argument argument, std::initializer_list<int64_t> shape, const char* meaning);

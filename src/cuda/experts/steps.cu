@@ -1,5 +1,6 @@
 // The expert layer's three kernels. In each, a thread moves chunks of eight neighbouring elements,
-// and 16 threads share a scale.
+// which become the input of a GEMM: as 16-bit values, or as FP8 with a scale that 16 threads share,
+// or that the whole CTA shares.
 //
 // Routing needs no communication between blocks: each counts all slots for itself, which tells it
 // the rows of its own run of tokens. The last block also writes the experts' ends and the tiles.
@@ -27,11 +28,20 @@ constexpr int kMaxRouteThreads = 1024;
 constexpr int kIdsInFlight = 4;
 constexpr int kRowsInFlight = 8;
 
-// A piece is a warp's 256 columns of one row.
-struct Piece {
-  int row;
-  int col;  // Of this thread's chunk, which may lie past the end of the row.
+enum class Input : uint8_t { kFp8Blocks, kFp8Rows, kBf16, kF16 };
 
+// The type of both GEMMs' results.
+template <Input kInput>
+constexpr ng_dtype kResult = kInput == Input::kF16 ? NG_FLOAT16 : NG_BFLOAT16;
+
+// Of this thread's chunk, which may lie past the end of the row.
+struct Place {
+  int row;
+  int col;
+};
+
+// A piece is a warp's 256 columns of one row.
+struct Piece : Place {
   __device__ Piece(int64_t index, int cols) {
     const int per_row = ceil_div(cols, kWarpCols);
     row = static_cast<int>(index / per_row);
@@ -55,7 +65,7 @@ __device__ __forceinline__ void for_each_piece(int rows, int cols, Body body) {
 
 // Elements from `cols` on read as 0. `whole` says that the rows are made of aligned chunks.
 template <ng_dtype kType>
-__device__ __forceinline__ Chunk<kType> load_chunk(const Matrix& matrix, Piece at, int cols,
+__device__ __forceinline__ Chunk<kType> load_chunk(const Matrix& matrix, Place at, int cols,
                                                    bool whole) {
   Chunk<kType> chunk;
   const auto* from = matrix.at<typename Chunk<kType>::Element>(0, at.row, at.col);
@@ -89,6 +99,53 @@ struct Quantized {
     if (col % kScaleBlock == 0) *product.scales.at<float>(0, row, col / kScaleBlock) = scale;
   }
 };
+
+// A chunk of a 16-bit input.
+template <ng_dtype kTo>
+struct Rounded {
+  Chunk<kTo> codes;
+
+  template <ng_dtype kType>
+  __device__ explicit Rounded(const Chunk<kType>& values)
+      : codes(convert<kTo>(values, [](float value) { return value; })) {}
+
+  __device__ void store(const ExpertProduct& product, int row, int col) const {
+    if (col < product.k) codes.store_whole(product.codes.at<uint16_t>(0, row, col));
+  }
+};
+
+template <Input kInput>
+using Converted =
+    std::conditional_t<kInput == Input::kFp8Blocks, Quantized, Rounded<kResult<kInput>>>;
+
+// The whole CTA quantises a row under one scale. It calls `load(col)` twice for each chunk, and
+// then stores the chunk in each row that `for_each_row` gives to its argument.
+template <class Load, class ForEachRow>
+__device__ __forceinline__ void quantize_row(const ExpertProduct& product, Load load,
+                                             ForEachRow for_each_row) {
+  const auto for_each_chunk = [&](auto body) {
+#pragma unroll 1
+    for (unsigned col = threadIdx.x * kChunk; col < static_cast<unsigned>(product.k);
+         col += blockDim.x * kChunk) {
+      body(static_cast<int>(col));
+    }
+  };
+  uint32_t amax = 0;
+  for_each_chunk([&](int col) {
+    const decltype(load(col)) chunks[] = {load(col)};
+    amax = max(amax, amax_of(chunks));
+  });
+  const float scale = activation_scale(team_max(amax, static_cast<int>(blockDim.x)));
+  const Scaler scaler(scale);
+  for_each_chunk([&](int col) {
+    const auto codes =
+        convert<NG_FLOAT8_E4M3>(load(col), [&](float value) { return scaler.divide(value); });
+    for_each_row([&](int row) {
+      codes.store_whole(product.codes.at<uint8_t>(0, row, col));
+      if (col == 0) *product.scales.at<float>(0, row, 0) = scale;
+    });
+  });
+}
 
 struct Routing {
   ExpertsProblem problem;
@@ -163,6 +220,25 @@ __device__ void assign_rows(const Routing& job, int first_slot, int end_slot, in
 }
 
 template <ng_dtype kType>
+__device__ __forceinline__ void quantize_tokens(const Routing& job, int first_token,
+                                                int end_token) {
+  const ExpertsProblem& problem = job.problem;
+#pragma unroll 1
+  for (int token = first_token; token < end_token; ++token) {
+    const auto load = [&](int col) {
+      return load_chunk<kType>(problem.x, {token, col}, problem.hidden(), job.whole_chunks);
+    };
+    quantize_row(problem.gate_up, load, [&](auto store) {
+#pragma unroll 1
+      for (int choice = 0; choice < problem.top_k; ++choice) {
+        const int row = problem.rows[token * problem.top_k + choice];
+        if (row != kNoRow) store(row);
+      }
+    });
+  }
+}
+
+template <ng_dtype kType, Input kInput>
 __global__ void __launch_bounds__(kMaxRouteThreads)
     route_kernel(const Routing job, const ptx::Successor successor) {
   extern __shared__ int counters[];
@@ -196,6 +272,7 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
   }
   __syncthreads();
 
+  if (kInput == Input::kFp8Rows) return quantize_tokens<kType>(job, first_token, end_token);
 #pragma unroll 1
   while (index < end_piece) {
     const Piece piece = next;
@@ -203,7 +280,7 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
     index += blockDim.x / 32;
     next = Piece(index, problem.hidden());
     loaded = load_next();
-    const Quantized quantized(values);
+    const Converted<kInput> converted(values);
     const int32_t* rows = problem.rows + piece.row * problem.top_k;
 #pragma unroll 1
     for (int first = 0; first < problem.top_k; first += 32) {
@@ -212,12 +289,13 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
 #pragma unroll 2
       for (int lane = 0; lane < min(32, problem.top_k - first); ++lane) {
         const int row = __shfl_sync(kWholeWarp, own, lane);
-        if (row != kNoRow) quantized.store(problem.gate_up, row, piece.col);
+        if (row != kNoRow) converted.store(problem.gate_up, row, piece.col);
       }
     }
   }
 }
 
+template <Input kInput>
 __global__ void __launch_bounds__(kThreads)
     activate_kernel(const ExpertsProblem problem, const ptx::Successor successor) {
   const int cols = problem.intermediate();
@@ -227,26 +305,44 @@ __global__ void __launch_bounds__(kThreads)
   const bool whole = cols % kChunk == 0;
   ptx::follow_earlier_grid(successor);
 
-  for_each_piece(problem.ends[problem.experts - 1], cols, [&](const Piece& piece) {
-    const auto gate = load_chunk<NG_BFLOAT16>(gates, piece, cols, whole);
-    const auto up = load_chunk<NG_BFLOAT16>(ups, piece, cols, whole);
+  const auto load = [&](Place at) {
+    const auto gate = load_chunk<kResult<kInput>>(gates, at, cols, whole);
+    const auto up = load_chunk<kResult<kInput>>(ups, at, cols, whole);
     Chunk<NG_FLOAT32> values;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       values.insert(i, float_to_bits(swiglu(gate.value(i), up.value(i))));
     }
-    Quantized(values).store(problem.down, piece.row, piece.col);
-  });
+    return values;
+  };
+  const int rows = problem.ends[problem.experts - 1];
+  if constexpr (kInput == Input::kFp8Rows) {
+#pragma unroll 1
+    for (int64_t index = blockIdx.x; index < rows; index += gridDim.x) {
+      const auto row = static_cast<int>(index);
+      quantize_row(
+          problem.down,
+          [&](int col) {
+            return load({row, col});
+          },
+          [&](auto store) { store(row); });
+    }
+  } else {
+    for_each_piece(rows, cols, [&](const Piece& piece) {
+      Converted<kInput>(load(piece)).store(problem.down, piece.row, piece.col);
+    });
+  }
 }
 
 // Adds a token's choices from `first` on, as many as can have their loads in flight together. Lane
 // i looks up choice i for the warp. The rows of the second product are padded to whole chunks.
+template <ng_dtype kRowType>
 __device__ __forceinline__ void add_choices(const ExpertsProblem& problem, const Piece& piece,
                                             int first, float (&sums)[kChunk]) {
   const int choice = min(first + static_cast<int>(threadIdx.x % kRowsInFlight), problem.top_k - 1);
   const int own_row = problem.rows[piece.row * problem.top_k + choice];
   const float own_weight = load_float(problem.weights, 0, piece.row, choice);
-  Chunk<NG_BFLOAT16> values[kRowsInFlight];
+  Chunk<kRowType> values[kRowsInFlight];
   float weights[kRowsInFlight];
 #pragma unroll
   for (int i = 0; i < kRowsInFlight; ++i) {
@@ -263,7 +359,7 @@ __device__ __forceinline__ void add_choices(const ExpertsProblem& problem, const
   }
 }
 
-template <ng_dtype kType>
+template <ng_dtype kType, ng_dtype kRowType>
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const ExpertsProblem problem, bool whole, const ptx::Successor successor) {
   ptx::follow_earlier_grid(successor);
@@ -271,7 +367,7 @@ __global__ void __launch_bounds__(kThreads)
     float sums[kChunk] = {};
 #pragma unroll 1
     for (int first = 0; first < problem.top_k; first += kRowsInFlight) {
-      add_choices(problem, piece, first, sums);
+      add_choices<kRowType>(problem, piece, first, sums);
     }
     Chunk<NG_FLOAT32> wide;
 #pragma unroll
@@ -300,31 +396,53 @@ cuda::Grid grid_for(int rows, int cols, const Target& target) {
           kThreads};
 }
 
+// Calls `body` with a std::integral_constant of the format's Input.
+template <class Body>
+Status with_input(const Format& format, const Body& body) {
+  if (format.scales_spans()) return body(std::integral_constant<Input, Input::kFp8Blocks>{});
+  if (format.scales_sum()) return body(std::integral_constant<Input, Input::kFp8Rows>{});
+  if (format == formats::kBf16) return body(std::integral_constant<Input, Input::kBf16>{});
+  return body(std::integral_constant<Input, Input::kF16>{});
+}
+
 Status route(const ExpertsProblem& problem, const Launch& launch) {
   // Unless it is alone, the last block has no tokens, since listing the tiles takes it as long.
   const int sms = launch.target.sms();
   const int tokens_per_block = ceil_div(problem.tokens, std::max(sms - 1, 1));
-  const cuda::Grid grid{
-      std::min(ceil_div(problem.tokens, tokens_per_block) + 1, sms),
-      problem.slots() > kIdsInFlight * kRouteThreads ? kMaxRouteThreads : kRouteThreads,
-      2 * problem.experts * static_cast<int>(sizeof(int))};
+  static_assert(kRouteThreads <= kMaxTeam);
+  const bool is_one_team = problem.input.scales_sum();
+  const cuda::Grid grid{std::min(ceil_div(problem.tokens, tokens_per_block) + 1, sms),
+                        !is_one_team && problem.slots() > kIdsInFlight * kRouteThreads
+                            ? kMaxRouteThreads
+                            : kRouteThreads,
+                        2 * problem.experts * static_cast<int>(sizeof(int))};
   const Routing job{problem, Divisor(problem.top_k), tokens_per_block,
                     has_whole_chunks(problem.x, problem.hidden())};
   return with_value_type(problem.x.dtype, [&](auto type) {
-    return cuda::launch_kernel<route_kernel<type()>>(grid, launch, job);
+    return with_input(problem.input, [&](auto input) {
+      return cuda::launch_kernel<route_kernel<decltype(type)::value, input()>>(grid, launch, job);
+    });
   });
 }
 
 Status activate(const ExpertsProblem& problem, const Launch& launch) {
-  const cuda::Grid grid = grid_for(problem.slots(), problem.intermediate(), launch.target);
-  return cuda::launch_kernel<activate_kernel>(grid, launch, problem);
+  // A row with one scale counts as a piece for each warp of its CTA.
+  const int cols = problem.input.scales_sum() ? kThreads * kChunk : problem.intermediate();
+  const cuda::Grid grid = grid_for(problem.slots(), cols, launch.target);
+  return with_input(problem.input, [&](auto input) {
+    return cuda::launch_kernel<activate_kernel<input()>>(grid, launch, problem);
+  });
 }
 
 Status combine(const ExpertsProblem& problem, const Launch& launch) {
   const cuda::Grid grid = grid_for(problem.tokens, problem.hidden(), launch.target);
   const bool whole = has_whole_chunks(problem.out, problem.hidden());
   return with_value_type(problem.out.dtype, [&](auto type) {
-    return cuda::launch_kernel<combine_kernel<type()>>(grid, launch, problem, whole);
+    return problem.result_dtype() == NG_FLOAT16
+               ? cuda::launch_kernel<combine_kernel<type(), NG_FLOAT16>>(grid, launch, problem,
+                                                                         whole)
+               : cuda::launch_kernel<combine_kernel<type(), NG_BFLOAT16>>(grid, launch, problem,
+                                                                          whole);
   });
 }
 

@@ -219,13 +219,14 @@ Status plan_product(Dispatch& steps, const ExpertsProblem& layer, Product& produ
 
 Status run_layer(const Layer& layer, const ExpertSteps& steps, Launch launch) {
   launch.scratch = layer.product_scratch;
+  const Launch inner = launch.before_another();
   const auto multiply = [&](const Product& product) {
     const auto& kernel = registry::kernels_for<GemmProblem>()[product.plan.kernel];
-    return kernel.launch(product.problem, product.plan.config, launch);
+    return kernel.launch(product.problem, product.plan.config, inner);
   };
-  NG_TRY(steps.route(layer.problem, launch));
+  NG_TRY(steps.route(layer.problem, inner));
   NG_TRY(multiply(layer.gate_up));
-  NG_TRY(steps.activate(layer.problem, launch));
+  NG_TRY(steps.activate(layer.problem, inner));
   NG_TRY(multiply(layer.down));
   return steps.combine(layer.problem, launch);
 }

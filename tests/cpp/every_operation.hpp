@@ -122,6 +122,28 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
     args.x = dense(NG_BFLOAT16, {s.g, s.m, s.k});
     args.x_scale = {};
   };
+  const auto fp4_weights = [](int64_t groups, int64_t n, int64_t k) {
+    ng_operand w{};
+    w.codes = dense(NG_UINT8, {groups, n, k / 2});
+    w.scale = dense(NG_UINT8, {groups, n, k / 16});
+    w.global_scale = dense(NG_FLOAT32, {groups});
+    w.format = NG_FORMAT_NVFP4;
+    w.scale_layout = NG_SCALES_LINEAR;
+    return w;
+  };
+  const auto matmul = [=](auto& args, Sizes s) {
+    args.x.codes = dense(NG_BFLOAT16, {s.m, s.k});
+    args.w = fp4_weights(s.g, s.n, s.k);
+    args.offsets = dense(NG_INT32, {s.g});
+    args.out = dense(NG_BFLOAT16, {s.m, s.n});
+  };
+  const auto moe = [=](auto& args, Sizes s) {
+    args.x = args.out = dense(NG_BFLOAT16, {s.m, s.k});
+    args.expert_ids = dense(NG_INT32, {s.m, 1});
+    args.expert_weights = dense(NG_FLOAT32, {s.m, 1});
+    args.w_gate_up = fp4_weights(s.g, s.n, s.k);
+    args.w_down = fp4_weights(s.g, s.k, s.n / 2);
+  };
   const auto quantize = [](auto& args, Sizes s) {
     fill_fp8_conversion(args, s);
     args.x = dense(NG_FLOAT32, {s.g, s.m, s.k});
@@ -168,6 +190,8 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
       {"experts", of(ng_fp8_experts, ng_fp8_experts_plan, experts)},
       {"nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, nvfp4)},
       {"weight-only nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, weight_only)},
+      {"matmul", of(ng_matmul, ng_matmul_plan, matmul)},
+      {"moe", of(ng_moe, ng_moe_plan, moe)},
       {"quantize", of(ng_quantize_fp8, ng_quantize_fp8_plan, quantize)},
       {"dequantize", of(ng_dequantize_fp8, ng_dequantize_fp8_plan, dequantize)},
       {"quantize nvfp4", of(ng_quantize_nvfp4, ng_quantize_nvfp4_plan, pack)},

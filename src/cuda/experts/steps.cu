@@ -272,24 +272,27 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
   }
   __syncthreads();
 
-  if (kInput == Input::kFp8Rows) return quantize_tokens<kType>(job, first_token, end_token);
+  if constexpr (kInput == Input::kFp8Rows) {
+    quantize_tokens<kType>(job, first_token, end_token);
+  } else {
 #pragma unroll 1
-  while (index < end_piece) {
-    const Piece piece = next;
-    const Chunk<kType> values = loaded;
-    index += blockDim.x / 32;
-    next = Piece(index, problem.hidden());
-    loaded = load_next();
-    const Converted<kInput> converted(values);
-    const int32_t* rows = problem.rows + piece.row * problem.top_k;
+    while (index < end_piece) {
+      const Piece piece = next;
+      const Chunk<kType> values = loaded;
+      index += blockDim.x / 32;
+      next = Piece(index, problem.hidden());
+      loaded = load_next();
+      const Converted<kInput> converted(values);
+      const int32_t* rows = problem.rows + piece.row * problem.top_k;
 #pragma unroll 1
-    for (int first = 0; first < problem.top_k; first += 32) {
-      const int choice = first + threadIdx.x % 32;
-      const int own = choice < problem.top_k ? rows[choice] : kNoRow;
+      for (int first = 0; first < problem.top_k; first += 32) {
+        const int choice = first + threadIdx.x % 32;
+        const int own = choice < problem.top_k ? rows[choice] : kNoRow;
 #pragma unroll 2
-      for (int lane = 0; lane < min(32, problem.top_k - first); ++lane) {
-        const int row = __shfl_sync(kWholeWarp, own, lane);
-        if (row != kNoRow) converted.store(problem.gate_up, row, piece.col);
+        for (int lane = 0; lane < min(32, problem.top_k - first); ++lane) {
+          const int row = __shfl_sync(kWholeWarp, own, lane);
+          if (row != kNoRow) converted.store(problem.gate_up, row, piece.col);
+        }
       }
     }
   }

@@ -54,7 +54,7 @@ ng_status ng_describe_kernel(int32_t index, ng_kernel_info* info) {
     whole = {.size = sizeof(whole),
              .name = kernel->name.c_str(),
              .operations = kernel->operation,
-             .formats = kernel->formats,
+             .formats = kernel->formats.c_str(),
              .requirements = kernel->requirements,
              .tags = kernel->tags,
              .min_capability = kernel->min_capability,

@@ -67,7 +67,7 @@ inline constexpr int kAnyLaterCapability = 9999;
 struct KernelInfo {
   std::string name;
   const char* operation = "";  // Or several, with spaces between.
-  const char* formats = "";
+  std::string formats{};
   const char* requirements = "";
   const char* tags = "";
   int min_capability = 0;  // Both 0 for the CPU.

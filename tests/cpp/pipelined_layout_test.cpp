@@ -1,4 +1,4 @@
-// The pipelined GEMM's widening and index arithmetic, against the formats and PTX's definitions.
+// The pipelined GEMM's index arithmetic, against PTX's definitions.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -9,45 +9,12 @@
 #include <vector>
 
 #include "core/nvfp4.hpp"
-#include "cuda/common/widen.hpp"
 #include "cuda/portable/pipelined_layout.hpp"
 #include "cuda/portable/pipelined_shares.hpp"
 #include "cuda/portable/tile_order.hpp"
 
 namespace ng::portable {
 namespace {
-
-uint16_t half_of(uint32_t pair, int half) { return static_cast<uint16_t>(pair >> 16 * half); }
-
-TEST(Widen, EveryPairOfE4m3CodesIsExactOrNan) {
-  for (uint32_t codes = 0; codes < 0x10000; ++codes) {
-    const uint32_t others = ~codes & 0xFFFF;
-    const uint32_t pair = widen_e4m3(codes | others << 16, 0);
-    ASSERT_EQ(widen_e4m3(codes << 16 | others, 1), pair);
-    for (int half = 0; half < 2; ++half) {
-      const float expected = e4m3_to_float(static_cast<uint8_t>(codes >> 8 * half));
-      const float found = f16_to_float(half_of(pair, half)) * kE4m3Deficit;
-      if (std::isnan(expected)) {
-        ASSERT_TRUE(std::isnan(found)) << codes;
-        break;
-      }
-      ASSERT_EQ(float_to_bits(found), float_to_bits(expected)) << codes;
-    }
-  }
-}
-
-TEST(Widen, EveryPairOfE2m1CodesIsExact) {
-  for (uint32_t codes = 0; codes < 0x100; ++codes) {
-    for (int pair = 0; pair < 4; ++pair) {
-      const uint32_t word = ~((codes ^ 0xFF) << 8 * pair);
-      for (int half = 0; half < 2; ++half) {
-        const double expected = e2m1_to_float(codes >> 4 * half);
-        ASSERT_EQ(f16_to_float(half_of(widen_e2m1<false>(word, pair), half)) * 0x1p14, expected);
-        ASSERT_EQ(bf16_to_float(half_of(widen_e2m1<true>(word, pair), half)) * 0x1p126, expected);
-      }
-    }
-  }
-}
 
 // Which (row, byte) of the tile the copies leave at each offset. They go chunk by chunk, and split
 // each row into a thread's part and a pass's.

@@ -1,49 +1,15 @@
-// The index arithmetic and the conversions of Hopper's NVFP4 loops.
+// The index arithmetic of Hopper's 4-bit loops.
 #include <gtest/gtest.h>
 
 #include <set>
 #include <tuple>
 
-#include "cuda/sm90/common/w4_widen.hpp"
+#include "core/nvfp4.hpp"
 #include "cuda/sm90/w4_stream/layout.hpp"
 #include "cuda/sm90/w4_tile/layout.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
-
-template <ng_dtype kType>
-float decode(uint32_t pair, int half) {
-  const auto bits = static_cast<uint16_t>(pair >> 16 * half);
-  return kType == NG_BFLOAT16 ? bf16_to_float(bits) : f16_to_float(bits);
-}
-
-template <ng_dtype kType>
-float rounded(float value) {
-  return decode<kType>(kType == NG_BFLOAT16 ? float_to_bf16(value) : float_to_f16(value), 0);
-}
-
-template <ng_dtype kType>
-void expect_exact_widening() {
-  for (uint32_t code = 0; code < 16; ++code) {
-    for (int place = 0; place < 8; ++place) {
-      const uint32_t word = ~(code * 0x11111111) ^ 0xFU << 4 * place;
-      const float apart = decode<kType>(widen_apart<kType>(word, place % 4), place / 4);
-      const uint32_t together = portable::widen_e2m1<kType == NG_BFLOAT16>(word, place / 2);
-      ASSERT_EQ(apart, decode<kType>(together, place % 2));
-      for (uint8_t scale = 0; scale < 0x7F; ++scale) {
-        const float raised = rounded<kType>(nvfp4_scale_to_float(scale) * scale_gain(kType));
-        ASSERT_EQ(rounded<kType>(apart * raised) * deficit(kType),
-                  e2m1_to_float(code) * nvfp4_scale_to_float(scale))
-            << "code " << code << " in place " << place << " under scale " << int{scale};
-      }
-    }
-  }
-}
-
-TEST(Sm90Nvfp4, AllCodesUnderAllScalesAreExact) {
-  expect_exact_widening<NG_BFLOAT16>();
-  expect_exact_widening<NG_FLOAT16>();
-}
 
 TEST(Sm90Nvfp4, ALaneGathersItsByteOfEachWord) {
   const uint32_t words[] = {0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C};
@@ -75,7 +41,7 @@ TEST(Sm90Nvfp4, GatheredScalesLandWhereBulkCopiesPutThem) {
         for (int span = 0; span < kSpans; ++span) {
           const int offset = scale_word_offset(first, row, span);
           ASSERT_EQ(offset,
-                    scale_offset(ScaleLayout::k128x4, kStageScales, first % 128 + row, 4 * span));
+                    scale_offset(ScaleLayout::k128x4, kStageRuns, first % 128 + row, 4 * span));
           ASSERT_LT(offset, design.stage_bytes() - design.code_bytes());
         }
       }
@@ -84,9 +50,21 @@ TEST(Sm90Nvfp4, GatheredScalesLandWhereBulkCopiesPutThem) {
 }
 
 TEST(Sm90Nvfp4, ScalesPastTheEndOfKAreCleared) {
-  EXPECT_EQ(scale_mask(-3), 0U);
-  EXPECT_EQ(scale_mask(3), 0x007F7F7FU);
-  EXPECT_EQ(scale_mask(9), 0x7F7F7F7FU);
+  EXPECT_EQ(scale_mask(0x7F, -3), 0U);
+  EXPECT_EQ(scale_mask(0x7F, 3), 0x007F7F7FU);
+  EXPECT_EQ(scale_mask(0x7F, 9), 0x7F7F7F7FU);
+}
+
+TEST(Sm90Nvfp4, EachRunOfASpanGetsTheScaleThatCoversIt) {
+  const uint32_t words[] = {0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C};
+  for (const int scale_k : {16, 32, 64}) {
+    for (int k = 0; k < kStageK; k += kRunK) {
+      const int span = k / kSpanK;
+      const uint32_t four =
+          scales_of_span(scale_k, span, words[scale_of_run(scale_k, 4 * span) / 4]);
+      EXPECT_EQ(static_cast<int>(four >> k % kSpanK / kRunK * 8 & 0xFF), k / scale_k);
+    }
+  }
 }
 
 TEST(Sm90Nvfp4, HalfAWarpReadsItsBlocksFromDifferentBanks) {
@@ -103,13 +81,13 @@ TEST(Sm90Nvfp4, TheInboxLiesPastTheRingAndTheSumsAndHoldsEveryRank) {
   for (const StreamDesign& design : kStreamDesigns) {
     for (int split = 2; split <= NG_MAX_CLUSTER; ++split) {
       const StreamTuning tuning{.rows = kSlab, .teams = 2, .split = split, .stages = 2};
-      const StreamLayout layout = stream_layout(design, tuning);
+      const StreamLayout layout = stream_layout(design, tuning, false);
       EXPECT_EQ(design.token_bytes() % 1024, 0);
       EXPECT_EQ(layout.stage_bytes % 1024, 0);
       EXPECT_GE(layout.inbox, kStreamRing + tuning.stages * layout.stage_bytes);
-      EXPECT_GT(
-          static_cast<uint32_t>(layout.inbox),
-          sums_offset(design.tokens, tuning.consumer_warps() - 1, design.tokens - 1, kSlab - 1));
+      EXPECT_GT(static_cast<uint32_t>(layout.inbox),
+                layout.sums + sums_offset(design.tokens, tuning.consumer_warps() - 1,
+                                          design.tokens - 1, kSlab - 1));
       const int last = design.tokens - 1;
       EXPECT_EQ(layout.inbox + (last - last % split + split) * kInboxPitch, layout.total);
     }
@@ -164,4 +142,4 @@ TEST(Sm90Nvfp4, SwizzledTilesAreAligned) {
 }
 
 }  // namespace
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

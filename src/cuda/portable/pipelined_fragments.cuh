@@ -7,13 +7,15 @@
 
 #include <cstdint>
 
-#include "cuda/common/widen.hpp"
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/thread.cuh"
 
 namespace ng::portable {
+
+using decode::Run;
 
 using ptx::uniform;
 
@@ -148,8 +150,9 @@ struct Fragments {
     for (int i = 0; i < kLaneRows; ++i) {
       Run run;
       if constexpr (v.nvfp4()) {
-        run = widen_nvfp4_run<v.bf16()>({codes.words[i][0], codes.words[i][1]},
-                                        codes.nvfp4_scales[i]);
+        run = decode::Nvfp4 < v.bf16() ? NG_BFLOAT16
+                                       : NG_FLOAT16 > ::run({codes.words[i][0], codes.words[i][1]},
+                                                            codes.nvfp4_scales[i]);
       } else {
         run = run_of<v.widens()>(codes.words[i]);
       }
@@ -220,7 +223,7 @@ struct Fragments {
   template <bool kWidens, int kCount>
   __device__ static __forceinline__ Run run_of(const uint32_t (&words)[kCount]) {
     if constexpr (kWidens) {
-      return widen_e4m3_run({words[0], words[1], words[2], words[3]});
+      return decode::E4m3::run({words[0], words[1], words[2], words[3]});
     } else {
       Run run = {};
 #pragma unroll

@@ -2,8 +2,8 @@
 #include "cuda/portable/pipelined_gemm.hpp"
 
 #include "core/nvfp4.hpp"
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/common/token_tiles.hpp"
-#include "cuda/common/widen.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/portable/quad_writer.cuh"
 
@@ -21,9 +21,10 @@ ScaleSteps scale_steps(const GemmProblem& problem, const Matrix& scales) {
 float deficit_of(const Format& format, const Variant& variant) {
   switch (format.bits()) {
     case 4:
-      return variant.bf16() ? kNvfp4Bf16Deficit : kNvfp4F16Deficit;
+      return variant.bf16() ? decode::Nvfp4<NG_BFLOAT16>::kDeficit
+                            : decode::Nvfp4<NG_FLOAT16>::kDeficit;
     case 8:
-      return kE4m3Deficit;
+      return decode::E4m3::kDeficit;
     default:
       return 1;
   }

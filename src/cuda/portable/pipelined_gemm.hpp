@@ -11,7 +11,7 @@ Status launch_pipelined_gemm(const GemmProblem& problem, const Tuning& tuning,
                              const Launch& launch);
 
 // The pass before it, which does either or both of these: writes E4M3 or NVFP4 activations to
-// `wide` as widen.hpp's FP16, if the variant wants them so, and lowers the flags.
+// `wide` as the decoders' FP16, if the variant wants them so, and lowers the flags.
 Status launch_prepare(const GemmProblem& problem, const Matrix& wide, const Variant& variant,
                       std::span<uint32_t> flags, const Launch& launch);
 

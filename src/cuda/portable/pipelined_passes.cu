@@ -2,7 +2,7 @@
 #include "core/divisor.hpp"
 #include "core/grouping.hpp"
 #include "core/nvfp4.hpp"
-#include "cuda/common/widen.hpp"
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/pipelined_gemm.hpp"
 #include "cuda/portable/quad_writer.cuh"
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kThreads)
     }
 #pragma unroll
     for (int i = 0; i < kPatchStages && (first + i) * kWideDepth < problem.k; ++i) {
-      const auto [pairs] = kNvfp4 ? widen_nvfp4_run<false>({codes[i].x, 0}, codes[i].y)
-                                  : widen_e4m3_run({codes[i].x, codes[i].y, 0, 0});
+      const auto [pairs] = kNvfp4 ? decode::Nvfp4<NG_FLOAT16>::run({codes[i].x, 0}, codes[i].y)
+                                  : decode::E4m3::run({codes[i].x, codes[i].y, 0, 0});
       uint16_t* const target = wide.at<uint16_t>(group, row, within) + (first + i) * stage_stride;
       *reinterpret_cast<uint4*>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }

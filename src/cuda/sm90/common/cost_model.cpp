@@ -151,6 +151,10 @@ double loop_us(const Costs& costs, const GemmProblem& problem, const Variant& va
 
 }  // namespace
 
+double group_tiles(const GemmProblem& problem, const Variant& variant) {
+  return token_work(problem, variant).tiles;
+}
+
 double estimate_us(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                    const Target& target) {
   return variant.streams() ? loop_us(kStreamCosts, problem, variant, tuning, target)

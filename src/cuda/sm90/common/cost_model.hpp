@@ -6,6 +6,9 @@
 
 namespace ng::sm90 {
 
+// The token tiles of a group that has any.
+double group_tiles(const GemmProblem& problem, const Variant& variant);
+
 double estimate_us(const GemmProblem& problem, const Variant& variant, const Tuning& tuning,
                    const Target& target);
 

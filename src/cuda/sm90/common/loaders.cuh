@@ -21,10 +21,10 @@ inline constexpr int kStageCols = kStageRowBytes / element_bytes(kVariant.recipe
 
 // Calls `visit` on each of the block's tiles. The first may come before the earlier grid is
 // complete, and a visit to a tile from a list comes after. `prepare` runs once, before any of that.
-template <class Prepare, class Visit>
+template <bool kBatches = false, class Prepare, class Visit>
 __device__ __forceinline__ void walk_tiles(const Params& params, const Place& place,
                                            Prepare&& prepare, Visit&& visit) {
-  TileWalk walk(params.schedule, place);
+  TileWalk<kBatches> walk(params.schedule, place);
   Tile tile;
   bool found = walk.next_plain(tile);
   prepare();

@@ -27,7 +27,7 @@ Share share_of(const Tuning& tuning, int k_blocks, int rank) {
 
 Tiling tiling_of(const GemmProblem& problem, const Variant& variant, const Tuning& tuning) {
   const int64_t token_tiles = max_token_tiles(problem, variant.tokens);
-  return {ceil_div(problem.k * element_bytes(problem.w.codes.dtype), kStageRowBytes), token_tiles,
+  return {ceil_div(problem.k * problem.w.format.bits(), 8 * kStageRowBytes), token_tiles,
           ceil_div(token_tiles, tuning.cluster_m),
           ceil_div(problem.n, tuning.rows * tuning.cluster_n)};
 }
@@ -71,6 +71,8 @@ Schedule make_schedule(const GemmProblem& problem, const Variant& variant, const
       tuning.split > 1 ? tiling.items() : std::min<int64_t>(tiling.items(), capacity)));
   schedule.cluster_size = Divisor(tuning.cluster());
   schedule.cluster_m = Divisor(tuning.cluster_m);
+  schedule.group_tiles = Divisor(ceil_div(schedule.m, variant.tokens));
+  schedule.group_cols = Divisor(schedule.item_cols);
   schedule.tile_warps =
       ceil_div(variant.streams() ? tuning.rows : std::min(schedule.m, variant.tokens), kWarpRows);
   schedule.tuning = tuning;

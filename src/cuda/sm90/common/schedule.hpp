@@ -45,7 +45,9 @@ struct Schedule {
   Divisor clusters;
   Divisor cluster_size;
   Divisor cluster_m;
-  int tile_warps = 0;  // The consumer warps that have work in a full tile.
+  Divisor group_tiles;  // The token tiles of each group of a batch,
+  Divisor group_cols;   // and `item_cols` again.
+  int tile_warps = 0;   // The consumer warps that have work in a full tile.
   Tuning tuning;
   TokenTileList list;  // Absent from a dense product.
   Share shares[NG_MAX_CLUSTER];
@@ -56,6 +58,13 @@ struct Schedule {
     // A last wave is halved if it would leave half the clusters idle.
     const int last_wave = halve_last_wave ? count % clusters : 0;
     return {token_tiles, rows, 2 * last_wave <= clusters.value() ? count - last_wave : count};
+  }
+
+  // Makes each group of a batch one band, and so every item plain for a TileWalk<true>.
+  constexpr void take_groups_in_turn() {
+    band = group_tiles;
+    band_items = Divisor(band.value() * item_cols);
+    plain_items = items.whole;
   }
 };
 
@@ -77,7 +86,9 @@ constexpr Place place_of(const Schedule& schedule, int block) {
   return {schedule.shares[rank], block / schedule.cluster_size, rank};
 }
 
-// Walks one block's tiles.
+// Walks one block's tiles. With `kBatches` a batch needs no list, clusters may only split K, and no
+// wave is halved.
+template <bool kBatches = false>
 class TileWalk {
  public:
   constexpr TileWalk(const Schedule& schedule, const Place& place)
@@ -87,7 +98,14 @@ class TileWalk {
   // list, but finds only a plain item's tile. If it fails, `next` has the first tile.
   constexpr bool next_plain(Tile& tile) {
     const bool plain = index_ < schedule_.plain_items;
-    tile = {dense_tokens(token_index(index_ % schedule_.band)), first_col(index_ / schedule_.band)};
+    if constexpr (kBatches) {
+      const int line = index_ / schedule_.band;
+      tile = {batch_tokens(line / schedule_.group_cols, index_ % schedule_.band),
+              first_col(line % schedule_.group_cols)};
+    } else {
+      tile = {dense_tokens(token_index(index_ % schedule_.band)),
+              first_col(index_ / schedule_.band)};
+    }
     index_ += plain ? schedule_.clusters.value() : 0;
     return plain;
   }
@@ -113,7 +131,7 @@ class TileWalk {
 
   constexpr bool find(int index, Tile& tile) const {
     const int halves = index - items_.whole;
-    const int item = halves < 0 ? index : items_.whole + halves / 2;
+    const int item = kBatches || halves < 0 ? index : items_.whole + halves / 2;
     if (item >= items_.rows * schedule_.item_cols) return false;
 
     const int band_row = item / schedule_.band_items * schedule_.band.value();
@@ -123,7 +141,7 @@ class TileWalk {
     const int item_col = full ? within / schedule_.band : within / height;
     tile = {any_tokens(token_index(band_row + within - item_col * height)), first_col(item_col)};
 
-    if (halves >= 0) {
+    if (!kBatches && halves >= 0) {
       const int half = schedule_.tile_tokens / 2;
       tile.tokens.row += halves % 2 * half;
       tile.tokens.count = held(tile.tokens.count - halves % 2 * half, half);
@@ -132,14 +150,24 @@ class TileWalk {
   }
 
   constexpr int token_index(int item_row) const {
-    return item_row * schedule_.tuning.cluster_m + place_.rank_m;
+    return kBatches ? item_row : item_row * schedule_.tuning.cluster_m + place_.rank_m;
   }
 
   constexpr int first_col(int item_col) const {
+    if constexpr (kBatches) return item_col * schedule_.tuning.rows;
     return (item_col * schedule_.tuning.cluster_n + place_.rank_n) * schedule_.tuning.rows;
   }
 
+  constexpr TokenTile batch_tokens(int group, int index) const {
+    const int row = index * schedule_.tile_tokens;
+    const int left = schedule_.m - row;
+    return {group, row, left < schedule_.tile_tokens ? left : schedule_.tile_tokens};
+  }
+
   constexpr TokenTile dense_tokens(int index) const {
+    if constexpr (kBatches) {
+      return batch_tokens(index / schedule_.group_tiles, index % schedule_.group_tiles);
+    }
     const int row = held(index, schedule_.items.token_tiles) * schedule_.tile_tokens;
     return {0, row, held(schedule_.m - row, schedule_.tile_tokens)};
   }

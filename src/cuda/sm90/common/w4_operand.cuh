@@ -1,52 +1,56 @@
-// How an operand of either NVFP4 loop gets into a ring.
+// How an operand of either 4-bit loop gets into a ring.
 //
 // A slot's `full` barrier takes an arrival with TMA's bytes. Scales in the 128x4 layout are among
 // those. Any others are gathered by cp.async, and take one more from each lane.
 #pragma once
 
+#include "core/nvfp4.hpp"
 #include "cuda/ptx/bulk_load.cuh"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/pause.cuh"
-#include "cuda/ptx/tma.cuh"
-#include "cuda/sm90/common/ring.cuh"
+#include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/tensor_map.cuh"
 #include "cuda/sm90/common/w4_stage.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
-// NVFP4 codes with their scales, or 16-bit elements with none.
-struct Operand {
-  CUtensorMap map;
-  CUtensorMap tail_map;  // For a last box of fewer rows: TMA takes 8 ns to fill a row with zeros.
+// 4-bit codes with their scales, or 16-bit elements with none.
+struct MappedOperand {
+  CUtensorMap maps[2];  // One for each of `heights`.
   Matrix scales;
+  std::array<int16_t, 2> heights;
   ScaleLayout layout;
-  int rows;
-  int box_rows;
-  int scale_cols;
   bool layered;  // Each group has its own matrix.
   bool gathers;
+  int tile_rows;
+  int scale_cols;
+  int origin_mask;
 
   __device__ int arrivals() const { return gathers ? 1 + 32 : 1; }
+  // Scales keep their place in a tile of 128 rows, but those of a listed tile start at the top.
+  __device__ int scale_origin(int first_row) const { return first_row & origin_mask; }
 };
 
-inline Status encode_operand(const Matrix& data, const Matrix& scales, ScaleLayout layout,
-                             Extents extents, int box_rows, Operand& operand) {
-  const auto rows = static_cast<int>(extents.rows);
-  operand.scales = scales;
-  operand.layout = layout;
-  operand.rows = rows;
-  operand.box_rows = box_rows;
-  operand.scale_cols = static_cast<int>(extents.cols / kNvfp4Block);
-  operand.layered = data.group_stride != 0;
-  operand.gathers =
-      scales.present() && (layout != ScaleLayout::k128x4 || !is_aligned(scales.data, 16) ||
-                           scales.group_stride % 16 != 0);
-  if (scales.present()) extents.cols /= 2;
-  const int box_cols = kStageRowBytes / element_bytes(data.dtype);
-  if (rows >= box_rows) NG_TRY(encode_tensor_map(data, extents, box_rows, box_cols, operand.map));
-  if (rows % box_rows == 0) return {};
-  return encode_tensor_map(data, extents, rows % box_rows, box_cols, operand.tail_map);
+// With `listed`, a tile may start at any row.
+inline Status encode_operand(const Operand& operand, Extents extents, int tile_rows, bool listed,
+                             MappedOperand& mapped) {
+  const Matrix& scales = operand.scales;
+  mapped.scales = scales;
+  mapped.heights = box_heights<2>(static_cast<int>(extents.rows), tile_rows, listed);
+  mapped.layout = operand.scale_layout;
+  mapped.layered = operand.codes.group_stride != 0;
+  mapped.tile_rows = tile_rows;
+  if (operand.format.packed()) {
+    mapped.gathers = listed || operand.scale_layout != ScaleLayout::k128x4 ||
+                     !is_aligned(scales.data, 16) || scales.group_stride % 16 != 0;
+    mapped.origin_mask = listed ? 0 : kScaleTileRows - 1;
+    mapped.scale_cols = static_cast<int>(extents.cols / operand.format.scale_cols);
+  }
+  extents.cols = operand.format.stored_cols(extents.cols);
+  const int box_cols = kStageRowBytes / element_bytes(operand.codes.dtype);
+  NG_TRY(encode_tensor_map(operand.codes, extents, mapped.heights[0], box_cols, mapped.maps[0]));
+  if (mapped.heights[1] == mapped.heights[0]) return {};
+  return encode_tensor_map(operand.codes, extents, mapped.heights[1], box_cols, mapped.maps[1]);
 }
 
 inline constexpr int kPaceCycles = 250;
@@ -61,22 +65,27 @@ struct Ring {
   int unpaced = kMaxSlots;
 };
 
+// The weights that a tile meets.
+template <class AnyParams>
+__device__ __forceinline__ TokenTile weights_of(const AnyParams& params, const Tile& tile) {
+  return {tile.tokens.group, tile.col, min(params.schedule.n - tile.col, params.w.tile_rows)};
+}
+
 // Loads the stages of one tile. The whole warp calls it. Whatever is not loaded is masked by the
 // consumers, or reaches only sums that are never stored. `kTall` tiles have over 128 rows.
 //
 // A stage lasts only some 500 cycles, and each of a lone warp's instructions takes about ten. So
 // whatever can be is worked out before the loop.
-template <bool kTall>
+template <int kScaleK, bool kTall = false>
 class TileLoader {
  public:
   // With `waits`, it reads nothing before the earlier grid ends.
-  __device__ TileLoader(const Operand& operand, int group, int first_row, bool evict, bool waits)
+  __device__ TileLoader(const MappedOperand& operand, const TokenTile& rows, bool evict, bool waits)
       : operand_(operand),
-        group_(group),
-        layer_(operand.layered ? group : 0),
-        first_row_(first_row),
-        rows_(min(operand.rows - first_row, operand.box_rows)),
-        map_(rows_ == operand.box_rows ? operand.map : operand.tail_map),
+        rows_(rows),
+        layer_(operand.layered ? rows.group : 0),
+        box_bytes_((is_short() ? operand.heights[0] : operand.heights[1]) * kStageRowBytes),
+        map_(is_short() ? operand.maps[0] : operand.maps[1]),
         policy_(ptx::createpolicy(evict)),
         waits_(waits) {
     ptx::prefetch_tensormap(map_);
@@ -84,20 +93,19 @@ class TileLoader {
 
   // A slot has the codes, and then the scales.
   template <class Slot>
-  __device__ __forceinline__ void load_packed(const Ring& ring, Slot& slot, int begin,
-                                              int end) const {
-    if (operand_.gathers) return load_gathering(ring, slot, begin, end);
+  __device__ __forceinline__ void load_packed(const Ring& ring, Slot& slot,
+                                              const Share& share) const {
+    if (operand_.gathers) return load_gathering(ring, slot, share);
     // Blocks may share a tile of scales, so those are never evicted early.
-    const int top = first_row_ & -kScaleTileRows;
-    const bool two_tiles = kTall && first_row_ + rows_ > top + kScaleTileRows;
-    const int code_bytes = rows_ * kStageRowBytes;
-    const int scale_offset = operand_.box_rows * kStageRowBytes;
+    const int top = rows_.row & -kScaleTileRows;
+    const bool two_tiles = kTall && rows_.row + rows_.count > top + kScaleTileRows;
+    const int scale_offset = operand_.tile_rows * kStageRowBytes;
     const int64_t next_tile = kScaleTileRows * operand_.scales.row_stride;
-    const uint8_t* source =
-        operand_.scales.at<uint8_t>(group_, top, 0) + int64_t{begin} * kScaleTileBytes;
-    int spans_left = (operand_.scale_cols + 3) / 4 - begin * kSpans;
-    for_each_slot(ring, slot, begin, end, [&](int stage, uint32_t to, uint32_t full) {
-      const int bytes = min(spans_left, kSpans) * kScaleSpanBytes;
+    const uint8_t* source = operand_.scales.at<uint8_t>(rows_.group, top, 0) +
+                            int64_t{share.k_begin} * kWords * kScaleWordsBytes;
+    int words_left = (operand_.scale_cols + 3) / 4 - share.k_begin * kWords;
+    for_each_slot(ring, slot, share, [&](int stage, uint32_t to, uint32_t full) {
+      const int bytes = min(words_left, kWords) * kScaleWordsBytes;
       if (ptx::elect_sync()) {
         load_box(to, stage * kStageRowBytes, full);
         ptx::bulk_load(to + scale_offset, source, bytes, full, ptx::kDefaultPolicy);
@@ -105,84 +113,86 @@ class TileLoader {
           ptx::bulk_load(to + scale_offset + kScaleTileBytes, source + next_tile, bytes, full,
                          ptx::kDefaultPolicy);
         }
-        ptx::mbarrier_arrive_expect_tx(full, code_bytes + (two_tiles ? 2 * bytes : bytes));
+        ptx::mbarrier_arrive_expect_tx(full, box_bytes_ + (two_tiles ? 2 * bytes : bytes));
       }
-      source += kScaleTileBytes;
-      spans_left -= kSpans;
+      source += kWords * kScaleWordsBytes;
+      words_left -= kWords;
     });
   }
 
   // A slot has a swizzled tile for each span.
   template <int kSpanBytes, class Slot>
-  __device__ __forceinline__ void load_wide(const Ring& ring, Slot& slot, int begin,
-                                            int end) const {
-    for_each_slot(ring, slot, begin, end, [&](int stage, uint32_t to, uint32_t full) {
+  __device__ __forceinline__ void load_wide(const Ring& ring, Slot& slot,
+                                            const Share& share) const {
+    for_each_slot(ring, slot, share, [&](int stage, uint32_t to, uint32_t full) {
       if (!ptx::elect_sync()) return;
 #pragma unroll
       for (int span = 0; span < kSpans; ++span) {
         load_box(to + span * kSpanBytes, stage * kStageK + span * kSpanK, full);
       }
-      ptx::mbarrier_arrive_expect_tx(full, kSpans * rows_ * kStageRowBytes);
+      ptx::mbarrier_arrive_expect_tx(full, kSpans * box_bytes_);
     });
   }
 
  private:
+  static constexpr int kWords = kStageK / kScaleK / 4;  // Of a row's scales in a stage.
+
+  __device__ bool is_short() const { return rows_.count <= operand_.heights[0]; }
+
   __device__ __forceinline__ void load_box(uint32_t to, int col, uint32_t full) const {
-    ptx::tma_load(to, map_, {col, first_row_, layer_}, full, policy_);
+    ptx::tma_load(to, map_, {col, rows_.row, layer_}, full, policy_);
   }
 
   // Calls `load(stage, slot's address, its full barrier)` as each slot becomes empty. Constant
   // weights fill the ring while the earlier grid runs, so only the consumers' waits may trap.
   template <class Slot, class Load>
-  __device__ __forceinline__ void for_each_slot(const Ring& ring, Slot& slot, int begin, int end,
+  __device__ __forceinline__ void for_each_slot(const Ring& ring, Slot& slot, const Share& share,
                                                 Load&& load) const {
-    const uint32_t base = uniform(shared_address(0));
+    const uint32_t base = kept_base();
 #pragma unroll 1
-    for (int stage = begin; stage < end; ++stage, slot.advance(ring.slots)) {
+    for (int stage = share.k_begin; stage < share.k_end; ++stage, slot.advance(ring.slots)) {
       const uint32_t full = base + slot.barriers().offset;
       ptx::mbarrier_wait_watched(full + kPairBytes / 2, slot.parity ^ 1);
       if (waits_) ptx::griddepcontrol_wait();
-      if (stage - begin >= ring.unpaced && stage - begin < ring.slots) ptx::pause(kPaceCycles);
+      const int asked = stage - share.k_begin;
+      if (asked >= ring.unpaced && asked < ring.slots) ptx::pause(kPaceCycles);
       load(stage, base + ring.first + slot.index * ring.slot_bytes, full);
     }
   }
 
+  // A lane takes the same word of scales from every few rows.
   template <class Slot>
-  __device__ __forceinline__ void load_gathering(const Ring& ring, Slot& slot, int begin,
-                                                 int end) const {
-    for_each_slot(ring, slot, begin, end, [&](int stage, uint32_t to, uint32_t full) {
+  __device__ __forceinline__ void load_gathering(const Ring& ring, Slot& slot,
+                                                 const Share& share) const {
+    for_each_slot(ring, slot, share, [&](int stage, uint32_t to, uint32_t full) {
       if (ptx::elect_sync()) {
         load_box(to, stage * kStageRowBytes, full);
-        ptx::mbarrier_arrive_expect_tx(full, rows_ * kStageRowBytes);
+        ptx::mbarrier_arrive_expect_tx(full, box_bytes_);
       }
-      gather_scales(stage, to + operand_.box_rows * kStageRowBytes);
+      const int origin = operand_.scale_origin(rows_.row);
+      const int word = lane_index() % kWords;
+      const int col = 4 * (stage * kWords + word);
+      const int bytes = min(operand_.scale_cols - col, 4);
+#pragma unroll 1
+      for (int first = 0; first < rows_.count; first += 32 / kWords) {
+        const int row = first + lane_index() / kWords;
+        if (row >= rows_.count || bytes <= 0) continue;
+        ptx::cp_async_4(
+            to + operand_.tile_rows * kStageRowBytes + scale_word_offset(origin, row, word),
+            scale_address(operand_.scales, operand_.layout, rows_.group, rows_.row + row, col),
+            bytes);
+      }
       ptx::cp_async_mbarrier_arrive_noinc(full);
     });
   }
 
-  // A lane takes one span of every eighth row.
-  __device__ __forceinline__ void gather_scales(int stage, uint32_t to) const {
-    const int span = lane_index() % kSpans;
-    const int col = stage * kStageScales + 4 * span;
-    const int bytes = min(operand_.scale_cols - col, 4);
-#pragma unroll 1
-    for (int first = 0; first < rows_; first += 32 / kSpans) {
-      const int row = first + lane_index() / kSpans;
-      if (row >= rows_ || bytes <= 0) continue;
-      ptx::cp_async_4(
-          to + scale_word_offset(first_row_, row, span),
-          scale_address(operand_.scales, operand_.layout, group_, first_row_ + row, col), bytes);
-    }
-  }
-
-  const Operand& operand_;
-  int group_;
-  int layer_;
-  int first_row_;
-  int rows_;
+  const MappedOperand& operand_;
+  const TokenTile rows_;
+  const int layer_;
+  const int box_bytes_;
   const CUtensorMap& map_;
-  uint64_t policy_;
-  bool waits_;
+  const uint64_t policy_;
+  const bool waits_;
 };
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

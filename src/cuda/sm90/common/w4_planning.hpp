@@ -1,11 +1,30 @@
-// What the planners of both NVFP4 loops share.
+// What the planners of both 4-bit loops share.
 #pragma once
 
+#include <cctype>
+#include <string>
+
 #include "core/kernel.hpp"
+#include "cuda/sm90/common/cost_model.hpp"
 #include "cuda/sm90/common/planning.hpp"
 #include "cuda/sm90/common/scratch.hpp"
+#include "cuda/sm90/common/w4_stage.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
+
+// Whether the tiles come from a list. Those of a batch need none.
+constexpr bool is_listed(const GemmProblem& problem) {
+  return problem.grouping.present() && problem.grouping.layout != GroupLayout::kBatch;
+}
+
+constexpr size_t list_bytes(const GemmProblem& problem, int tile_tokens) {
+  return is_listed(problem) ? tile_list_bytes(problem, tile_tokens) : 0;
+}
+
+constexpr bool reads_weights_once(const GemmProblem& problem, int tile_tokens) {
+  return expected_rows(problem) <= tile_tokens &&
+         layers_of(problem.w.codes, problem) == problem.grouping.groups;
+}
 
 inline bool has_aligned_words(const Matrix& scales) {
   return is_aligned(scales.data, 4) && scales.row_stride % 4 == 0 && scales.group_stride % 4 == 0;
@@ -21,34 +40,37 @@ inline const char* operand_refusal(const GemmProblem& problem) {
   return nullptr;
 }
 
-inline double traffic_us(double bytes, const DeviceInfo& device) {
-  return bytes / (900.0 * device.memory_gb_per_s);
+// Exact, unless the groups' sizes are on the device.
+inline int64_t expected_tiles(const GemmProblem& problem, const Variant& shape) {
+  const double tiles = static_cast<double>(expected_groups(problem)) * group_tiles(problem, shape);
+  return std::llround(tiles) * ceil_div(problem.n, shape.rows);
 }
 
-// The time of `compute_us` of work while the weights are read `times` over. The two overlap, but
-// not wholly.
-inline double with_weights_read(double compute_us, double times, const GemmProblem& problem,
-                                const DeviceInfo& device) {
-  const double elements = static_cast<double>(layers_of(problem.w.codes, problem) * problem.n) *
-                          static_cast<double>(problem.k);
-  return blend(4, {compute_us, traffic_us(times * elements * 9 / 16, device)});
+// The time that the memory takes for so many rows of K elements, at its peak.
+inline double traffic_us(int64_t rows, double element_bytes, const GemmProblem& problem,
+                         const DeviceInfo& device) {
+  return static_cast<double>(rows) * static_cast<double>(problem.k) * element_bytes /
+         (1e3 * device.memory_gb_per_s);
 }
 
-constexpr const char* name_of(const Format& x) {
-  if (x.packed()) return "fp4";
-  return x == formats::kBf16 ? "bf16" : "fp16";
+constexpr double bytes_with_scale(const Format& format) { return 0.5 + 1.0 / format.scale_cols; }
+
+inline double weights_us(const GemmProblem& problem, const DeviceInfo& device) {
+  const int64_t layers = std::min(layers_of(problem.w.codes, problem), expected_groups(problem));
+  return traffic_us(layers * problem.n, bytes_with_scale(problem.w.format), problem, device);
 }
 
-constexpr const char* formats_of(const Format& x) {
-  if (x.packed()) return "NVFP4 w; NVFP4 x";
-  return x == formats::kBf16 ? "NVFP4 w; BF16 x" : "NVFP4 w; FP16 x";
+// What follows from a variant's formats and shape.
+inline KernelInfo describe(const char* loop, const Formats& taken, int tokens, int rows) {
+  const char* w = format_name(taken.w);
+  const char* x = format_name(taken.x);
+  std::string name =
+      format("sm90_%s_%s_%s_%dx%d", w, loop, taken.packed() ? "fp4" : x, tokens, rows);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  return {.name = name,
+          .operation = pairing_of(taken.w).operation,
+          .formats = format("%s w; %s x", w, x),
+          .takes = {.x = {taken.x}, .w = {taken.w}, .groupings = every_grouping()}};
 }
 
-inline GemmSupport support_of(const Format& x) {
-  return {.x = {x},
-          .w = {formats::kNvfp4},
-          .groupings = {GroupLayout::kDense, GroupLayout::kBatch},
-          .addend = false};
-}
-
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

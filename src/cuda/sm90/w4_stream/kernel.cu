@@ -1,79 +1,92 @@
-// The NVFP4 stream loop, for few tokens: out^T = w * x^T on mma.sync.
+// The 4-bit stream loop, for few tokens: out^T = w * x^T on mma.sync.
 //
-// Widening the weights takes about as long as reading them, so the loop is built to issue few
-// instructions. A lane takes one block of 16 elements from each of eight rows, and pairs elements r
+// Decoding the weights takes about as long as reading them, so the loop is built to issue few
+// instructions. A lane takes one run of 16 elements from each of eight rows, and pairs elements r
 // and r + 4 of a word, which need no shuffle. Both operands come from registers, so the tokens are
 // paired in the same way.
 //
 // Two warps fill one ring, with weights and with tokens. The others each take 64 rows of one span.
-#include <utility>
-
-#include "core/epilogue.hpp"
-#include "cuda/launch.cuh"
-#include "cuda/ptx/grid.cuh"
+//
+// A block has one tile, unless there is a limit on SMs or a list of tiles. Through a list the ring
+// runs on from tile to tile, so that the next expert's weights arrive while the sums are stored.
+#include "cuda/common/token_tiles.hpp"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/sm90/common/limits.hpp"
-#include "cuda/sm90/common/w4_widen.hpp"
 #include "cuda/sm90/w4_stream/plan.hpp"
 #include "cuda/sm90/w4_stream/sums.cuh"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
 
 using Slot = Position<kStageBarriers>;
 static_assert(kStageBarriers + kMaxSlots * kPairBytes <= kStreamRing);
 
+// A team's next slot, named by the address of its `full` barrier, from which all others take one
+// instruction.
+struct Cursor {
+  uint32_t full;
+  uint32_t parity;
+  int stage;  // Of K. Teams keep their turns from one tile to the next.
+};
+
 template <StreamDesign kDesign>
 class Consumer {
  public:
-  __device__ Consumer(const StreamParams& params, const Share& share, int warp)
-      : params_(params), share_(share), team_(warp / kSpans >> params.tuning.slab_shift()) {
+  __device__ Consumer(const StreamParams& params, const Tile& tile, int warp)
+      : params_(params), tile_(tile) {
     const int span = warp % kSpans;
     const int quad = lane_index() / 4;
-    const int block = lane_index() % 4;
+    const int run = lane_index() % 4;
+    const int word = scale_of_run(kScaleK, 4 * span) >> 2;
+    const int byte = (scale_of_run(kScaleK, 4 * span) & 3) + scale_of_run(kScaleK, run);
     const int row = (warp / kSpans & params.tuning.slab_shift()) * kSlab + quad_row(quad);
     const uint32_t barriers = shared_address(kStageBarriers);
     const uint32_t ring = shared_address(kStreamRing) - stage_of(barriers);
-    kept_[kBarriersEnd] = barriers + params.tuning.stages * kPairBytes;
-    kept_[kCodes] = ring + kTokenBytes + swizzled_offset(row, 32 * span + 8 * block);
+    kept_[kBarriersEnd] = barriers + params.layout.barrier_bytes;
+    kept_[kCodes] = ring + kTokenBytes + swizzled_offset(row, 32 * span + 8 * run);
     kept_[kScales] = ring + kTokenBytes + params.tuning.rows * kStageRowBytes +
-                     scale_word_offset(share.col, row, span);
-    kept_[kScaleBytes] = 0x40 + 0x11 * block;
-    kept_[kStagesInK] = (params.w.scale_cols - 4 * span - block + kStageScales - 1) / kStageScales;
+                     scale_word_offset(tile.col, row, word);
+    kept_[kScaleBytes] = 0x40 + 0x11 * byte;
+    kept_[kStagesInK] = ceil_div(params.w.scale_cols - 4 * word - byte, kStageK / kScaleK);
     if constexpr (kPacked) {
-      kept_[kTokenWords] = ring + swizzled_offset(quad, 32 * span + 8 * block);
-      kept_[kTokenRest] = ring + kSpanBytes + scale_word_offset(share.token, quad, span) + block;
+      const int origin = params.x.scale_origin(tile.tokens.row);
+      kept_[kTokenWords] = ring + swizzled_offset(quad, 32 * span + 8 * run);
+      kept_[kTokenRest] = ring + kSpanBytes + scale_word_offset(origin, quad, word) + byte;
     } else {
-      const uint32_t words = span * kSpanBytes + swizzled_offset(quad, 32 * block);
+      const uint32_t words = span * kSpanBytes + swizzled_offset(quad, 32 * run);
       kept_[kTokenWords] = ring + words;
       kept_[kTokenRest] = ring + (words ^ 16);
     }
     ptx::pin(kept_);
   }
 
-  // `slot` is that of the share's first stage.
-  __device__ __forceinline__ void compute(Slot slot, ptx::Successor successor) {
+  __device__ __forceinline__ void compute(const Place& place, Cursor& cursor,
+                                          ptx::Successor successor) {
     const StreamTuning& tuning = params_.tuning;
-    const Epilogue& epilogue = params_.epilogue;
-    Cursor cursor{slot.barriers().full(), static_cast<uint32_t>(slot.parity)};
-    skip(cursor, team_);
     ptx::follow_earlier_grid(successor);
-    const float alpha = alpha_of(epilogue, share_.group);
+    const float alpha = alpha_of(params_.epilogue, tile_.tokens.group);
     bool is_full = false;
 #pragma unroll 1
-    for (int stage = share_.k_begin + team_; stage < share_.k_end; stage += tuning.teams) {
+    for (; cursor.stage < place.k_end; cursor.stage += tuning.teams) {
       if (!is_full) ptx::mbarrier_wait(cursor.full, cursor.parity);
-      is_full = consume(cursor, stage < static_cast<int>(kept_[kStagesInK]) ? 0x7F7F : 0);
+      const bool in_k = cursor.stage < static_cast<int>(kept_[kStagesInK]);
+      is_full = consume(cursor, in_k ? Decoder::kScaleBits * 0x101 : 0);
     }
+    cursor.stage -= params_.schedule.k_blocks;
     // Pinned, so that nothing which follows from it takes a register during the loop.
     uint32_t thread[] = {threadIdx.x};
     ptx::pin(thread);
-    const uint32_t base = kept_[kBarriersEnd] - tuning.stages * kPairBytes - kStageBarriers;
-    TileSums<kTokens>(params_, share_, base, thread[0])
-        .store(sums_, deficit(kType) * (kPacked ? deficit(kType) : 1), alpha);
+    const uint32_t base = kept_[kBarriersEnd] - params_.layout.barrier_bytes - kStageBarriers;
+    TileSums<kTokens>(params_, place.rank, base, thread[0])
+        .store(tile_, sums_, kDeficitOf<kDesign>, alpha);
+    if (!params_.drains_ring) return;
+    ptx::fence_proxy_async();
+    ptx::mbarrier_arrive(base + kTileDoneBarrier);
   }
 
  private:
+  using Decoder = DecoderOf<kDesign>;
+  static_assert(Decoder::kFoldsScale);
+  static constexpr int kScaleK = kDesign.w.scale_cols;
   static constexpr int kTokens = kDesign.tokens;
   static constexpr int kOctets = kTokens / 8;
   static constexpr int kTokenBytes = kDesign.token_bytes();
@@ -94,60 +107,54 @@ class Consumer {
     kKept
   };
 
-  // A slot, named by the address of its `full` barrier, from which all others take one instruction.
-  struct Cursor {
-    uint32_t full;
-    uint32_t parity;
-  };
-
   __device__ uint32_t stage_of(uint32_t full) const { return full * params_.layout.stage_units; }
 
-  __device__ __forceinline__ void skip(Cursor& cursor, int stages) const {
-    cursor.full += stages * kPairBytes;
-    if (cursor.full < kept_[kBarriersEnd]) return;
-    cursor = {cursor.full - params_.tuning.stages * kPairBytes, cursor.parity ^ 1};
+  __device__ __forceinline__ void advance(Cursor& cursor) const {
+    cursor.full += params_.tuning.teams * kPairBytes;
+    const bool wraps = cursor.full >= kept_[kBarriersEnd];
+    cursor.full -= wraps ? params_.layout.barrier_bytes : 0;
+    cursor.parity ^= wraps;
   }
 
-  // What a lane holds of two rows, or of its NVFP4 tokens.
-  struct Blocks {
+  // What a lane holds of two rows, or of its 4-bit tokens.
+  struct Runs {
     uint2 codes[2];
     uint32_t scales;
 
     __device__ uint32_t pair(int row, int word, int index) const {
-      return apply_scale<kType>(widen_apart<kType>(word == 0 ? codes[row].x : codes[row].y, index),
-                                scales, row);
+      const uint32_t codes_apart = Decoder::apart(word == 0 ? codes[row].x : codes[row].y, index);
+      return decode::scale_pair<kType>(codes_apart, scales, row);
     }
   };
 
-  __device__ __forceinline__ Blocks read_strip(uint32_t stage, int strip, uint32_t mask) const {
+  __device__ __forceinline__ Runs read_strip(uint32_t stage, int strip, uint32_t mask) const {
     const auto words = shared_at<uint2>(stage + kept_[kScales] + 8 * strip * 16);
     const uint32_t first = stage + kept_[kCodes] + 8 * strip * kStageRowBytes;
     return {{shared_at<uint2>(first), shared_at<uint2>(first + 32 * kStageRowBytes)},
-            widen_scales<kType>(ptx::prmt(words.x, words.y, kept_[kScaleBytes]) & mask)};
+            Decoder::scales(ptx::prmt(words.x, words.y, kept_[kScaleBytes]) & mask)};
   }
 
-  __device__ __forceinline__ Blocks read_packed_tokens(uint32_t stage, uint32_t mask) const {
-    Blocks tokens{};
+  __device__ __forceinline__ Runs read_packed_tokens(uint32_t stage, uint32_t mask) const {
+    Runs tokens{};
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       tokens.codes[octet] =
           shared_at<uint2>(stage + kept_[kTokenWords] + 8 * octet * kStageRowBytes);
       tokens.scales |= shared_at<uint8_t>(stage + kept_[kTokenRest] + 8 * octet * 16) << 8 * octet;
     }
-    tokens.scales = widen_scales<kType>(tokens.scales & mask);
+    tokens.scales = Decoder::scales(tokens.scales & mask);
     return tokens;
   }
 
-  // `mask` clears the signs of two scales, or all of them past the end of K. It moves `cursor` on
-  // to the team's next slot, and returns whether that is full: asked half-way, the answer costs no
-  // stall.
+  // `mask` keeps the bits of two scales, or none past the end of K. It moves `cursor` on to the
+  // team's next slot, and returns whether that is full: asked half-way, the answer costs no stall.
   __device__ __forceinline__ bool consume(Cursor& cursor, uint32_t mask) {
     const uint32_t stage = stage_of(cursor.full);
     bool is_full = false;
-    Blocks strips[kStrips];
+    Runs strips[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) strips[strip] = read_strip(stage, strip, mask);
-    const Blocks packed = kPacked ? read_packed_tokens(stage, mask) : Blocks{};
+    const Runs packed = kPacked ? read_packed_tokens(stage, mask) : Runs{};
 
 #pragma unroll
     for (int word = 0; word < 2; ++word) {
@@ -165,7 +172,7 @@ class Consumer {
       }
       if (word == 1) {
         ptx::mbarrier_arrive(cursor.full + kPairBytes / 2);
-        skip(cursor, params_.tuning.teams);
+        advance(cursor);
         is_full = __all_sync(~0U, ptx::mbarrier_test_wait(cursor.full, cursor.parity));
       }
 #pragma unroll
@@ -174,7 +181,7 @@ class Consumer {
     return is_full;
   }
 
-  __device__ __forceinline__ static void multiply(const Blocks& strip, int word,
+  __device__ __forceinline__ static void multiply(const Runs& strip, int word,
                                                   const uint32_t (&b)[kOctets][4],
                                                   float (&sums)[kOctets][4]) {
 #pragma unroll
@@ -189,70 +196,57 @@ class Consumer {
   }
 
   const StreamParams& params_;
-  const Share& share_;
-  const int team_;
+  const Tile& tile_;
   uint32_t kept_[kKept];
   float sums_[kStrips][kOctets][4] = {};
 };
 
-template <StreamDesign kDesign>
-__device__ __forceinline__ void load_weights(const StreamParams& params, const Share& share,
-                                             Slot slot) {
-  constexpr int kFirst = kStreamRing + kDesign.token_bytes();
-  const Ring ring{kFirst, params.layout.stage_bytes, params.tuning.stages, params.tuning.teams};
-  TileLoader<false>(params.w, share.group, share.col, params.evict_weights, !params.early_weights)
-      .load_packed(ring, slot, share.k_begin, share.k_end);
-}
-
-template <StreamDesign kDesign>
-__device__ __forceinline__ void load_tokens(const StreamParams& params, const Share& share,
-                                            Slot slot) {
-  const Ring ring{kStreamRing, params.layout.stage_bytes, params.tuning.stages,
-                  params.tuning.teams};
-  const TileLoader<false> loader(params.x, share.group, share.token, false, true);
-  if constexpr (kDesign.packed()) {
-    loader.load_packed(ring, slot, share.k_begin, share.k_end);
+// A list is a variant of its own: its tiles take registers that 16 tokens cannot spare, and its
+// walk would lie in the way of a short launch.
+template <bool kListed, class Visit>
+__device__ __forceinline__ void for_each_tile(const Schedule& schedule, const Place& place,
+                                              Visit&& visit) {
+  TileWalk<true> walk(schedule, place);
+  Tile tile;
+  if constexpr (kListed) {
+    ptx::griddepcontrol_wait();
+    while (walk.next(tile)) visit(tile);
   } else {
-    loader.load_wide<kDesign.span_bytes()>(ring, slot, share.k_begin, share.k_end);
+    walk.next_plain(tile);
+    do visit(tile);
+    while (walk.next_plain(tile));
   }
 }
 
-// Only under a limit on SMs, and then unsplit, does a block have more than one tile. The loaders
-// then wait until the last one's sums have left the ring, which may be before the earlier grid
-// ends.
-template <bool kConsumes, class Visit>
-__device__ __forceinline__ void for_each_share(const StreamParams& params, Visit&& visit) {
-  const int rank = static_cast<int>(blockIdx.x) % params.split;
+// Calls `load(tile, ring, slot)` for each tile, whose part of a stage starts at `offset`. The wait
+// for a tile's sums to leave the ring may come before the earlier grid ends.
+template <bool kListed, class Load>
+__device__ __forceinline__ void fill_ring(const StreamParams& params, const Place& place,
+                                          int offset, Load&& load) {
+  Ring ring{kStreamRing + offset, params.layout.stage_bytes, params.tuning.stages,
+            params.tuning.teams};
   Slot slot;
-#pragma unroll 1
-  for (int tile = static_cast<int>(blockIdx.x) / params.split, parity = 0;; parity ^= 1) {
-    const int line = tile / params.token_tiles;
-    visit(Share{rank, line / params.col_tiles, tile % params.token_tiles * params.x.box_rows,
-                line % params.col_tiles * params.tuning.rows, params.k_blocks * rank / params.split,
-                params.k_blocks * (rank + 1) / params.split},
-          slot);
-    tile += params.clusters;
-    if (tile >= params.tiles) return;
-#pragma unroll 1
-    for (int i = 0; i < params.k_blocks; ++i) slot.advance(params.tuning.stages);
-    if constexpr (kConsumes) {
-      ptx::fence_proxy_async();
-      ptx::mbarrier_arrive(shared_address(kTileDoneBarrier));
-    } else {
+  int parity = 0;
+  for_each_tile<kListed>(params.schedule, place, [&](const Tile& tile) {
+    load(tile, ring, slot);
+    if constexpr (kListed) {
+      ring.unpaced = kMaxSlots;
+    } else if (params.drains_ring) {
       ptx::mbarrier_wait_watched(shared_address(kTileDoneBarrier), parity);
+      parity ^= 1;
     }
     __syncwarp();
-  }
+  });
 }
 
-template <size_t kIndex>
+template <size_t kIndex, bool kListed>
 __global__ void __launch_bounds__(kMaxStreamThreads, 2)
-    nvfp4_stream_kernel(const __grid_constant__ StreamParams params,
-                        const ptx::Successor successor) {
+    w4_stream_kernel(const __grid_constant__ StreamParams params, const ptx::Successor successor) {
   constexpr StreamDesign kDesign = kStreamDesigns[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   const int consumers = params.tuning.consumer_warps();
   const bool splits = params.tuning.split > 1;
+  const Place place = place_of(params.schedule, blockIdx.x);
   if (ptx::elect_sync()) {
 #pragma unroll 1
     for (int i = warp; i < params.tuning.stages; i += consumers + 2) {
@@ -269,52 +263,66 @@ __global__ void __launch_bounds__(kMaxStreamThreads, 2)
 
   if (warp < consumers) {
     if (splits) ptx::cluster_wait();
-    for_each_share<true>(params, [&](const Share& share, Slot slot) {
-      Consumer<kDesign>(params, share, warp).compute(slot, successor);
+    const int team = warp / kSpans >> params.tuning.slab_shift();
+    Cursor cursor{Slot{team}.barriers().full(), 0, place.k_begin + team};
+    for_each_tile<kListed>(params.schedule, place, [&](const Tile& tile) {
+      Consumer<kDesign>(params, tile, warp).compute(place, cursor, successor);
     });
     return;
   }
-  for_each_share<false>(params, [&](const Share& share, Slot slot) {
-    if (warp == consumers) return load_weights<kDesign>(params, share, slot);
-    load_tokens<kDesign>(params, share, slot);
-  });
+  using Loader = TileLoader<kDesign.w.scale_cols>;
+  if (warp == consumers) {
+    constexpr int kOffset = kDesign.token_bytes();
+    fill_ring<kListed>(params, place, kOffset, [&](const Tile& tile, const Ring& ring, Slot& slot) {
+      Loader(params.w, weights_of(params, tile), params.evict_weights, !params.early_weights)
+          .load_packed(ring, slot, place);
+    });
+  } else {
+    fill_ring<kListed>(params, place, 0, [&](const Tile& tile, const Ring& ring, Slot& slot) {
+      const Loader loader(params.x, tile.tokens, false, true);
+      if constexpr (kStreamDesigns[kIndex].packed()) {
+        loader.load_packed(ring, slot, place);
+      } else {
+        loader.template load_wide<kStreamDesigns[kIndex].span_bytes()>(ring, slot, place);
+      }
+    });
+  }
   if (splits) ptx::cluster_wait();
-}
-
-template <size_t... kIndices>
-constexpr auto launchers(std::index_sequence<kIndices...> /*indices*/) {
-  return std::array{&cuda::launch_kernel<nvfp4_stream_kernel<kIndices>, StreamParams>...};
 }
 
 }  // namespace
 
 Status launch_stream(const GemmProblem& problem, size_t index, const StreamTuning& tuning,
                      const Launch& launch) {
-  static constexpr auto kLaunchers = launchers(std::make_index_sequence<kStreamDesigns.size()>());
   const StreamDesign& design = kStreamDesigns[index];
-  const Target& target = launch.target;
+  const Options& options = launch.target.options;
   const int64_t groups = problem.grouping.groups;
+  const bool listed = is_listed(problem);
 
   StreamParams params{};
-  NG_TRY(encode_operand(problem.w.codes, problem.w.scales, problem.w.scale_layout,
-                        {groups, problem.n, problem.k}, tuning.rows, params.w));
-  NG_TRY(encode_operand(problem.x.codes, problem.x.scales, problem.x.scale_layout,
-                        {groups, problem.m, problem.k}, design.tokens, params.x));
-  params.epilogue = problem.epilogue;
+  NG_TRY(encode_operand(problem.w, {groups, problem.n, problem.k}, tuning.rows, false, params.w));
+  NG_TRY(
+      encode_operand(problem.x, {groups, problem.m, problem.k}, design.tokens, listed, params.x));
   params.tuning = tuning;
-  params.layout = stream_layout(design, tuning);
-  params.split = Divisor(tuning.split);
-  params.token_tiles = Divisor(static_cast<int>(ceil_div(problem.m, design.tokens)));
-  params.col_tiles = Divisor(static_cast<int>(ceil_div(problem.n, tuning.rows)));
-  params.tiles = static_cast<int>(stream_tiles(problem, design, tuning.rows));
-  params.clusters = static_cast<int>(cuda::blocks_for(params.tiles, target));
-  params.k_blocks = static_cast<int>(ceil_div(problem.k, kStageK));
-  params.early_weights = target.options.dependent_launch && target.options.constant_weights;
-  params.evict_weights = problem.m <= design.tokens && (groups == 1 || params.w.layered);
-  params.vector_output = problem.epilogue.out.dtype != NG_FLOAT32 && stores_vectors(problem, 4);
-  const cuda::Grid grid{int64_t{params.clusters} * tuning.split, tuning.threads(),
-                        params.layout.total, tuning.split};
-  return kLaunchers[index](grid, launch, params);
+  params.layout = layout_of(problem, design, tuning);
+  params.schedule = schedule_of(problem, design, tuning, launch.target);
+  params.epilogue = problem.epilogue;
+  params.early_weights = options.dependent_launch && options.constant_weights;
+  params.evict_weights = reads_weights_once(problem, design.tokens);
+  params.vector_output = problem.epilogue.out.dtype != NG_FLOAT32 &&
+                         !problem.epilogue.addend.present() && stores_vectors(problem, 4);
+  const int clusters = params.schedule.clusters.value();
+  params.drains_ring = !listed && params.schedule.items.whole > clusters;
+  if (listed) {
+    NG_TRY(portable::prepare_token_tiles(problem, design.tokens, launch.scratch, launch,
+                                         params.schedule.list));
+  }
+  const cuda::Grid grid{int64_t{clusters} * tuning.split, tuning.threads(), params.layout.total,
+                        tuning.split};
+  return cuda::with_index<kStreamDesigns.size()>(index, [&](auto design) {
+    return listed ? cuda::launch_kernel<w4_stream_kernel<design(), true>>(grid, launch, params)
+                  : cuda::launch_kernel<w4_stream_kernel<design(), false>>(grid, launch, params);
+  });
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

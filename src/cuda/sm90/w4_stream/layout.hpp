@@ -1,31 +1,33 @@
-// The compiled variants of the NVFP4 stream loop, and where its data lie in shared memory.
+// The compiled variants of the 4-bit stream loop, and where its data lie in shared memory.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/sm90/common/w4_stage.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
-struct StreamDesign {
-  Format x;
+struct StreamDesign : Formats {
   int tokens;
 
-  constexpr bool packed() const { return x.packed(); }
-  // FP16 scales take fewer instructions.
-  constexpr ng_dtype operand() const { return packed() ? NG_FLOAT16 : x.dtype(); }
   constexpr int span_bytes() const { return tokens * kStageRowBytes; }
   constexpr int token_bytes() const {
     return packed() ? span_bytes() + kScaleTileBytes : kSpans * span_bytes();
   }
 };
 
-inline constexpr std::array kStreamDesigns{
-    StreamDesign{formats::kNvfp4, 8}, StreamDesign{formats::kNvfp4, 16},
-    StreamDesign{formats::kBf16, 8},  StreamDesign{formats::kBf16, 16},
-    StreamDesign{formats::kF16, 8},   StreamDesign{formats::kF16, 16},
-};
+// clang-format off
+inline constexpr auto kStreamDesigns = [] {
+  using formats::kBf16, formats::kF16, formats::kNvfp4;
+  return std::to_array<StreamDesign>({
+      {{kNvfp4, kNvfp4}, 8}, {{kNvfp4, kNvfp4}, 16},
+      {{kNvfp4, kBf16}, 8}, {{kNvfp4, kBf16}, 16},
+      {{kNvfp4, kF16}, 8}, {{kNvfp4, kF16}, 16},
+  });
+}();
+// clang-format on
 
 // A consumer warp takes one span of a slab of rows. A team has such warps for a whole stage, and
 // teams take stages in turn.
@@ -47,11 +49,27 @@ inline constexpr int kInboxBarrier = 0;
 inline constexpr int kTileDoneBarrier = 8;
 inline constexpr int kStreamRing = 1024;  // After the barriers.
 
-// At the end of a tile each warp's sums take the ring's place. The padding of a token's line
-// spreads the stores over the banks.
+// Strip s of a slab is its rows 8s to 8s + 7 and those 32 further on, whose scales are their
+// neighbours.
+inline constexpr int kStrips = kSlab / 16;
+
+// Where a warp leaves its sums at the end of a tile. The padding of a token's line spreads the
+// stores over the banks.
 inline constexpr int kSumPitch = 4 * kSlab + 16;
 constexpr uint32_t sums_offset(int tokens, uint32_t warp, uint32_t token, uint32_t row) {
-  return kStreamRing + (warp * tokens + token) * kSumPitch + 4 * row;
+  return (warp * tokens + token) * kSumPitch + 4 * row;
+}
+
+// A consumer thread then adds up four columns of one token, and of every `8 * teams`-th after it.
+struct SumPlace {
+  uint32_t slab;
+  int token;
+  uint32_t row;  // In the slab.
+};
+
+constexpr SumPlace sum_place(const StreamTuning& tuning, uint32_t thread) {
+  const uint32_t slab = thread / 128 & tuning.slab_shift();
+  return {slab, static_cast<int>(thread / 16 - 8 * slab), thread % 16 * 4};
 }
 
 // Token t belongs to the block of rank t % split, whose inbox has the sums of rank r in the line
@@ -61,20 +79,31 @@ inline constexpr int kInboxPitch = 4 * kSlab;
 // A stage is the tokens, and then the weights' codes and scales.
 struct StreamLayout {
   int stage_bytes;
-  int stage_units;  // Of the size of a pair of barriers.
+  int stage_units;    // Of the size of a pair of barriers.
+  int barrier_bytes;  // Of the whole ring.
+  int sums;
   int inbox;
   int total;
 };
 
-constexpr StreamLayout stream_layout(const StreamDesign& design, const StreamTuning& tuning) {
+// The sums take the idle ring's place, unless the block `persists` and loads on meanwhile.
+constexpr StreamLayout stream_layout(const StreamDesign& design, const StreamTuning& tuning,
+                                     bool persists) {
   const int stage_bytes = design.token_bytes() + tuning.rows * kStageRowBytes + kScaleTileBytes;
-  const auto sums_end = static_cast<int>(sums_offset(design.tokens, tuning.consumer_warps(), 0, 0));
-  const int inbox = std::max(kStreamRing + tuning.stages * stage_bytes, sums_end);
+  const int ring_end = kStreamRing + tuning.stages * stage_bytes;
+  const int sums = persists ? ring_end : kStreamRing;
+  const int inbox = std::max(ring_end, sums + tuning.consumer_warps() * design.tokens * kSumPitch);
   const int lines = tuning.split > 1 ? round_up(design.tokens, tuning.split) : 0;
-  return {stage_bytes, stage_bytes / kPairBytes, inbox, inbox + lines * kInboxPitch};
+  return {stage_bytes, stage_bytes / kPairBytes,   tuning.stages * kPairBytes, sums,
+          inbox,       inbox + lines * kInboxPitch};
 }
 
 // The row of a group of eight that a quad reads. Four quads in a row then meet different banks.
 constexpr int quad_row(int quad) { return quad % 4 * 2 + quad / 4; }
 
-}  // namespace ng::sm90::nvfp4
+// Elements `pair` and `pair + 4` of eight 16-bit ones, as the decoder pairs the weights.
+NG_HOST_DEVICE uint32_t pair_apart(const uint32_t (&words)[4], int pair) {
+  return ptx::prmt(words[pair / 2], words[pair / 2 + 2], pair % 2 == 0 ? 0x5410 : 0x7632);
+}
+
+}  // namespace ng::sm90::w4

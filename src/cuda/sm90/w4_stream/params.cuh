@@ -1,41 +1,22 @@
-// The one argument of the NVFP4 stream loop, and a block's share of its work.
+// The one argument of the 4-bit stream loop.
 #pragma once
 
-#include "core/divisor.hpp"
 #include "cuda/sm90/common/w4_operand.cuh"
 #include "cuda/sm90/w4_stream/layout.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
 struct StreamParams {
-  Operand w;
-  Operand x;
-  Epilogue epilogue;
+  MappedOperand w;
+  MappedOperand x;
   StreamTuning tuning;
   StreamLayout layout;
-  Divisor split;
-  Divisor token_tiles;
-  Divisor col_tiles;
-  int tiles;
-  int clusters;
-  int k_blocks;
   bool early_weights;  // They may be loaded before the earlier grid ends.
   bool evict_weights;
-  bool vector_output;  // Of four 16-bit elements.
+  bool vector_output;  // Of four 16-bit elements, with no addend.
+  bool drains_ring;    // A block has several tiles, whose sums take the ring's place.
+  Schedule schedule;
+  Epilogue epilogue;
 };
 
-// A block's work on one tile.
-struct Share {
-  int rank;
-  int group;
-  int token;
-  int col;
-  int k_begin;
-  int k_end;
-};
-
-// Strip s of a slab is its rows 8s to 8s + 7 and those 32 further on, whose scales are their
-// neighbours.
-inline constexpr int kStrips = kSlab / 16;
-
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

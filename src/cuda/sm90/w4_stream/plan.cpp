@@ -3,13 +3,25 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/nvfp4_problem.hpp"
 #include "cuda/sm90/common/occupancy.hpp"
-#include "cuda/sm90/common/planning.hpp"
-#include "cuda/sm90/common/w4_planning.hpp"
+#include "cuda/sm90/w4_stream/costs.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
+
+// The scheduler knows tiles by the FP8 stream loop's variants.
+Variant shape_of(const StreamDesign& design, int rows) {
+  return stream(kBf16, design.tokens, rows);
+}
+
+Tiling tiling_of(const GemmProblem& problem, const StreamDesign& design, int rows) {
+  return sm90::tiling_of(problem, shape_of(design, rows), {.rows = rows});
+}
+
+// Only the device knows the length of a list, so blocks stay and take its tiles in turn.
+bool persists(const GemmProblem& problem, const StreamTuning& tuning) {
+  return is_listed(problem) && tuning.split == 1;
+}
 
 const char* refusal(const GemmProblem& problem, const StreamDesign& design, const Target& target) {
   if (const char* reason = operand_refusal(problem)) return reason;
@@ -19,70 +31,69 @@ const char* refusal(const GemmProblem& problem, const StreamDesign& design, cons
   if (design.packed() && !has_aligned_words(problem.x.scales)) {
     return "layout: x_scale and its rows must start at multiples of 4 bytes";
   }
-  return stream_tiles(problem, design, kSlab) > kMaxItems ? "it counts its tiles in 32 bits"
-                                                          : nullptr;
+  return tiling_of(problem, design, kSlab).items() > kMaxItems ? "it counts its tiles in 32 bits"
+                                                               : nullptr;
 }
 
-int resident_blocks(const StreamDesign& design, const StreamTuning& tuning,
-                    const DeviceInfo& device) {
+int resident_blocks(const GemmProblem& problem, const StreamDesign& design,
+                    const StreamTuning& tuning, const DeviceInfo& device) {
   constexpr int kWarpsPerSm = 4 * (16384 / 32 / kStreamRegisters);
-  return sm90::resident_blocks(stream_layout(design, tuning).total,
+  return sm90::resident_blocks(layout_of(problem, design, tuning).total,
                                kWarpsPerSm * 32 / tuning.threads(), device);
 }
 
 // The time that a scheduler gives to one warp's stage, when it has `warps` that fill each other's
 // stalls.
 double stage_us(const StreamDesign& design, double warps) {
-  constexpr double kWidenUs = 0.163;
-  const double octet_us = design.packed() ? 0.063 : 0.058;
-  return (kWidenUs + octet_us * design.tokens / 8) * (1 + 0.44 / warps);
+  const W4StreamCosts& costs = kW4StreamCosts;
+  const double octet_us = design.packed() ? costs.per_packed_octet : costs.per_octet;
+  return (costs.decode + octet_us * design.tokens / 8) * (1 + costs.stall / warps);
 }
 
-// Fitted to an H200, on 18 shapes with up to 128 tokens.
 double estimate_us(const GemmProblem& problem, const StreamDesign& design,
                    const StreamTuning& tuning, const Target& target) {
-  constexpr double kLaunchUs = 2.13;
-  constexpr double kWaveUs = 1.8;  // A block that takes another's place starts with an empty ring.
-  constexpr double kSplitUs = 0.07;
-  constexpr double kHandoverUs = 0.23;  // Unless the next launch's blocks fit beside these.
-  constexpr double kSumsUs = 0.0105;    // For each token of a warp.
-
-  const int64_t tiles = stream_tiles(problem, design, tuning.rows);
+  const W4StreamCosts& costs = kW4StreamCosts;
+  const DeviceInfo& device = *target.device;
+  const Variant shape = shape_of(design, tuning.rows);
+  const int64_t tiles = expected_tiles(problem, shape);
   const int alone = resident_clusters(tuning.split, 1, target);
   const int64_t per_sm = ceil_div(tiles, alone);
-  const int64_t room = target.limits_sms() ? 1 : resident_blocks(design, tuning, *target.device);
+  const int64_t room = target.limits_sms() ? 1 : resident_blocks(problem, design, tuning, device);
   const double warps = tuning.consumer_warps() / 4.0;  // On each scheduler.
   const auto turns =
       static_cast<double>(ceil_div(ceil_div(problem.k, kStageK), tuning.split * tuning.teams));
   double block_us = turns * stage_us(design, static_cast<double>(std::min(per_sm, room)) * warps);
-  // Large clusters that nearly fill the card end up sharing SMs, if there is room for that.
   if (per_sm == 1 && room > 1 && tuning.split > 2 && 4 * tiles > 3 * int64_t{alone})
-    block_us *= 1.31;
+    block_us *= costs.crowded_clusters;
   const double compute_us =
-      static_cast<double>(per_sm) * warps * (block_us + kSumsUs * design.tokens);
-  // Each further tile of tokens finds the weights in L2.
-  const double reads = 1 + 0.41 * static_cast<double>(ceil_div(problem.m, design.tokens) - 1);
-  return kLaunchUs + with_weights_read(compute_us, reads, problem, *target.device) +
-         kWaveUs * static_cast<double>(ceil_div(per_sm, room) - 1) +
-         (tuning.split > 1 ? kSplitUs : 0) + (per_sm < room ? 0 : kHandoverUs);
+      static_cast<double>(per_sm) * warps * (block_us + costs.sums_per_token * design.tokens);
+  const double reads = 1 + costs.reread * (group_tiles(problem, shape) - 1);
+  const double memory_us = reads * weights_us(problem, device) / costs.memory_efficiency;
+  const double wave_us = persists(problem, tuning) ? costs.next_tile : costs.wave;
+  return costs.launch + blend(costs.blend, {compute_us, memory_us}) +
+         wave_us * static_cast<double>(ceil_div(per_sm, room) - 1) +
+         (tuning.split > 1 ? costs.split : 0) + (per_sm < room ? 0 : costs.handover);
 }
 
 // Adds the deepest ring for each number of blocks on an SM, but none deeper than a block's work.
 void add_configs(const GemmProblem& problem, const StreamDesign& design, StreamTuning tuning,
                  const Target& target, std::vector<Config>& configs) {
-  const int64_t k_blocks = ceil_div(problem.k, kStageK);
-  if (tuning.split * tuning.teams > k_blocks) return;
-  const int64_t tiles = stream_tiles(problem, design, tuning.rows);
+  const Tiling tiling = tiling_of(problem, design, tuning.rows);
+  if (tuning.split * tuning.teams > tiling.k_blocks) return;
+  const int64_t tiles = persists(problem, tuning) ? ceil_div(tiling.items(), target.sms()) : 1;
   const auto work = static_cast<int>(
-      std::clamp<int64_t>(ceil_div(k_blocks, tuning.split), kMinStages, kMaxSlots));
+      std::clamp<int64_t>(tiles * ceil_div(tiling.k_blocks, tuning.split), kMinStages, kMaxSlots));
   int last_blocks = 0;
   for (tuning.stages = round_up(work, tuning.teams); tuning.stages >= kMinStages;
        tuning.stages -= tuning.teams) {
-    const int blocks = resident_blocks(design, tuning, *target.device);
+    const int blocks = resident_blocks(problem, design, tuning, *target.device);
     if (std::exchange(last_blocks, blocks) == blocks) continue;
-    if (tuning.split > 1 && tiles > resident_clusters(tuning.split, blocks, target)) continue;
+    if (tuning.split > 1 && tiling.items() > resident_clusters(tuning.split, blocks, target))
+      continue;
     configs.push_back({.values = {tuning.rows, tuning.teams, tuning.split, tuning.stages},
-                       .estimated_us = estimate_us(problem, design, tuning, target)});
+                       .estimated_us = estimate_us(problem, design, tuning, target),
+                       .scratch_bytes = list_bytes(problem, design.tokens),
+                       .tile_tokens = design.tokens});
   }
 }
 
@@ -97,19 +108,31 @@ const char* configure(const GemmProblem& problem, const StreamDesign& design, co
   return nullptr;
 }
 
-KernelInfo describe(const StreamDesign& design) {
-  return {
-      .name = format("sm90_nvfp4_stream_%s_%dx%d", name_of(design.x), design.tokens, 2 * kSlab),
-      .operation = kNvfp4Gemm,
-      .formats = formats_of(design.x),
-      .requirements = "rows of x and w contiguous and at multiples of 16 bytes; of scales, 4 bytes",
-      .tags = "mma tma latency",
-      .parameters = {"rows", "teams", "split", "stages"},
-      .takes = support_of(design.x),
-  };
+KernelInfo describe_stream(const StreamDesign& design) {
+  KernelInfo info = describe("stream", design, design.tokens, 2 * kSlab);
+  info.requirements = "rows of x and w contiguous and at multiples of 16 bytes; of scales, 4 bytes";
+  info.tags = "mma tma latency";
+  info.parameters = {"rows", "teams", "split", "stages"};
+  return info;
 }
 
 }  // namespace
+
+StreamLayout layout_of(const GemmProblem& problem, const StreamDesign& design,
+                       const StreamTuning& tuning) {
+  return stream_layout(design, tuning, persists(problem, tuning));
+}
+
+Schedule schedule_of(const GemmProblem& problem, const StreamDesign& design,
+                     const StreamTuning& tuning, const Target& target) {
+  const int blocks = resident_blocks(problem, design, tuning, *target.device);
+  const bool stays = persists(problem, tuning) || target.limits_sms();
+  Schedule schedule = make_schedule(problem, shape_of(design, tuning.rows),
+                                    {.rows = tuning.rows, .split = tuning.split},
+                                    stays ? resident_clusters(1, blocks, target) : INT32_MAX);
+  if (!is_listed(problem)) schedule.take_groups_in_turn();
+  return schedule;
+}
 
 std::vector<Kernel<GemmProblem>> stream_kernels() {
   const auto start = [](const GemmProblem& problem, size_t index, const Config& config,
@@ -117,7 +140,7 @@ std::vector<Kernel<GemmProblem>> stream_kernels() {
     const auto& values = config.values;
     return launch_stream(problem, index, {values[0], values[1], values[2], values[3]}, launch);
   };
-  return kernels_of(kStreamDesigns, describe, configure, start);
+  return kernels_of(kStreamDesigns, describe_stream, configure, start);
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

@@ -1,21 +1,23 @@
-// The host's side of the NVFP4 stream loop.
+// The host's side of the 4-bit stream loop.
 #pragma once
 
 #include <vector>
 
-#include "core/kernel.hpp"
+#include "cuda/sm90/common/w4_planning.hpp"
 #include "cuda/sm90/w4_stream/layout.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
 std::vector<Kernel<GemmProblem>> stream_kernels();
 
-constexpr int64_t stream_tiles(const GemmProblem& problem, const StreamDesign& design, int rows) {
-  return problem.grouping.groups * ceil_div(problem.m, design.tokens) * ceil_div(problem.n, rows);
-}
+StreamLayout layout_of(const GemmProblem& problem, const StreamDesign& design,
+                       const StreamTuning& tuning);
+
+Schedule schedule_of(const GemmProblem& problem, const StreamDesign& design,
+                     const StreamTuning& tuning, const Target& target);
 
 // `index` is that of one of kStreamDesigns.
 Status launch_stream(const GemmProblem& problem, size_t index, const StreamTuning& tuning,
                      const Launch& launch);
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

@@ -1,20 +1,15 @@
-// The NVFP4 tile loop: out^T = w * x^T, with weights widened in registers for wgmma.
+// The 4-bit tile loop: out^T = w * x^T, with weights decoded in registers for wgmma.
 //
-// Each consumer warpgroup owns 64 weight rows, and widens a batch of steps while the tensor cores
+// Each consumer warpgroup owns 64 weight rows, and decodes a batch of steps while the tensor cores
 // run the batch before.
 //
 // Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
 // (split.cuh).
-#include <utility>
-
-#include "core/epilogue.hpp"
-#include "cuda/launch.cuh"
 #include "cuda/sm90/common/split.cuh"
 #include "cuda/sm90/common/store.cuh"
-#include "cuda/sm90/common/w4_widen.hpp"
 #include "cuda/sm90/w4_tile/loaders.cuh"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
 
 template <Design kDesign>
@@ -24,15 +19,16 @@ class Consumer {
       : params_(params), place_(place), warp_(warp) {}
 
   __device__ __forceinline__ void compute(const Tile& tile) {
-    const float alpha = alpha_of(params_.epilogue, tile.tokens.group);
-    const int scale_words[] = {scale_word_offset(tile.col, row(), quad_lane()),
-                               scale_word_offset(tile.col, row() + 8, quad_lane())};
-    const int scale_cols = params_.w.scale_cols - 4 * quad_lane();
+    const float alpha = alpha_of(params_.problem.epilogue, tile.tokens.group);
+    const int word = scale_of_run(kScaleK, 4 * quad_lane()) / 4;
+    const int scale_words[] = {scale_word_offset(tile.col, row(), word),
+                               scale_word_offset(tile.col, row() + 8, word)};
+    const int runs = params_.w.scale_cols * (kScaleK / kRunK) - 4 * quad_lane();
 #pragma unroll
     for (float& sum : total_) sum = 0;
 #pragma unroll 1
     for (int block = place_.k_begin; block < place_.k_end; ++block) {
-      consume(scale_words, scale_mask(scale_cols - block * kStageScales));
+      consume(scale_words, scale_mask(Decoder::kScaleBits, runs - block * kStageRuns));
     }
     store(tile, alpha);
   }
@@ -43,6 +39,9 @@ class Consumer {
   }
 
  private:
+  using Decoder = DecoderOf<kDesign>;
+  static_assert(Decoder::kFoldsScale);
+  static constexpr int kScaleK = kDesign.w.scale_cols;
   static constexpr Variant kShape = kDesign.shape;
   static constexpr ng_dtype kType = kDesign.operand();
   static constexpr bool kPermutes = kDesign.packed();
@@ -69,9 +68,10 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       read_words(rows[i], i, 0);
-      const uint32_t four = read_shared<uint32_t>(weights_.scales() + scale_words[i]) & mask;
-      rows[i].scales[0] = widen_scales<kType>(four);
-      rows[i].scales[1] = widen_scales<kType>(four >> 16);
+      const auto word = read_shared<uint32_t>(weights_.scales() + scale_words[i]);
+      const uint32_t four = scales_of_span(kScaleK, quad_lane(), word) & mask;
+      rows[i].scales[0] = Decoder::scales(four);
+      rows[i].scales[1] = Decoder::scales(four >> 16);
     }
 
     uint32_t previous_slot = 0;
@@ -119,10 +119,10 @@ class Consumer {
                                         : __shfl_sync(~0U, held.scales[index % 2], index / 2, 4);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t wide = kPermutes ? widen_apart<kType>(codes, pair)
-                                        : portable::widen_e2m1<kType == NG_BFLOAT16>(codes, pair);
+        const uint32_t wide =
+            kPermutes ? Decoder::apart(codes, pair) : Decoder::neighbours(codes, pair);
         (pair < 2 ? even : odd)[pair % 2 * 2 + i] =
-            apply_scale<kType>(wide, scales, kPermutes ? index / 2 % 2 : pair / 2);
+            decode::scale_pair<kType>(wide, scales, kPermutes ? index / 2 % 2 : pair / 2);
       }
     }
   }
@@ -138,53 +138,28 @@ class Consumer {
     ptx::wgmma_commit_group();
   }
 
-  __device__ __forceinline__ float scaled(float sum, float alpha) const {
-    constexpr float kDeficit = deficit(kType) * (kPermutes ? deficit(kType) : 1);
-    return __fmul_rn(__fmul_rn(sum, kDeficit), alpha);
-  }
-
   __device__ __forceinline__ void store(const Tile& tile, float alpha) {
     if constexpr (kDesign.can_split()) {
-      if (params_.schedule.tuning.split > 1 &&
-          !add_across_cluster<kShape>(params_, place_.rank, warp_, total_)) {
-        return;
-      }
+      if (!add_across_cluster<kShape>(params_, place_.rank, warp_, total_)) return;
     }
-    if (params_.staged_output) return store_staged(tile, alpha);
-    in_batches(total_, ceil_div(tile.tokens.count, 2),
-               [&](int first, float(&sums)[kBatchSums<kSums>]) {
-                 store_direct(tile, 2 * first, alpha, sums);
-               });
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void store_direct(const Tile& tile, int token, float alpha,
-                                               float (&sums)[kCount]) const {
 #pragma unroll
-    for (float& sum : sums) sum = scaled(sum, alpha);
-    finish_transposed<kCount>(params_, tile, warp_, token, 1, sums);
+    for (float& sum : total_) sum = __fmul_rn(sum, kDeficitOf<kDesign>);
+    if (params_.staged_output && fills_box(tile.tokens, kShape.tokens, params_.schedule.m)) {
+      return store_staged(tile, alpha);
+    }
+    in_batches(total_, ceil_div(tile.tokens.count, 2), [&](int first, const float* sums) {
+      finish_transposed<kBatchSums<kSums>>(params_, tile, warp_, 2 * first, alpha, sums);
+    });
   }
 
-  // Through the warpgroup's buffer to TMA, which clips at the output's edges.
+  // Through the warpgroup's buffer to TMA.
   __device__ __forceinline__ void store_staged(const Tile& tile, float alpha) {
-    const Epilogue& epilogue = params_.epilogue;
+    const Epilogue& epilogue = params_.problem.epilogue;
     const int warpgroup = warp_ / 4;
     const int first_col = tile.col + warpgroup * kSlab;
     if (first_col >= params_.problem.n) return;
-#pragma unroll
-    for (float& sum : total_) sum = scaled(sum, alpha);
-    if (const Matrix& bias = epilogue.bias; bias.present()) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int col = tile.col + row() + 8 * half;
-        const float value =
-            read_if(col < params_.problem.n, bias, bias.offset(tile.tokens.group, 0, col));
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) {
-          if (i / 2 % 2 == half) total_[i] = __fadd_rn(total_[i], value);
-        }
-      }
-    }
+    const Corner corner = corner_of<TransposedFragment>(params_, tile, 0, warp_ * kWarpRows);
+    apply_epilogue<TransposedFragment>(epilogue, alpha, total_, bias_at(epilogue, corner));
     uint32_t pairs[kSums / 2];
     round_pairs(epilogue.out.dtype, total_, pairs);
 
@@ -252,7 +227,7 @@ class Consumer {
 
 template <size_t kIndex>
 __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
-    nvfp4_kernel(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
+    w4_tile_kernel(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
   constexpr Design kDesign = kDesigns[kIndex];
   const int warp = uniform(threadIdx.x / 32);
   initialise_rings<kDesign>(params, warp);
@@ -261,31 +236,26 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
 
   if (const int loader = warp - kDesign.shape.consumer_warps(); loader >= 0) {
     if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_dec<kDesign.loader_registers()>();
-    if (loader == 0) load_spans<kDesign>(params, place, successor);
+    if (loader == 0) load_spans<kDesign>(params, place);
     if (loader == 1) load_codes_and_scales<kDesign>(params, place);
     if constexpr (kDesign.can_split()) attend_split<kDesign.shape>(params);
   } else {
     if constexpr (kDesign.trades_registers()) ptx::setmaxnreg_inc<kDesign.consumer_registers()>();
     Consumer<kDesign> consumer(params, place, warp);
-    for_each_whole_tile(params, place, successor,
-                        [&](const Tile& tile) { consumer.compute(tile); });
+    walk_tiles<true>(
+        params, place, [&] { ptx::follow_earlier_grid(successor); },
+        [&](const Tile& tile) { consumer.compute(tile); });
     consumer.end();
   }
-}
-
-template <size_t... kIndices>
-constexpr auto launchers(std::index_sequence<kIndices...> /*indices*/) {
-  return std::array{&cuda::launch_kernel<nvfp4_kernel<kIndices>, LoopParams>...};
 }
 
 }  // namespace
 
 Status launch_loop(size_t design, const LoopParams& params, const Launch& launch) {
-  static constexpr auto kLaunchers = launchers(std::make_index_sequence<kDesigns.size()>());
-  const int cluster = params.schedule.cluster_size.value();
-  const cuda::Grid grid{int64_t{params.schedule.clusters.value()} * cluster,
-                        kDesigns[design].threads(), params.layout.total, cluster};
-  return kLaunchers[design](grid, launch, params);
+  const cuda::Grid grid = params.grid(kDesigns[design].threads());
+  return cuda::with_index<kDesigns.size()>(design, [&](auto index) {
+    return cuda::launch_kernel<w4_tile_kernel<index()>>(grid, launch, params);
+  });
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

@@ -1,22 +1,22 @@
 #include "cuda/common/token_tiles.hpp"
-#include "cuda/launch.cuh"
-#include "cuda/sm90/common/limits.hpp"
-#include "cuda/sm90/common/tensor_map.cuh"
 #include "cuda/sm90/w4_tile/params.cuh"
 #include "cuda/sm90/w4_tile/plan.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
 
 Status encode_maps(const Design& design, LoopParams& params) {
   const GemmProblem& problem = params.problem;
   const int64_t groups = problem.grouping.groups;
-  NG_TRY(encode_operand(problem.w.codes, problem.w.scales, problem.w.scale_layout,
-                        {groups, problem.n, problem.k}, design.shape.rows, params.w));
+  NG_TRY(encode_operand(problem.w, {groups, problem.n, problem.k}, design.shape.rows, false,
+                        params.w));
   const int64_t k = design.packed() ? problem.x.codes.row_stride : problem.k;
-  NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, k},
-                           std::min(design.shape.tokens, params.schedule.m), kSpanK,
-                           params.x_maps[0]));
+  for (int box = 0; box < kTokenBoxes; ++box) {
+    const int rows = params.x_box_rows[box];
+    if (box_for(params.x_box_rows, rows) != box) continue;
+    NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, k}, rows, kSpanK,
+                             params.x_maps[box]));
+  }
   if (!params.staged_output) return {};
   const Matrix& out = problem.epilogue.out;
   return params.swapped ? encode_tensor_map(out, {groups, problem.n, problem.m}, kSlab,
@@ -36,15 +36,13 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
 
   LoopParams params{};
   params.problem = problem;
-  params.problem.epilogue = {problem.epilogue.out, problem.epilogue.addend, problem.epilogue.bias};
-  params.epilogue = problem.epilogue;
   params.swapped = swapped;
   params.schedule = schedule_of(problem, design, tuning, launch.target);
   params.layout = shared_layout(design, tuning);
+  params.x_box_rows = box_heights<kTokenBoxes>(params.schedule.m, tokens, is_listed(problem));
   params.early_stages =
       options.dependent_launch && options.constant_weights && !swapped ? tuning.stages : 0;
-  params.evict_weights =
-      problem.m <= tokens && layers_of(problem.w.codes, problem) == problem.grouping.groups;
+  params.evict_weights = reads_weights_once(problem, tokens);
   params.staged_output = tuning.split == 1 && has_staged_output(given);
   params.paired_output = stores_vectors(given, 2);
   const int64_t layers = widened_layers(problem);
@@ -55,10 +53,12 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
   }
   NG_TRY(encode_maps(design, params));
 
-  NG_TRY(
-      portable::prepare_token_tiles(problem, tokens, launch.scratch, launch, params.schedule.list));
+  if (is_listed(problem)) {
+    NG_TRY(portable::prepare_token_tiles(problem, tokens, launch.scratch, launch,
+                                         params.schedule.list));
+  }
   if (design.packed()) NG_TRY(widen_tokens(problem, layers, params.problem.x.codes.data, launch));
   return launch_loop(index, params, launch);
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

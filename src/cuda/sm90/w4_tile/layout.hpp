@@ -1,23 +1,20 @@
-// The compiled variants of the NVFP4 tile loop, and where its data lie in shared memory.
+// The compiled variants of the 4-bit tile loop, and where its data lie in shared memory.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/sm90/common/w4_stage.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
-struct Design {
+// 16-bit tokens are read in place, so a thread needs one byte of every word of weights. Packed
+// tokens are first widened into the scratch, with K permuted so that a thread's weights are 32
+// consecutive bytes. That saves a third of the instructions.
+struct Design : Formats {
   Variant shape;  // Sums are laid out, and added across a cluster, as in this stream variant.
-  Format x;
-
-  constexpr ng_dtype operand() const { return shape.recipe().w.dtype(); }
-  // 16-bit tokens are read in place, so a thread needs one byte of every word of weights. NVFP4
-  // tokens are first widened into the scratch, with K permuted so that a thread's weights are 32
-  // consecutive bytes. That saves a third of the instructions.
-  constexpr bool packed() const { return x.packed(); }
 
   // The loaders then fill a warpgroup, which gives up registers to the consumers.
   constexpr bool trades_registers() const { return shape.tokens * shape.consumers >= 512; }
@@ -30,7 +27,7 @@ struct Design {
     return (at_launch + (at_launch - loader_registers()) / shape.consumers) / 8 * 8;
   }
   constexpr bool can_split() const { return shape.tokens * shape.rows <= 128 * 128; }
-  // Whether NVFP4 tokens and weights may change roles, so that it is the weights that are widened.
+  // Whether packed tokens and weights may change roles, so that it is the weights that are widened.
   constexpr bool can_swap() const { return packed() && !can_split(); }
 
   // A slot of the tokens' ring is one span.
@@ -58,27 +55,23 @@ struct Design {
   constexpr int weight_ring() const { return token_ring() + token_slots() * span_bytes(); }
 };
 
-// FP16 scales take fewer instructions, so NVFP4 tokens become that.
-constexpr Design design(Format x, int tokens, int rows) {
-  return {stream(x == formats::kBf16 ? kBf16 : kFp16, tokens, rows), x};
+constexpr Design design(Formats taken, int tokens, int rows) {
+  return {taken, stream(kBf16, tokens, rows)};
 }
 
 // clang-format off
-inline constexpr std::array kDesigns{
-    design(formats::kNvfp4, 64, 128),
-    design(formats::kNvfp4, 128, 128),
-    design(formats::kNvfp4, 144, 128),
-    design(formats::kNvfp4, 176, 128),
-    design(formats::kNvfp4, 128, 256),
-    design(formats::kBf16, 64, 128),
-    design(formats::kBf16, 128, 128),
-    design(formats::kBf16, 96, 192),
-    design(formats::kBf16, 176, 192),
-    design(formats::kBf16, 256, 128),
-    design(formats::kF16, 64, 128),
-    design(formats::kF16, 128, 128),
-    design(formats::kF16, 256, 128),
-};
+inline constexpr auto kDesigns = [] {
+  constexpr Formats kFp4{formats::kNvfp4, formats::kNvfp4};
+  constexpr Formats kBrain{formats::kNvfp4, formats::kBf16};
+  constexpr Formats kHalf{formats::kNvfp4, formats::kF16};
+  return std::array{
+      design(kFp4, 64, 128), design(kFp4, 128, 128), design(kFp4, 144, 128),
+      design(kFp4, 176, 128), design(kFp4, 128, 256),
+      design(kBrain, 64, 128), design(kBrain, 128, 128), design(kBrain, 96, 192),
+      design(kBrain, 176, 192), design(kBrain, 256, 128),
+      design(kHalf, 64, 128), design(kHalf, 128, 128), design(kHalf, 256, 128),
+  };
+}();
 // clang-format on
 
 // Unsplit, the output buffers follow the rings.
@@ -91,6 +84,18 @@ constexpr SharedLayout shared_layout(const Design& design, const Tuning& tuning)
   const SharedLayout sums =
       sm90::shared_layout(design.shape, {.rows = tuning.rows, .split = tuning.split});
   return {tuning.stages, design.stage_bytes(), sums.output, std::max(end, sums.total)};
+}
+
+// TMA clips a store at the output's edge, but not at a group's.
+constexpr bool fills_box(const TokenTile& tokens, int tile_tokens, int m) {
+  return tokens.count >= tile_tokens || tokens.row + tokens.count == m;
+}
+
+// Byte `index` of each of four words.
+NG_HOST_DEVICE uint32_t gather_bytes(const uint32_t (&words)[4], int index) {
+  const uint32_t selector = 0x40 + 0x11 * index;
+  return ptx::prmt(ptx::prmt(words[0], words[1], selector), ptx::prmt(words[2], words[3], selector),
+                   0x5410);
 }
 
 // In a permuted stage, lane q of a quad takes span q. Word j of that span feeds steps 2j and 2j +
@@ -109,4 +114,4 @@ constexpr uint32_t swapped_output_offset(int box_cols, int warp, int lane, int t
   return buffer_offset(box_cols, warp * kWarpRows + lane % 16, token + lane / 16 * 8);
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

@@ -1,13 +1,12 @@
-// The two warps that fill the NVFP4 tile loop's rings: one of weights, and one of tokens.
+// The two warps that fill the 4-bit tile loop's rings: one of weights, and one of tokens.
 //
 // Every consumer warp arrives to empty a slot of tokens. A stage of weights, which threads read
 // themselves, takes an arrival from each: racecheck does not follow a warp's elected one.
 #pragma once
 
-#include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/w4_tile/params.cuh"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
 inline constexpr int kTokenBarriers = kStageBarriers + kMaxSlots * kPairBytes;
 
@@ -35,19 +34,6 @@ struct TokenSlot : Position<kTokenBarriers> {
   }
 };
 
-// A last tile of tokens moves back until it is whole, since TMA is slow to fill rows with zeros.
-// Where it overlaps its neighbour, both write the same bits.
-template <class Visit>
-__device__ __forceinline__ void for_each_whole_tile(const LoopParams& params, const Place& place,
-                                                    ptx::Successor successor, Visit&& visit) {
-  for_each_tile(params, place, successor, [&](Tile tile) {
-    const Schedule& schedule = params.schedule;
-    tile.tokens.count = min(schedule.tile_tokens, schedule.m);
-    tile.tokens.row = min(tile.tokens.row, schedule.m - tile.tokens.count);
-    visit(tile);
-  });
-}
-
 // Run by all warps. The block synchronises afterwards.
 template <Design kDesign>
 __device__ __forceinline__ void initialise_rings(const LoopParams& params, int warp) {
@@ -73,35 +59,41 @@ template <Design kDesign>
 __device__ __forceinline__ void load_codes_and_scales(const LoopParams& params,
                                                       const Place& place) {
   constexpr bool kTall = kDesign.shape.rows > kScaleTileRows;
-  if (params.schedule.list.size) ptx::griddepcontrol_wait();
+  constexpr int kScaleK = kDesign.w.scale_cols;
   WeightStage<kDesign> stage;
   const Ring ring{stage.kFirst, stage.kBytes, params.layout.stages};
-  Tile tile;
-  for (TileWalk walk(params.schedule, place); walk.next(tile);) {
-    TileLoader<kTall>(params.w, tile.tokens.group, tile.col, params.evict_weights,
-                      params.early_stages == 0)
-        .load_packed(ring, stage, place.k_begin, place.k_end);
-  }
+  walk_tiles<true>(
+      params, place, [] {},
+      [&](const Tile& tile) {
+        TileLoader<kScaleK, kTall>(params.w, weights_of(params, tile), params.evict_weights,
+                                   params.early_stages == 0)
+            .load_packed(ring, stage, place);
+      });
 }
 
 template <Design kDesign>
-__device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place,
-                                           ptx::Successor successor) {
-  ptx::prefetch_tensormap(params.x_maps[0]);
+__device__ __forceinline__ void load_spans(const LoopParams& params, const Place& place) {
   TokenSlot<kDesign> slot;
-  for_each_whole_tile(params, place, successor, [&](const Tile& tile) {
+  walk_tiles<true>(
+      params, place, [] {},
+      [&](const Tile& tile) {
+        const int box = box_for(params.x_box_rows, tile.tokens.count);
+        const int bytes = params.x_box_rows[box] * kStageRowBytes;
+        const int layer = layer_of(params.problem.x.codes, tile);
+        ptx::prefetch_tensormap(params.x_maps[box]);
+        ptx::griddepcontrol_wait();
 #pragma unroll 1
-    for (int span = place.k_begin * kSpans; span < place.k_end * kSpans; ++span, slot.advance()) {
-      slot.barriers().wait_empty();
-      if (ptx::elect_sync()) {
-        const uint32_t full = slot.barriers().full();
-        ptx::tma_load(shared_address(slot.offset()), params.x_maps[0],
-                      {span * kSpanK, tile.tokens.row, layer_of(params.problem.x.codes, tile)},
-                      full, ptx::createpolicy(false));
-        ptx::mbarrier_arrive_expect_tx(full, tile.tokens.count * kStageRowBytes);
-      }
-    }
-  });
+        for (int span = place.k_begin * kSpans; span < place.k_end * kSpans;
+             ++span, slot.advance()) {
+          slot.barriers().wait_empty();
+          if (ptx::elect_sync()) {
+            const uint32_t full = slot.barriers().full();
+            ptx::tma_load(shared_address(slot.offset()), params.x_maps[box],
+                          {span * kSpanK, tile.tokens.row, layer}, full, ptx::createpolicy(false));
+            ptx::mbarrier_arrive_expect_tx(full, bytes);
+          }
+        }
+      });
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

@@ -1,17 +1,15 @@
-// The host's side of the NVFP4 tile loop.
+// The host's side of the 4-bit tile loop.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
-#include "core/kernel.hpp"
-#include "cuda/sm90/common/schedule.hpp"
-#include "cuda/sm90/common/scratch.hpp"
+#include "cuda/sm90/common/w4_planning.hpp"
 #include "cuda/sm90/w4_tile/layout.hpp"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 
-std::vector<Kernel<GemmProblem>> gemm_kernels();
+std::vector<Kernel<GemmProblem>> tile_kernels();
 
 // Groups may share their codes and not their scales, and then each has values of its own.
 constexpr int64_t widened_layers(const GemmProblem& problem) {
@@ -20,7 +18,7 @@ constexpr int64_t widened_layers(const GemmProblem& problem) {
 
 // Widened tokens follow the list of tiles in the scratch, and start on a line of the cache.
 constexpr size_t widened_offset(const GemmProblem& problem, const Design& design) {
-  return round_up(tile_list_bytes(problem, design.shape.tokens), 128);
+  return round_up(list_bytes(problem, design.shape.tokens), 128);
 }
 
 Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tuning& tuning,
@@ -30,4 +28,4 @@ Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tun
 Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning, bool swapped,
                    const Launch& launch);
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

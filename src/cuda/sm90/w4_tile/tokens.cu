@@ -5,11 +5,15 @@
 #include "core/divisor.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/common/w4_widen.hpp"
 #include "cuda/sm90/w4_tile/params.cuh"
 
-namespace ng::sm90::nvfp4 {
+namespace ng::sm90::w4 {
 namespace {
+
+using Decoder = decode::Nvfp4<NG_FLOAT16>;
+static_assert(std::ranges::all_of(kDesigns, [](const Design& design) {
+  return !design.packed() || (design.x == formats::kNvfp4 && design.w == design.x);
+}));
 
 constexpr int kThreads = 256;
 constexpr int kTeam = 16;
@@ -35,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t item = int64_t{blockIdx.x} * kTeams + threadIdx.x / kTeam; item < source.count;
        item += int64_t{gridDim.x} * kTeams) {
     const int line = static_cast<int>(item) / source.stages;
-    const int col = static_cast<int>(item) % source.stages * kStageScales + block;
+    const int col = static_cast<int>(item) % source.stages * kStageRuns + block;
     const int group = line / source.rows;
     const int row = line % source.rows;
     const auto* blocks =
@@ -55,8 +59,8 @@ __global__ void __launch_bounds__(kThreads)
       const auto of_span = [&](int span) {
         const uint32_t last = (word == 0 ? codes[span].x : codes[span].y) << 4 * (3 - pair);
         const uint32_t scales = ptx::prmt(bytes[span & 2], bytes[span | 1], 0x40) & 0x7F7F;
-        return apply_scale<NG_FLOAT16>(widen_apart<NG_FLOAT16>(last, 3),
-                                       widen_scales<NG_FLOAT16>(scales), span % 2);
+        return decode::scale_pair<NG_FLOAT16>(Decoder::apart(last, 3), Decoder::scales(scales),
+                                              span % 2);
       };
       wide[item * (kStageK / 8) + permuted_chunk(2 * block + word, pair)] = {
           of_span(0), of_span(1), of_span(2), of_span(3)};
@@ -79,4 +83,4 @@ Status widen_tokens(const GemmProblem& problem, int64_t layers, void* wide, cons
   return cuda::launch_kernel<widen_tokens_kernel>(grid, launch, source, static_cast<uint4*>(wide));
 }
 
-}  // namespace ng::sm90::nvfp4
+}  // namespace ng::sm90::w4

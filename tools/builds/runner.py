@@ -65,8 +65,8 @@ class Runner:
                 hashes += [fingerprint(output) for output in self._call(labels, 0)]
         return hashes
 
-    def capture(self, setting: str, pdl: bool, labels: Sequence[str] | None) -> None:
-        """Make the graph of a setting, and replay it once."""
+    def capture(self, setting: str, pdl: bool | None, labels: Sequence[str] | None) -> None:
+        """Make the graph of a setting, and replay it once. `pdl` is None for the default."""
         # Outputs are kept for a turn, or the allocator would hand back memory that is still in L2.
         kept: dict[int, Outputs] = {}
 

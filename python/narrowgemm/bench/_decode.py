@@ -38,7 +38,7 @@ def _step(harness: Harness, model: Decoder, format: Format | None, wide: Tensor)
         errors.append(float((outputs[0] - wide).norm() / wide.norm()))
         return None if errors[-1] <= _MAX_ERRORS[format] else f"its error is {errors[-1]:.1%}"
 
-    setting = functools.partial(ng.configure, dependent_launch=True)
+    setting = functools.partial(ng.configure, dependent_launch="auto")
     contender = Contender(format or _WIDE, lambda _: model(tokens, cache), check, setting)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
@@ -64,8 +64,7 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
         if format is None:
             wide = [model(_tokens(model, m), model.new_cache(m))[0].float() for m in batches]
         else:
-            with ng.configure(dependent_launch=True):  # It is restored for the other suites.
-                ng.quantize_(model, format)
+            ng.quantize_(model, format)
         for logits in wide:
             yield _step(harness, model, format, logits)
         del model

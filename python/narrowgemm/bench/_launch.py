@@ -1,4 +1,4 @@
-"""Dependent launch is an opt-in, so it races under a name of its own."""
+"""PDL races under a name of its own, since its gain depends on the kernels on either side."""
 
 import dataclasses
 import functools

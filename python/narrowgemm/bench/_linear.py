@@ -30,9 +30,7 @@ class _Layers(Weights):
 
     def __init__(self, harness: Harness, n: int, k: int) -> None:
         super().__init__(harness, n, k)
-        # Within a `with`, making modules leaves the setting as it was for the other suites.
-        with ng.configure(dependent_launch=True):
-            self.narrow = list(map(ng.nn.Fp8BlockLinear, self.codes, self.scales))
+        self.narrow = list(map(ng.nn.Fp8BlockLinear, self.codes, self.scales))
         wide = self.decoded.bfloat16()
         self.wide = [wide.clone() for _ in range(harness.copies(wide.nbytes))]
 
@@ -70,10 +68,9 @@ class _Call(Product):
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
     problems = options.problems(harness, _TOKENS, _dense.SHAPES)
     for call in each_product(harness, problems, _Layers, _Call):
-        # Modules turn dependent launch on, so here that is the default.
         contenders = [
-            call.layer(OURS, dependent_launch=True, constant_weights=False),
-            call.layer(CONSTANT, dependent_launch=True, constant_weights=True),
+            call.layer(OURS, dependent_launch="auto", constant_weights=False),
+            call.layer(CONSTANT, dependent_launch="auto", constant_weights=True),
             call.layer(_SERIAL, dependent_launch=False),
             call.in_bf16(),
         ]

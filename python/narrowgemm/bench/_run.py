@@ -70,7 +70,7 @@ def run(
     options = options or Options()
     harness = Harness(_environment.pick_device(options.device), options.rounds)
     cases = (suite.cases(harness, options) for name, suite in SUITES.items() if name in suites)
-    # A module that the caller made earlier has turned it on, which is not a plain call's default.
+    # By default a graph's calls would overlap, which they do only between kernels of ours.
     with ng.configure(dependent_launch=False):
         return _record(harness, itertools.chain.from_iterable(cases), path, on_case)
 

@@ -73,7 +73,5 @@ def test_the_plans_cover_the_benchmark_s_shapes():
 def test_the_library_accepts_every_problem_of_the_plans():
     library = Library(LIBRARY)
     assert {"h100", "a100", "rtx5090"} <= set(library.models())
-    if not any(each.built and each.name.startswith("sm90") for each in ng.kernels()):
-        pytest.skip("this build has no Hopper kernels")
     plans = library.plans("h100")
     assert [name for name, plan in plans.items() if plan.choice not in plan.estimates] == []

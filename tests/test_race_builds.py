@@ -18,9 +18,12 @@ PACKAGE = Path(ng.__file__).parent
 TOOL = Path(__file__).parents[1] / "tools/race_builds"
 
 PLANTED = """
-import time
+import dataclasses, time
 
-_gemm, _block_gemm = gemm, fp8_block_gemm
+_explain, _gemm, _block_gemm = explain, gemm, fp8_block_gemm
+
+def explain(*args):
+    return dataclasses.replace(_explain(*args), label="another")
 
 def gemm(*args, **kwargs):
     out = _gemm(*args, **kwargs)
@@ -45,6 +48,7 @@ def test_it_finds_a_slower_suite_and_other_bits(tmp_path):
     rows = re.findall(r"^(\w+) +PDL off (\S+) ±.* equal bits (\d) of 1", done.stdout, re.MULTILINE)
     assert [(suite, equal) for suite, _, equal in rows] == [("dense", "1"), ("skinny", "0")]
     assert float(rows[0][1]) < 0.5
+    assert re.search(r"(?m)^dense .*, old label .*\n +cpu\S+ -> another$", done.stdout)
     assert done.returncode == 1
 
 

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
+#include "core/formats.hpp"
 #include "core/nvfp4.hpp"
-#include "core/pair.hpp"
 #include "cpu/gemm.hpp"
 
 namespace ng::cpu {

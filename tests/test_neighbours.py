@@ -12,6 +12,7 @@ import torch
 
 import narrowgemm as ng
 from front_support import run_python
+from graphs import capture
 from neighbour_cases import CASES
 
 pytestmark = pytest.mark.hopper
@@ -56,8 +57,73 @@ def test_a_successor_starts_early_only_under_dependent_launch(library, name):
     call = CASES[name].prepare()
     ng.configure(dependent_launch=True)
     assert max(successors_waits(library, call)) > EARLY_CYCLES
-    ng.configure(dependent_launch=False)
-    assert min(successors_waits(library, call)) < EARLY_CYCLES
+    for mode in (False, "auto"):
+        ng.configure(dependent_launch=mode)
+        assert min(successors_waits(library, call)) < EARLY_CYCLES
+
+
+def in_line(call, successor):
+    call()
+    call()
+    successor()
+
+
+def fork(call, on_side, on_main, side_first):
+    """Both follow `call`."""
+    # Its priority takes it from another pool than the capturing stream.
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    call()
+    side.wait_stream(main)
+    steps = [(side, on_side), (main, on_main)]
+    for stream, step in steps if side_first else reversed(steps):
+        with torch.cuda.stream(stream):
+            step()
+    main.wait_stream(side)
+
+
+GRAPHS = {
+    "in_line": in_line,
+    "theirs_forks_first": lambda call, successor: fork(call, successor, call, True),
+    "theirs_forks_last": lambda call, successor: fork(call, successor, call, False),
+    "ours_forks_first": lambda call, successor: fork(call, call, successor, True),
+    "ours_forks_last": lambda call, successor: fork(call, call, successor, False),
+}
+
+
+def waits_in_graph(library, call, layout):
+    cycles = torch.zeros(1, dtype=torch.int64, device="cuda")
+    function = ctypes.CDLL(library).launch_eager_successor
+
+    def work():
+        layout(call, lambda: launch(function, cycles))
+
+    work()  # It loads the kernels.
+    replay, waits = capture(work, "cuda"), []
+    for _ in range(6):
+        replay()
+        waits.append(cycles.item())
+    return waits[1:]
+
+
+@pytest.mark.parametrize("layout", GRAPHS)
+@pytest.mark.parametrize("name", ["stream", "tile_multicast"])
+def test_by_default_no_other_successor_starts_early_in_a_graph(library, name, layout):
+    call = CASES[name].prepare()
+    assert min(waits_in_graph(library, call, GRAPHS[layout])) < EARLY_CYCLES
+    ng.configure(dependent_launch=True)
+    assert max(waits_in_graph(library, call, in_line)) > EARLY_CYCLES
+
+
+def test_a_calls_own_option_lets_a_successor_start_early(library):
+    x = torch.randn(2048, 4096, device="cuda")
+
+    def waits(mode):
+        options = ng.Options(dependent_launch=mode, num_sms=1)
+        return successors_waits(library, lambda: ng.quantize_fp8(x, "group", options=options))
+
+    assert max(waits(True)) > EARLY_CYCLES
+    ng.configure(dependent_launch=True)
+    assert min(waits("auto")) < EARLY_CYCLES
 
 
 def test_converted_scales_are_complete_before_a_successor_starts(library):

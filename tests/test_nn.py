@@ -13,7 +13,7 @@ from torch.nn import Linear, Sequential
 
 import narrowgemm as ng
 from graphs import capture
-from narrowgemm import _checker, _settings
+from narrowgemm import _checker
 from narrowgemm._expert_checker import LayerReference
 
 N, K = 200, 336
@@ -233,20 +233,11 @@ def test_bad_arguments_are_named(call, words):
         call(make("block")[0])
 
 
-def test_dependent_launch_is_turned_on_unless_the_program_has_set_it(device, monkeypatch):
-    ng.configure(dependent_launch=False)
-    make("block", device)
-    _settings.prefer_dependent_launch()
-    assert not ng.settings().dependent_launch
-
-    monkeypatch.setattr(_settings, "_chosen", set())
-    with ng.configure(dependent_launch=False):
-        pass
-    make("block", device)
-    assert ng.settings().dependent_launch == (device == "cuda")
-    _settings.prefer_dependent_launch()
-    assert ng.settings().dependent_launch
-    assert not ng.settings().constant_weights
+def test_a_module_leaves_the_settings_alone(device):
+    before = ng.settings()
+    layer = make("block")[0].to(device)
+    layer(torch.randn(3, layer.in_features, device=device).bfloat16())
+    assert ng.settings() == before
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from narrowgemm._errors import UnsupportedError
+
 
 def is_transformed() -> bool:
     """Whether forward-mode AD or `torch.func` is at work, which `requires_grad` does not show."""
@@ -13,7 +15,7 @@ def is_transformed() -> bool:
 
 
 def _refuse(grad: Tensor) -> NoReturn:
-    raise RuntimeError(
+    raise UnsupportedError(
         "narrowgemm's operations are for inference and have no gradient; detach their results, "
         "or call them under torch.no_grad()"
     )
@@ -49,7 +51,7 @@ _undifferentiable: Any = _Undifferentiable.apply
 
 def _depend_in_autograd(result: Tensor, sources: list[Tensor]) -> Any:
     if any(forward_ad.unpack_dual(source).tangent is not None for source in sources):
-        raise RuntimeError(
+        raise UnsupportedError(
             "narrowgemm's operations are for inference and have no forward-mode derivative; "
             "detach their inputs"
         )
@@ -58,7 +60,7 @@ def _depend_in_autograd(result: Tensor, sources: list[Tensor]) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return depend(result, sources)
     if torch._C._are_functorch_transforms_active():
-        raise RuntimeError(
+        raise UnsupportedError(
             "narrowgemm's operations are for inference and have no gradient; under torch.func, "
             "detach their inputs"
         )

@@ -15,6 +15,9 @@ class LaunchError(RuntimeError):
     """CUDA or the operating system failed. The outputs may be partly written."""
 
 
+# After these, and no others, the call may be given to another library.
+REFUSALS = (InvalidArgumentError, UnsupportedError)
+
 BY_STATUS: tuple[type[RuntimeError], ...] = (
     RuntimeError,  # NG_OK
     InvalidArgumentError,

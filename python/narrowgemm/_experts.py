@@ -52,7 +52,7 @@ def fp8_grouped_gemm(
         `out`, or a new tensor.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     out = _output(x, w, out, out_dtype, torch.bfloat16)
     run_fp8_grouped_gemm(
@@ -113,7 +113,7 @@ def fp8_experts(
         `out`, or a new tensor of the shape and type of `x`.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     if out is None and any_autocast():
         x = autocast(x)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._library import CPlan, Visitor, binding
 from narrowgemm._registry import Device, describe, kernels
 
@@ -118,7 +119,7 @@ def explain(
     if device is not None:
         plan.device = ctypes.pointer(describe(device))
     if not _plan_first_call(plan, lambda: op(*args, **kwargs)):
-        raise RuntimeError(f"op is {op!r}, which called no operation of narrowgemm")
+        raise InvalidArgumentError(f"op is {op!r}, which called no operation of narrowgemm")
 
     label = plan.label.decode()
     priority = _priorities()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._operation import operation
 from narrowgemm._options import Options
@@ -21,11 +22,15 @@ def _output(
     """Return `out`, or a new tensor for `x @ w.T`."""
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
-            raise RuntimeError(f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}")
+            raise InvalidArgumentError(
+                f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}"
+            )
         return out
     dtype = out_dtype or default
     if dtype not in _OUTPUT_DTYPES:
-        raise RuntimeError(f"out_dtype is {dtype}; it should be bfloat16, float16 or float32")
+        raise InvalidArgumentError(
+            f"out_dtype is {dtype}; it should be bfloat16, float16 or float32"
+        )
     x_shape, w_shape = x.shape, w.shape
     if len(x_shape) == 2 == len(w_shape):  # Slicing a shape is slow.
         return x.new_empty((x_shape[0], w_shape[0]), dtype=dtype)
@@ -41,7 +46,9 @@ def _merge_token_scales(x_scale: Tensor, leading: Shape) -> Tensor:
 
 def _offsets_in_block(w_offset: tuple[int, int]) -> tuple[int, int]:
     if len(w_offset) != 2 or any(offset < 0 or offset % 64 for offset in w_offset):
-        raise RuntimeError(f"w_offset is {w_offset}; it should be two multiples of 64, from 0 up")
+        raise InvalidArgumentError(
+            f"w_offset is {w_offset}; it should be two multiples of 64, from 0 up"
+        )
     return w_offset[0] % 128, w_offset[1] % 128
 
 
@@ -85,7 +92,7 @@ def fp8_block_gemm(
         `out`, or a new `[M, N]` tensor.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     if x.ndim != 2:
         leading = leading_shape("x", x)
@@ -152,7 +159,7 @@ def fp8_scaled_gemm(
         `out`, or a new `[M, N]` tensor.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     if x.ndim != 2:
         leading = leading_shape("x", x)
@@ -207,7 +214,7 @@ def gemm(
         `out`, or a new `[M, N]` tensor.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     if out is None and out_dtype is None and any_autocast():
         x, w = autocast(x), autocast(w)

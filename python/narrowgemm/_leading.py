@@ -7,13 +7,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
+
 Shape = tuple[int, ...]
 
 
 def leading_shape(name: str, x: Tensor) -> Shape:
     """All of the shape of `x` but K."""
     if x.ndim == 0:
-        raise RuntimeError(f"{name} has shape []; it should be [..., K]")
+        raise InvalidArgumentError(f"{name} has shape []; it should be [..., K]")
     return tuple(x.shape[:-1])
 
 
@@ -21,7 +23,7 @@ def merge(name: str, tensor: Tensor, leading: Shape, kept: int = 1) -> Tensor:
     """Make one dimension of `leading`, which `kept` others follow. It copies if no view will do."""
     rank = len(leading)
     if tensor.ndim != rank + kept or tuple(tensor.shape[:rank]) != leading:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"{name} has shape {list(tensor.shape)}; it should have the input's leading "
             f"dimensions, {list(leading)}, and {kept} more"
         )
@@ -70,7 +72,7 @@ def require_apart(name: str, out: Tensor, others: Mapping[str, object]) -> None:
     reach = 0
     for step, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and step <= reach:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"{name} overlaps itself, with shape {list(out.shape)} and strides "
                 f"{list(out.stride())}; each element should have its own address"
             )
@@ -81,4 +83,6 @@ def require_apart(name: str, out: Tensor, others: Mapping[str, object]) -> None:
         if isinstance(other, Tensor) and other.numel() and shares_storage(out, other):
             other_start, other_stop = _byte_range(other)
             if start < other_stop and other_start < stop:
-                raise RuntimeError(f"{name} overlaps {other_name} in memory; they should be apart")
+                raise InvalidArgumentError(
+                    f"{name} overlaps {other_name} in memory; they should be apart"
+                )

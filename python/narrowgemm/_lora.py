@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._leading import merge, merge_output, restore
 from narrowgemm._operation import operation
+from narrowgemm._options import Options, followed
 
 # Slices are packed by an adapter's rank, and the kernels move 8 elements at a time.
 _RANK_STEP = 8
@@ -39,16 +41,16 @@ class LoraPlan:
 
     def __init__(self, adapters: Tensor, slots: int) -> None:
         if adapters.dtype not in (torch.int32, torch.int64):
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"adapters has shape {list(adapters.shape)} and dtype {adapters.dtype}; "
                 "it should be of int32 or int64"
             )
         if adapters.numel() > _MAX_TOKENS:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"adapters has {adapters.numel()} entries; it should have at most 2^26"
             )
         if slots < 1:
-            raise RuntimeError(f"slots is {slots}; it should be 1 or more")
+            raise InvalidArgumentError(f"slots is {slots}; it should be 1 or more")
         self._shape = tuple(adapters.shape)
         # Tokens without an adapter sort before the first segment or after the last.
         ordered, self._permutation = adapters.flatten().contiguous().sort(stable=True)
@@ -86,11 +88,13 @@ class LoraPool:
             ("max_rank", max_rank),
         ):
             if size < 1:
-                raise RuntimeError(f"{name} is {size}; it should be 1 or more")
+                raise InvalidArgumentError(f"{name} is {size}; it should be 1 or more")
         if len(widths) > _MAX_SLICES:
-            raise RuntimeError(f"out_features has {len(widths)} widths; it should have at most 64")
+            raise InvalidArgumentError(
+                f"out_features has {len(widths)} widths; it should have at most 64"
+            )
         if dtype not in (torch.bfloat16, torch.float16):
-            raise RuntimeError(f"dtype is {dtype}; it should be bfloat16 or float16")
+            raise InvalidArgumentError(f"dtype is {dtype}; it should be bfloat16 or float16")
         self._widths, self._max_rank = widths, max_rank
         rank, edges = _padded(max_rank), [0, *itertools.accumulate(widths)]
         self._a = torch.empty(slots, len(widths) * rank, in_features, dtype=dtype, device=device)
@@ -128,7 +132,7 @@ class LoraPool:
         scalings = list(scaling) if isinstance(scaling, Sequence) else [scaling] * count
         for name, given in (("a", downs), ("b", ups), ("scaling", scalings)):
             if len(given) != count:
-                raise RuntimeError(
+                raise InvalidArgumentError(
                     f"{name} has {len(given)} entries; it should have {count}, one for each layer"
                 )
         rank = _padded(max(map(self._rank_of, downs, ups, self._widths)))
@@ -148,7 +152,9 @@ class LoraPool:
         self._check_slot(slot)
         self._ranks[slot].zero_()
 
-    def apply(self, x: Tensor, adapters: Tensor | LoraPlan, out: Tensor) -> Tensor:
+    def apply(
+        self, x: Tensor, adapters: Tensor | LoraPlan, out: Tensor, *, options: Options | None = None
+    ) -> Tensor:
         """Add each token's update to the base layer's output, in place.
 
         S stands for any number of leading dimensions.
@@ -157,55 +163,62 @@ class LoraPool:
             x: `[S, K]`, the layer's input. Autocast casts it, if the pool has another dtype.
             adapters: `[S]`, each token's slot or -1; or a `LoraPlan` of that, which saves a sort.
             out: `[S, N]`, the base layer's output.
+            options: Settings for this call alone.
 
         Returns:
             `out`.
 
         Raises:
-            RuntimeError: An argument is wrong. Nothing has been written.
+            InvalidArgumentError: An argument is wrong. Nothing has been written.
         """
         plan = adapters if isinstance(adapters, LoraPlan) else LoraPlan(adapters, self.slots)
         leading, slots = plan._shape, self.slots
         if plan._slots.shape[0] != slots + 1:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"adapters is a plan for {len(plan._slots) - 1} slots; it should be for {slots}"
             )
         if any_autocast() and x.dtype != self._a.dtype:
             x = autocast(x)
         for name, tensor, width in (("x", x, self._a.shape[2]), ("out", out, self._b.shape[1])):
             if tensor.shape != (*leading, width) or tensor.dtype != self._a.dtype:
-                raise RuntimeError(
+                raise InvalidArgumentError(
                     f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype}; for this "
                     f"pool and these adapters it should be {[*leading, width]}, of {self._a.dtype}"
                 )
         if len(leading) == 1:
-            return self._add_updates(x, plan, out)
+            return self._add_updates(x, plan, out, options)
         rows = merge_output("out", out, leading, {})
-        return restore(self._add_updates(merge("x", x, leading), plan, rows), leading, out)
+        return restore(self._add_updates(merge("x", x, leading), plan, rows, options), leading, out)
 
-    def _add_updates(self, x: Tensor, plan: LoraPlan, out: Tensor) -> Tensor:
+    def _add_updates(
+        self, x: Tensor, plan: LoraPlan, out: Tensor, options: Options | None
+    ) -> Tensor:
         slots, slices = self.slots, len(self._widths)
         batch = (plan._starts, None, plan._slots, self._ranks, plan._permutation, slots)
         shrunk = x.new_empty((x.shape[0], self._a.shape[1]))
-        run_shrink(x, self._a, shrunk, slices, *batch, None)
-        run_expand(shrunk, self._b, out, self._scalings, self._offsets, slices, *batch, None)
+        run_shrink(x, self._a, shrunk, slices, *batch, None, followed(options))
+        run_expand(
+            shrunk, self._b, out, self._scalings, self._offsets, slices, *batch, None, options
+        )
         return out
 
     def _check_slot(self, slot: int) -> None:
         if not 0 <= slot < self.slots:
-            raise RuntimeError(f"slot is {slot}; it should be from 0 to {self.slots - 1}")
+            raise InvalidArgumentError(f"slot is {slot}; it should be from 0 to {self.slots - 1}")
 
     def _rank_of(self, a: Tensor | None, b: Tensor | None, width: int) -> int:
         if a is None and b is None:
             return 0
         if a is None or b is None:
-            raise RuntimeError("a or b is None for a layer; both or neither should be")
+            raise InvalidArgumentError("a or b is None for a layer; both or neither should be")
         k = self._a.shape[2]
         if a.ndim != 2 or a.shape[1] != k or len(a) > self._max_rank:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"a has shape {list(a.shape)}; it should be [rank, {k}], "
                 f"with a rank of at most {self._max_rank}"
             )
         if b.shape != (width, len(a)):
-            raise RuntimeError(f"b has shape {list(b.shape)}; it should be [{width}, {len(a)}]")
+            raise InvalidArgumentError(
+                f"b has shape {list(b.shape)}; it should be [{width}, {len(a)}]"
+            )
         return len(a)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import _output
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._nvfp4_check import check_on_first_use, run_nvfp4_gemm
@@ -96,7 +97,7 @@ def nvfp4_gemm(
         `out`, or a new tensor.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     x, w = as_bytes(x), as_bytes(w)
     x_layout = layout_code("x_scale_layout", x_scale_layout)
@@ -166,12 +167,12 @@ def quantize_nvfp4(
         The codes, two to a byte with even k in the low nibble, and the scales. New ones are uint8.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        InvalidArgumentError: An argument is wrong.
     """
     code = layout_code("layout", layout)
     shape, factor = x.shape, _as_tensor(global_scale, x)
     if not shape:
-        raise RuntimeError("x has shape []; it should be [..., K]")
+        raise InvalidArgumentError("x has shape []; it should be [..., K]")
     if out is None:
         codes = x.new_empty((*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
         scale = target = x.new_empty(scale_shape(shape, layout), dtype=torch.uint8)
@@ -225,7 +226,7 @@ def dequantize_nvfp4(
         options: Settings for this call alone.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        InvalidArgumentError: An argument is wrong.
     """
     code, dtype = layout_code("layout", layout), values_dtype(out, out_dtype)
     check_layout("scale", scale, layout)
@@ -271,11 +272,13 @@ def convert_nvfp4_scales(
         options: Settings for this call alone.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        InvalidArgumentError: An argument is wrong.
     """
     source_code, out_code = layout_code("layout", layout), layout_code("out_layout", out_layout)
     if not shape or min(shape) < 0 or shape[-1] % BLOCK:
-        raise RuntimeError(f"shape is {list(shape)}; it should be [..., K] with K a multiple of 16")
+        raise InvalidArgumentError(
+            f"shape is {list(shape)}; it should be [..., K] with K a multiple of 16"
+        )
     check_layout("scale", scale, layout)
     if out is None:
         out = target = scale.new_empty(scale_shape(shape, out_layout))

@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._leading import Shape, require_apart
 
 ScaleLayout = Literal["128x4", "8x4", "linear"]
@@ -22,7 +23,7 @@ _NOTE = "_nvfp4_layout"
 def layout_code(name: str, layout: str) -> int:
     """Check a layout, and return its number in the C API."""
     if layout not in _CODES:
-        raise RuntimeError(f'{name} is {layout!r}; it should be "128x4", "8x4" or "linear"')
+        raise InvalidArgumentError(f'{name} is {layout!r}; it should be "128x4", "8x4" or "linear"')
     return _CODES[layout]
 
 
@@ -52,7 +53,7 @@ def check_layout(name: str, scale: Tensor, layout: str) -> None:
         return
     note = getattr(scale, _NOTE, None) or getattr(getattr(scale, "_base", None), _NOTE, None)
     if note is not None and note[0] != layout and note[1] == _version(scale):
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f'{name} was written in the "{note[0]}" layout, and would be read in the "{layout}" '
             "one; name the same layout in both calls, or use convert_nvfp4_scales"
         )
@@ -65,7 +66,7 @@ def scale_target(
     wanted = scale_shape(shape, layout)
     flat = layout != "linear" and out.shape == (math.prod(wanted),)
     if out.shape != wanted and not flat:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"{name} has shape {list(out.shape)}; in the {layout} layout it should be "
             f"{list(wanted)}"
         )

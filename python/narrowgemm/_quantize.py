@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._leading import Shape, merge, merge_output, require_apart, restore
 from narrowgemm._operation import operation
 from narrowgemm._options import Options
@@ -27,12 +28,14 @@ _run_dequantize = operation("dequantize_fp8")
 def check_block_size(name: str, size: int) -> None:
     """Refuse a block size before it is used to size the scales."""
     if not isinstance(size, int) or size not in _BLOCK_SIZES:
-        raise RuntimeError(f"{name} is {size!r}; it should be a power of two from 16 to 256")
+        raise InvalidArgumentError(
+            f"{name} is {size!r}; it should be a power of two from 16 to 256"
+        )
 
 
 def _scale_shape(name: str, x: Tensor, granularity: str, block_size: int) -> tuple[int, ...]:
     if granularity not in _GRANULARITIES:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f'granularity is {granularity!r}; it should be "block", "group", "row" or "tensor"'
         )
     if granularity == "tensor":
@@ -40,7 +43,7 @@ def _scale_shape(name: str, x: Tensor, granularity: str, block_size: int) -> tup
     shape = x.shape
     if len(shape) < (2 if granularity == "block" else 1):
         wanted = "[..., M, K]" if granularity == "block" else "[..., K]"
-        raise RuntimeError(f"{name} has shape {list(shape)}; it should be {wanted}")
+        raise InvalidArgumentError(f"{name} has shape {list(shape)}; it should be {wanted}")
     if granularity == "row":
         return (*shape[:-1], 1)
     check_block_size("block_size", block_size)
@@ -59,16 +62,20 @@ def output_pair(out: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Check that a quantiser's `out` is two tensors."""
     is_pair = isinstance(out, (tuple, list)) and len(out) == 2
     if not is_pair or not all(isinstance(each, Tensor) for each in out):
-        raise RuntimeError("out should be a pair of tensors, (codes, scale)")
+        raise InvalidArgumentError("out should be a pair of tensors, (codes, scale)")
     return out[0], out[1]
 
 
 def values_dtype(out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
     """Check and return the dtype of a dequantiser's result."""
     if out is not None and out_dtype is not None and out_dtype != out.dtype:
-        raise RuntimeError(f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}")
+        raise InvalidArgumentError(
+            f"out has dtype {out.dtype}; it should match out_dtype, {out_dtype}"
+        )
     if out_dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-        raise RuntimeError(f"out_dtype is {out_dtype}; it should be float32, bfloat16 or float16")
+        raise InvalidArgumentError(
+            f"out_dtype is {out_dtype}; it should be float32, bfloat16 or float16"
+        )
     return out_dtype or torch.float32
 
 
@@ -95,11 +102,17 @@ def quantize_matrix_like_deep_gemm(
 
 def _check_given_scale(scale: Tensor, granularity: str, pow2_scales: bool) -> None:
     if not isinstance(scale, Tensor):
-        raise RuntimeError(f"scale is {scale!r}; it should be a float32 tensor of one element")
+        raise InvalidArgumentError(
+            f"scale is {scale!r}; it should be a float32 tensor of one element"
+        )
     if granularity != "tensor":
-        raise RuntimeError(f'granularity is "{granularity}"; with a scale it should be "tensor"')
+        raise InvalidArgumentError(
+            f'granularity is "{granularity}"; with a scale it should be "tensor"'
+        )
     if pow2_scales:
-        raise RuntimeError("pow2_scales is True; it should be False, as a given scale is kept")
+        raise InvalidArgumentError(
+            "pow2_scales is True; it should be False, as a given scale is kept"
+        )
 
 
 def _quantize_with_scale(
@@ -114,7 +127,7 @@ def _quantize_with_scale(
     codes, copy = out
     if copy is not scale:
         if copy.dtype != torch.float32 or copy.numel() != 1 or copy.device != x.device:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"the scale of out has shape {list(copy.shape)} and dtype {copy.dtype}, on "
                 f"{copy.device}; it should be one element of float32, on {x.device}"
             )
@@ -163,7 +176,7 @@ def quantize_fp8(
         The codes, as `float8_e4m3fn` of the shape of `x`, and the scales. New codes are contiguous.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     shape = _scale_shape("x", x, granularity, block_size)
     if out is not None:
@@ -232,7 +245,7 @@ def dequantize_fp8(
         `out`, or a new contiguous tensor of the shape of `codes`.
 
     Raises:
-        RuntimeError: An argument is wrong. Nothing has been written.
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
     """
     _scale_shape("codes", codes, granularity, block_size)
     dtype = values_dtype(out, out_dtype)

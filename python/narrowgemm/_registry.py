@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._library import CPU, CDeviceInfo, CKernelInfo, check, core
 
 Device = torch.device | str | int
@@ -70,7 +71,7 @@ def kernels(operation: str | None = None) -> list[KernelInfo]:
     chosen = [kernel for kernel in every if operation in (None, *kernel.operations)]
     if not chosen:
         known = ", ".join(sorted({name for kernel in every for name in kernel.operations}))
-        raise RuntimeError(f"operation is {operation!r}; it should be one of {known}")
+        raise InvalidArgumentError(f"operation is {operation!r}; it should be one of {known}")
     return chosen
 
 
@@ -83,7 +84,9 @@ def _ordinal(device: torch.device) -> int:
     if device.type == "cpu":
         return CPU
     if device.type != "cuda":
-        raise RuntimeError(f"device is {device}; it should be the CPU, CUDA or a card's model")
+        raise InvalidArgumentError(
+            f"device is {device}; it should be the CPU, CUDA or a card's model"
+        )
     if device.index is not None:
         return device.index
     return torch.cuda.current_device() if torch.cuda.is_available() else 0

@@ -49,6 +49,7 @@ struct Launch {
   void* stream = nullptr;
   void* scratch = nullptr;  // At least the configuration's `scratch_bytes`, aligned to 16.
   int cpu_threads = 1;
+  double gemm_us = 0;     // The planner's estimate, if the call is one GEMM.
   bool followed = false;  // The stream's next kernel is known to be ours.
 
   // For a step that is not the last of its call.

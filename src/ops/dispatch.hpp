@@ -3,7 +3,9 @@
 
 #include <string>
 #include <string_view>
+#include <type_traits>
 
+#include "core/gemm_problem.hpp"
 #include "core/log.hpp"
 #include "core/plan_key.hpp"
 #include "cuda/device.hpp"
@@ -90,6 +92,7 @@ Status dispatch(const char* operation, const Problem& problem, int device, const
   }
   Launch launch;
   NG_TRY(steps.begin_launch(*plan, launch));
+  if constexpr (std::is_same_v<Problem, GemmProblem>) launch.gemm_us = plan->config.estimated_us;
   return registry::kernels_for<Problem>()[plan->kernel].launch(problem, plan->config, launch);
 }
 

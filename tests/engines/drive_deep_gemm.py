@@ -9,7 +9,7 @@ from front_support import product
 
 deep_gemm.set_pdl(True)
 deep_gemm.set_num_sms(64)
-assert deep_gemm._C.get_pdl() and ng.settings().dependent_launch
+assert deep_gemm._C.get_pdl() and ng.settings().dependent_launch is True
 assert deep_gemm._C.get_num_sms() == ng.settings().num_sms == 64
 drive_dense(deep_gemm.fp8_gemm_nt)
 

@@ -18,6 +18,6 @@ if DEVICE == "cuda":
     )
     assert laid_out.equal(w_scale)
     assert wrapper.get_mk_alignment_for_contiguous_layout() == [128, 128]
-    assert ng.settings().dependent_launch
+    assert ng.settings().dependent_launch is True
     wrapper.set_num_sms(64)
     assert wrapper.get_num_sms() == ng.settings().num_sms == 64

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._quantize import quantize_fp8
 
 __all__ = ["fp8_per_block_quant_triton"]
@@ -14,5 +15,5 @@ def fp8_per_block_quant_triton(x: Tensor, block_size: int = 128) -> tuple[Tensor
     Triton is not needed.
     """
     if x.ndim != 2:
-        raise RuntimeError(f"x has shape {list(x.shape)}; it should be [M, N]")
+        raise InvalidArgumentError(f"x has shape {list(x.shape)}; it should be [M, N]")
     return quantize_fp8(x, "block", block_size=block_size)

@@ -1,6 +1,5 @@
 """FlashInfer's NVFP4 functions, on every device."""
 
-import contextlib
 import enum
 import re
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 import narrowgemm as ng
+from narrowgemm._errors import REFUSALS, InvalidArgumentError, UnsupportedError
 from narrowgemm._nvfp4 import as_bytes
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._nvfp4_layouts import BLOCK, ScaleLayout, check_layout
@@ -46,6 +46,8 @@ _FP4_GEMM_NAMES = {
 _MM_FP4_NAMES = {"x": "a", "w": "b.T", "x_scale": "a_descale", "w_scale": "b_descale.T"}
 _NVFP4_QUANTIZE_NAMES = {"x": "a", "global_scale": "a_global_sf"}
 
+_WITH_PDL, _WITHOUT_PDL = ng.Options(dependent_launch=True), ng.Options(dependent_launch=False)
+
 _run_with_tactic = operation("nvfp4_gemm_with_tactic")
 
 
@@ -63,23 +65,25 @@ _LAYOUTS: tuple[ScaleLayout, ...] = ("128x4", "8x4", "linear")
 def _require(name: str, value: object, *allowed: object) -> None:
     if not any(value is choice or (choice is not None and value == choice) for choice in allowed):
         wanted = " or ".join(repr(choice) for choice in allowed)
-        raise RuntimeError(
+        raise UnsupportedError(
             f"{name} is {value!r}; it should be {wanted}, as no other is implemented"
         )
 
 
-def _call(function: Callable[[], _T], names: dict[str, str], enable_pdl: bool | None = None) -> _T:
-    """Call with or without dependent launch, and word an error in the caller's own names."""
+def _options(enable_pdl: bool | None) -> ng.Options | None:
+    return None if enable_pdl is None else _WITH_PDL if enable_pdl else _WITHOUT_PDL
+
+
+def _call(function: Callable[[], _T], names: dict[str, str]) -> _T:
+    """Word a refusal in the caller's own names."""
     if torch.compiler.is_compiling():
         return function()
-    differs = enable_pdl is not None and enable_pdl != ng.settings().dependent_launch
     try:
-        with ng.configure(dependent_launch=enable_pdl) if differs else contextlib.nullcontext():
-            return function()
-    except RuntimeError as error:
+        return function()
+    except REFUSALS as error:
         # Between numbers, "x" is a multiplication.
         words = r"(?<!\d )\b\w+\b"
-        raise RuntimeError(re.sub(words, lambda m: names.get(m[0], m[0]), str(error))) from None
+        raise type(error)(re.sub(words, lambda m: names.get(m[0], m[0]), str(error))) from None
 
 
 def fp4_gemm_tactic_num() -> int:
@@ -91,7 +95,9 @@ def _workspace_bytes(workspace: Tensor, device: torch.device) -> Tensor | None:
     if workspace.numel() == 0:
         return None
     if workspace.device != device:
-        raise RuntimeError(f"workspace_buffer is on {workspace.device}; it should be on {device}")
+        raise InvalidArgumentError(
+            f"workspace_buffer is on {workspace.device}; it should be on {device}"
+        )
     return workspace.view(-1).view(torch.uint8) if workspace.is_contiguous() else None
 
 
@@ -112,9 +118,11 @@ def fp4_gemm(
     negative one is its first.
     """
     if tactic >= _TACTICS:
-        raise RuntimeError(f"tactic is {tactic}; it should be below {_TACTICS}")
+        raise InvalidArgumentError(f"tactic is {tactic}; it should be below {_TACTICS}")
     if globalScale.numel() != 1:
-        raise RuntimeError(f"globalScale has {globalScale.numel()} elements; it should have 1")
+        raise InvalidArgumentError(
+            f"globalScale has {globalScale.numel()} elements; it should have 1"
+        )
     check_layout("mat1Scale", mat1Scale, "128x4")
     check_layout("mat2Scale", mat2Scale, "128x4")
     x, w, target = as_bytes(mat1), as_bytes(mat2), out
@@ -150,7 +158,7 @@ def mm_fp4(
     _require("backend", backend, *_GEMM_BACKENDS)
     for name, operand in (("a", a), ("b", b)):
         if operand.ndim != 2:
-            raise RuntimeError(f"{name} has {operand.ndim} dimensions; it should have 2")
+            raise InvalidArgumentError(f"{name} has {operand.ndim} dimensions; it should have 2")
 
     def multiply() -> Tensor:
         return ng.nvfp4_gemm(
@@ -162,9 +170,10 @@ def mm_fp4(
             x_scale_layout="8x4" if use_8x4_sf_layout else "128x4",
             out=out,
             out_dtype=out_dtype if out is None else None,
+            options=_options(enable_pdl),
         )
 
-    return _call(multiply, _MM_FP4_NAMES, enable_pdl)
+    return _call(multiply, _MM_FP4_NAMES)
 
 
 def _quantize(
@@ -176,13 +185,18 @@ def _quantize(
 ) -> tuple[Tensor, Tensor]:
     if global_scale is None:
         name = names.get("global_scale", "global_scale")
-        raise RuntimeError(f"{name} is None; NVFP4 needs a float32 tensor")
+        raise InvalidArgumentError(f"{name} is None; NVFP4 needs a float32 tensor")
     if x.ndim < 2:
-        raise RuntimeError(f"{names['x']} has shape {list(x.shape)}; it should be [..., M, K]")
+        raise InvalidArgumentError(
+            f"{names['x']} has shape {list(x.shape)}; it should be [..., M, K]"
+        )
     column_major = x.stride(-2) == 1 and x.stride(-1) != 1
     rows = (x.mT if column_major else x).flatten(0, -2)
     scales = global_scale.reshape(-1)
-    codes, scale = _call(lambda: ng.quantize_nvfp4(rows, scales, layout=layout), names, enable_pdl)
+    options = _options(enable_pdl)
+    codes, scale = _call(
+        lambda: ng.quantize_nvfp4(rows, scales, layout=layout, options=options), names
+    )
     return (codes.T, scale.T) if column_major else (codes, scale)
 
 
@@ -205,7 +219,9 @@ def fp4_quantize(
     _require("sf_use_ue8m0", sf_use_ue8m0, False)
     _require("backend", backend, *_QUANTIZE_BACKENDS)
     if is_sf_8x4_layout and not is_sf_swizzled_layout:
-        raise RuntimeError("is_sf_8x4_layout is True; it should be False for unswizzled scales")
+        raise InvalidArgumentError(
+            "is_sf_8x4_layout is True; it should be False for unswizzled scales"
+        )
     layout = _LAYOUTS[int(is_sf_8x4_layout) if is_sf_swizzled_layout else 2]
     if is_global_scale_inversed and global_scale is not None:
         global_scale = global_scale.reciprocal()
@@ -242,7 +258,7 @@ def nvfp4_batched_quantize(
     """Return codes `[b, M, K / 2]` and 128x4 scales `[b, bytes]`, as `fp4_gemm` takes a batch."""
     _require("sf_vec_size", sf_vec_size, BLOCK)
     if a.ndim != 3:
-        raise RuntimeError(f"a has shape {list(a.shape)}; it should be [b, M, K]")
+        raise InvalidArgumentError(f"a has shape {list(a.shape)}; it should be [b, M, K]")
     codes, scale = _call(lambda: ng.quantize_nvfp4(a, a_global_sf), _NVFP4_QUANTIZE_NAMES)
     return codes, scale.flatten(1)
 
@@ -251,7 +267,7 @@ def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
     """Turn scales `[R, C]` or `[b, R, C]` into a flat 128x4 buffer of their type, zero-padded."""
     _require("the dtype of unswizzled_sf", unswizzled_sf.dtype, *_INTERLEAVED_DTYPES)
     if unswizzled_sf.ndim not in (2, 3):
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"unswizzled_sf has shape {list(unswizzled_sf.shape)}; it should be [R, C] or [b, R, C]"
         )
     scales = unswizzled_sf.contiguous()

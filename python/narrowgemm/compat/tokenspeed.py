@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._autograd import forbid_derivatives
+from narrowgemm._errors import InvalidArgumentError, UnsupportedError
 from narrowgemm._gemm import fp8_block_gemm
 from narrowgemm.compat.deep_gemm import get_pdl, set_pdl
 
@@ -26,15 +27,18 @@ def deep_gemm_mm_fp8_blockscale(
 ) -> Tensor:
     """Return `alpha * A @ B.T` as `[M, N]`, rounded once to `out_dtype`, in `out` if that is given.
 
-    As in tokenspeed, `enable_pdl` becomes the process-wide setting. Compiled code leaves it alone.
+    As in tokenspeed, `enable_pdl` becomes the process-wide `deep_gemm.get_pdl()`. Compiled code
+    leaves it alone.
     """
     if A_scales is None:
-        raise RuntimeError("A_scales is None; it should hold a scale per row of A and 128 of K")
+        raise InvalidArgumentError(
+            "A_scales is None; it should hold a scale per row of A and 128 of K"
+        )
     if block_size is not None and tuple(block_size) != (128, 128):
-        raise RuntimeError(f"block_size is {block_size}; it should be [128, 128]")
+        raise UnsupportedError(f"block_size is {block_size}; it should be [128, 128]")
     # Reading a CUDA tensor would synchronise, and a graph would freeze its value.
     if isinstance(alpha, Tensor) and (alpha.device.type != "cpu" or alpha.numel() != 1):
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"alpha is a tensor of shape {list(alpha.shape)} on {alpha.device}; it should be "
             "a number, or one element on the CPU"
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import gemm
 from narrowgemm._settings import BATCH_INVARIANT, get_option
 
@@ -25,12 +26,14 @@ def bf16_gemm_nt(
 ) -> None:
     """Write `c + a @ b.T` into `d`, with FP32 sums and one rounding."""
     if a.ndim != 2 or b.ndim != 2 or d.shape != (a.shape[0], b.shape[0]):
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"a, b and d have shapes {list(a.shape)}, {list(b.shape)} and {list(d.shape)}; they "
             "should be [M, K], [N, K] and [M, N]"
         )
     if c is not None and c.shape != d.shape:
-        raise RuntimeError(f"c has shape {list(c.shape)}; it should be {list(d.shape)}, as d")
+        raise InvalidArgumentError(
+            f"c has shape {list(c.shape)}; it should be {list(d.shape)}, as d"
+        )
     sums = d if c is None else torch.empty(d.shape, dtype=torch.float32, device=d.device)
     if not a.is_cuda or _is_skinny_or_invariant(a):
         gemm(a, b, out=sums)

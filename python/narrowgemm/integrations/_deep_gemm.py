@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._explain import _plan_first_call
 from narrowgemm._library import CDeviceInfo, CPlan
 from narrowgemm._registry import describe
@@ -63,7 +64,7 @@ def _set_compile_mode(mode: int) -> None:
     """In mode 1, SGLang's warm-up, products are checked and not run. We have nothing to compile."""
     global _compile_mode
     if mode not in (0, 1):
-        raise RuntimeError(f"the compile mode is {mode!r}; it should be 0 or 1")
+        raise InvalidArgumentError(f"the compile mode is {mode!r}; it should be 0 or 1")
     _compile_mode = mode
 
 
@@ -80,8 +81,8 @@ def _warm_up(name: str, original: Function | None, *args: Any, **kwargs: Any) ->
         try:
             _plan_first_call(plan, lambda: _PRODUCTS[name](*args, **kwargs))
             return
-        except _routing.REFUSALS:
-            if original is None:
+        except Exception as error:
+            if original is None or not _routing.refusal_test(_PRODUCTS[name])(error, args, kwargs):
                 raise
     assert original is not None
     original(*args, **kwargs)

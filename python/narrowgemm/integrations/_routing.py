@@ -1,5 +1,6 @@
 """Decides whether a call runs on our kernels, or on the function that we took it from."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from narrowgemm._errors import REFUSALS
 from narrowgemm._registry import device_info, kernels
 from narrowgemm._settings import configure, settings
 from narrowgemm.integrations import _environment, _report
 
 Function = Callable[..., Any]
-
-# Our functions raise these before they write anything. TypeError is an unknown keyword.
-REFUSALS = (RuntimeError, TypeError, ValueError)
 
 
 def is_tuned(capability: int) -> bool:
@@ -47,7 +46,7 @@ def _decide(name: str, device: torch.device, has_original: bool) -> bool:
         if is_tuned(device_info(device).capability):
             return True
         reason = "it has no tuned kernels, and --force is not given"
-    except RuntimeError as error:
+    except REFUSALS as error:
         reason = str(error)
     _report.handed_back(name, f"all calls on {device}", reason)
     return False
@@ -80,6 +79,24 @@ def device_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device:
     return torch.device("cpu")
 
 
+def refusal_test(ours: Function) -> Callable[[Exception, tuple[Any, ...], dict[str, Any]], bool]:
+    """Return a function of `(error, args, kwargs)`: whether `ours` refused that call.
+
+    It has then written nothing. After a failed launch or allocation, the original would only hide
+    the fault, or add to an output that is half written.
+    """
+    parameters = inspect.signature(ours).parameters.values()
+    names = frozenset(each.name for each in parameters)
+    positions = sum(each.kind != each.KEYWORD_ONLY for each in parameters)
+
+    def is_refusal(error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if isinstance(error, TypeError):
+            return len(args) > positions or any(name not in names for name in kwargs)
+        return isinstance(error, REFUSALS)
+
+    return is_refusal
+
+
 def hook(name: str, ours: Function, suits: Callable[..., bool] | None = None) -> Function:
     """Return a function of `(original, *args, **kwargs)` that prefers `ours` to `original`.
 
@@ -87,6 +104,7 @@ def hook(name: str, ours: Function, suits: Callable[..., bool] | None = None) ->
     keeps calls from us: those that the original runs faster, and those that the library would
     refuse only when a compiled graph runs, which is too late to hand them back.
     """
+    is_refusal = refusal_test(ours)
 
     def around(original: Function | None, /, *args: Any, **kwargs: Any) -> Any:
         device, has_original = device_of(args, kwargs), original is not None
@@ -96,8 +114,8 @@ def hook(name: str, ours: Function, suits: Callable[..., bool] | None = None) ->
         if (_take_in_graph if compiling else takes)(name, device, has_original):
             try:
                 result = ours(*args, **kwargs)
-            except REFUSALS as error:
-                if original is None:
+            except Exception as error:
+                if original is None or not is_refusal(error, args, kwargs):
                     raise
                 if not compiling:
                     _report.handed_back(name, "calls outside our scope", error)

@@ -10,24 +10,15 @@ from torch import Tensor
 from narrowgemm.integrations import _environment
 
 _GEMM = "sglang.kernels.ops.gemm"
+_LORA = "sglang.kernels.ops.lora.dense"
 _HALVES = (torch.bfloat16, torch.float16)
 
-# Each list starts with the places in release 1.0, and goes on to earlier ones.
+# Their places in release 1.0.
 _DENSE_TARGETS = {
     "fp8_scaled_mm": (f"{_GEMM}.fp8_scaled_mm", "sgl_kernel.fp8_scaled_mm"),
-    "dsv3_fused_a_gemm": (
-        f"{_GEMM}.dsv3_fused_a_gemm.dsv3_fused_a_gemm",
-        "sglang.jit_kernel.dsv3_fused_a_gemm.dsv3_fused_a_gemm",
-        "sgl_kernel.dsv3_fused_a_gemm",
-    ),
-    "dsv3_router_gemm": (
-        f"{_GEMM}.tiny_gemm.tiny_gemm_bf16",
-        f"{_GEMM}.dsv3_router_gemm.dsv3_router_gemm",
-        "sglang.jit_kernel.dsv3_router_gemm.dsv3_router_gemm",
-        "sgl_kernel.dsv3_router_gemm",
-    ),
+    "dsv3_fused_a_gemm": (f"{_GEMM}.dsv3_fused_a_gemm.dsv3_fused_a_gemm",),
+    "dsv3_router_gemm": (f"{_GEMM}.tiny_gemm.tiny_gemm_bf16",),
 }
-_LORA_PACKAGES = ("sglang.kernels.ops.lora.dense", _GEMM, "sglang.srt.lora.triton_ops")
 _LORA_MODULES = {
     "sgemm_lora_a_fwd": "sgemm_lora_a",
     "sgemm_lora_b_fwd": "sgemm_lora_b",
@@ -43,8 +34,7 @@ _LORA_MODULES = {
     "step_b_v_fwd": "kv_b_lora_absorbed",
 }
 _TARGETS = _DENSE_TARGETS | {
-    name: tuple(f"{package}.{module}.{name}" for package in _LORA_PACKAGES)
-    for name, module in _LORA_MODULES.items()
+    name: (f"{_LORA}.{module}.{name}",) for name, module in _LORA_MODULES.items()
 }
 
 

@@ -17,8 +17,7 @@ def attach(wrapper: Any) -> None:
         return
     nvcc = find_nvcc()
     if _environment.is_forced():
-        find_version = getattr(wrapper, "_nvcc_version", lambda nvcc: None)
-        if nvcc is None or (find_version(nvcc) or _OLDEST_NVCC) < _OLDEST_NVCC:
+        if nvcc is None or (wrapper._nvcc_version(nvcc) or _OLDEST_NVCC) < _OLDEST_NVCC:
             _deep_gemm.keep_vllm_weights()
         wrapper._deep_gemm_nvcc_path = lambda: "nvcc"
         wrapper._nvcc_version = lambda nvcc: None

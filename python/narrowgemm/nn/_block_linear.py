@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import fp8_block_gemm
 from narrowgemm._operation import widen_e8m0
+from narrowgemm._options import Options, followed
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import ceil_div, require, single
@@ -66,7 +68,7 @@ class Fp8BlockLinear(QuantizedLinear):
         super().__init__(weight.shape[0], weight.shape[1], bias)
         width = math.gcd(block_size[1], offset[1], BLOCK)
         if min(block_size) < 1 or min(offset) < 0 or width < _NARROWEST:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"the blocks are {list(block_size)} and the weight starts at {list(offset)}; "
                 f"along K both should be multiples of {_NARROWEST}"
             )
@@ -104,17 +106,17 @@ class Fp8BlockLinear(QuantizedLinear):
     def _row_scales(self) -> Tensor:
         return regrid(self.weight_scale_inv, 0, self.out_features, self._grid(0), (1, 0))
 
-    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize(self, x: Tensor, options: Options | None = None) -> tuple[Tensor, Tensor]:
         if self.input_scale is None:
-            return quantize_fp8(x, "group", pow2_scales=self.pow2_scales)
-        codes, scale = quantize_fp8(x, "tensor", scale=self.input_scale)
+            return quantize_fp8(x, "group", pow2_scales=self.pow2_scales, options=options)
+        codes, scale = quantize_fp8(x, "tensor", scale=self.input_scale, options=options)
         return codes, scale.expand(x.shape[0], ceil_div(self.in_features, BLOCK))
 
     def _multiply(self, x: Tensor) -> Tensor:
         if self.block_size[1] != BLOCK:
             return self._multiply_narrow_blocks(x)
         return fp8_block_gemm(
-            *self._quantize(x),
+            *self._quantize(x, followed()),
             self.weight,
             self.weight_scale_inv,
             bias=self.bias,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._autograd import forbid_derivatives, is_transformed
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm.nn._module import QuantizedModule, require
 
 
@@ -28,7 +29,9 @@ class QuantizedLinear(QuantizedModule, abc.ABC):
         """Apply the layer."""
         shape = x.shape
         if not shape or shape[-1] != self.in_features:
-            raise RuntimeError(f"x has shape {list(shape)}; it should be [..., {self.in_features}]")
+            raise InvalidArgumentError(
+                f"x has shape {list(shape)}; it should be [..., {self.in_features}]"
+            )
         if any_autocast():
             x = autocast(x)
         # Integer codes would cut the way from `x` to the result without a word.
@@ -69,15 +72,17 @@ def shard(layer: QuantizedLinear, dim: int, start: int, stop: int) -> QuantizedL
         stop: The one after the last.
 
     Raises:
-        RuntimeError: An argument is wrong.
+        InvalidArgumentError: An argument is wrong.
     """
     if not isinstance(layer, QuantizedLinear):
-        raise RuntimeError(f"layer is a {type(layer).__name__}; it should be a QuantizedLinear")
+        raise InvalidArgumentError(
+            f"layer is a {type(layer).__name__}; it should be a QuantizedLinear"
+        )
     if dim not in (0, 1):
-        raise RuntimeError(f"dim is {dim}; it should be 0 for rows or 1 for columns")
+        raise InvalidArgumentError(f"dim is {dim}; it should be 0 for rows or 1 for columns")
     cuts = [slice(0, layer.out_features), slice(0, layer.in_features)]
     if not 0 <= start < stop <= cuts[dim].stop:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"start and stop are {start} and {stop}; "
             f"they should satisfy 0 <= start < stop <= {cuts[dim].stop}"
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._operation import widen_e8m0
 
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
@@ -39,7 +40,7 @@ def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) ->
         for size, wanted in zip(tensor.shape, shape, strict=True)
     )
     if tensor.dtype != dtype or not fits:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"{name} has shape {list(tensor.shape)} and dtype {tensor.dtype}; "
             f"it should be [{', '.join(map(str, shape))}], of {dtype}"
         )

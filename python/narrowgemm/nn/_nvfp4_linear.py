@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._nvfp4 import (
     as_bytes,
     convert_nvfp4_scales,
@@ -13,6 +14,7 @@ from narrowgemm._nvfp4 import (
     quantize_nvfp4,
 )
 from narrowgemm._nvfp4_layouts import BLOCK, check_layout
+from narrowgemm._options import followed
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
 
@@ -50,7 +52,9 @@ class Nvfp4Linear(QuantizedLinear):
         require("weight_packed", weight_packed, torch.uint8, "N", "K / 2")
         super().__init__(weight_packed.shape[0], 2 * weight_packed.shape[1], bias)
         if self.in_features % BLOCK:
-            raise RuntimeError(f"K is {self.in_features}; it should be a multiple of {BLOCK}")
+            raise InvalidArgumentError(
+                f"K is {self.in_features}; it should be a multiple of {BLOCK}"
+            )
         self._hold(
             weight_packed=weight_packed,
             weight_scale=self._tiled("weight_scale", weight_scale),
@@ -81,7 +85,7 @@ class Nvfp4Linear(QuantizedLinear):
     def _multiply(self, x: Tensor) -> Tensor:
         tokens, x_scale = x, None
         if self.input_global_scale is not None:
-            tokens, x_scale = quantize_nvfp4(x, self.input_global_scale)
+            tokens, x_scale = quantize_nvfp4(x, self.input_global_scale, options=followed())
         elif x.dtype == torch.float32:
             tokens = x.bfloat16()
         return nvfp4_gemm(
@@ -97,7 +101,7 @@ class Nvfp4Linear(QuantizedLinear):
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:
         start, stop = columns.start, columns.stop
         if start % BLOCK or stop % BLOCK:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"start and stop are {start} and {stop}; they should be multiples of {BLOCK}"
             )
         return Nvfp4Linear(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from narrowgemm._gemm import fp8_scaled_gemm
 from narrowgemm._operation import widen_e8m0
+from narrowgemm._options import followed
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
@@ -54,7 +55,9 @@ class Fp8ScaledLinear(QuantizedLinear):
 
     def _multiply(self, x: Tensor) -> Tensor:
         static = self.input_scale
-        codes, scale = quantize_fp8(x, "row" if static is None else "tensor", scale=static)
+        codes, scale = quantize_fp8(
+            x, "row" if static is None else "tensor", scale=static, options=followed()
+        )
         return fp8_scaled_gemm(
             codes, scale, self.weight, self.weight_scale, bias=self.bias, out_dtype=x.dtype
         )

@@ -202,13 +202,14 @@ Status prepare_token_tiles(const GemmProblem& problem, int height, void* scratch
       std::clamp<int64_t>(round_up(wanted, 32), zeroes ? kMinZeroingThreads : 32, kMaxThreads));
   const int64_t blocks = zeroes ? 1 + ceil_div(problem.m, threads / 32) : 1;
   const cuda::Grid grid{std::min<int64_t>(blocks, launch.target.sms()), threads};
-  if (!by_row) return cuda::launch_kernel<list_groups_kernel>(grid, launch, job);
+  const Launch step = launch.before_another();
+  if (!by_row) return cuda::launch_kernel<list_groups_kernel>(grid, step, job);
   if (vectors) {
-    return cuda::launch_kernel<list_rows_kernel<int32_t, kVectorRows>>(grid, launch, job);
+    return cuda::launch_kernel<list_rows_kernel<int32_t, kVectorRows>>(grid, step, job);
   }
   return index.dtype == NG_INT64
-             ? cuda::launch_kernel<list_rows_kernel<int64_t, 1>>(grid, launch, job)
-             : cuda::launch_kernel<list_rows_kernel<int32_t, 1>>(grid, launch, job);
+             ? cuda::launch_kernel<list_rows_kernel<int64_t, 1>>(grid, step, job)
+             : cuda::launch_kernel<list_rows_kernel<int32_t, 1>>(grid, step, job);
 }
 
 }  // namespace ng::portable

@@ -128,7 +128,8 @@ Status lookup(const LoraProblem& problem, const Config& /*config*/, const Launch
                       .problem = problem};
   if (!params.clears) {
     const cuda::Grid grid{std::min(ceil_div(tokens, kLookupRows), resident), kThreads};
-    NG_TRY(cuda::launch_kernel<clear_kernel>(grid, launch, problem.out, tokens, problem.columns));
+    NG_TRY(cuda::launch_kernel<clear_kernel>(grid, launch.before_another(), problem.out, tokens,
+                                             problem.columns));
   }
   return cuda::launch_kernel<lookup_kernel>({std::min(params.items, resident), kThreads}, launch,
                                             params);

@@ -64,7 +64,8 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
     if (variant.x_in_stages()) params.problem.x.codes.row_stride = variant.depth();
   }
   if (widens_x_first(problem, variant) || tuning.balanced) {
-    NG_TRY(launch_prepare(problem, params.problem.x.codes, variant, flags, launch));
+    NG_TRY(
+        launch_prepare(problem, params.problem.x.codes, variant, flags, launch.before_another()));
   }
   const int64_t resident = launch.target.sms() * resident_blocks(tuning, *launch.target.device);
   const int64_t jobs =
@@ -74,8 +75,8 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
   const cuda::Grid grid{cuda::blocks_for(blocks, launch.target), 32 * block_warps(tuning),
                         variant.shared_bytes(tuning.stages, tuning.ways)};
   const auto launch_loop = variant.streams() ? launch_stream_loop : launch_tile_loop;
-  NG_TRY(launch_loop(tuning.variant, grid, params, launch));
-  if (tuning.split == 1) return {};
+  if (tuning.split == 1) return launch_loop(tuning.variant, grid, params, launch);
+  NG_TRY(launch_loop(tuning.variant, grid, params, launch.before_another()));
   return launch_add_parts(problem, reinterpret_cast<float*>(params.parts), tuning.split, launch);
 }
 

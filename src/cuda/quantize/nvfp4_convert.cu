@@ -162,9 +162,10 @@ Status nvfp4_vector(const Nvfp4Problem& problem, const Config& config, const Lau
 
 Status nvfp4_scalar(const Nvfp4Problem& problem, const Config& /*config*/, const Launch& launch) {
   const int64_t count = problem.groups * problem.visited_rows() * problem.visited_blocks();
-  return cuda::launch_kernel<nvfp4_scalar_kernel>(
-      {cuda::blocks_for(ceil_div(count, kMaxThreads), launch.target), kMaxThreads}, launch,
-      problem);
+  const cuda::Grid grid{.blocks = cuda::blocks_for(ceil_div(count, kMaxThreads), launch.target),
+                        .threads = kMaxThreads,
+                        .writes_weights = problem.task == Nvfp4Task::kConvertScales};
+  return cuda::launch_kernel<nvfp4_scalar_kernel>(grid, launch, problem);
 }
 
 }  // namespace ng::portable

@@ -108,8 +108,8 @@ Status launch_encode(const QuantProblem& problem, const Launch& launch) {
   if (problem.rule != NG_SCALE_GIVEN) {
     constexpr int kCtasPerSm = 4;  // Few enough to be resident at once, whatever the type.
     grid.blocks = std::min<int64_t>({grid.blocks, kCtasPerSm * launch.target.sms(), kMaxPartials});
-    NG_TRY(
-        (cuda::launch_kernel<amax_kernel<kType, kVector>>(grid, launch, problem, teams, partials)));
+    NG_TRY((cuda::launch_kernel<amax_kernel<kType, kVector>>(grid, launch.before_another(), problem,
+                                                             teams, partials)));
   }
   return cuda::launch_kernel<encode_kernel<kType, kVector>>(grid, launch, problem, teams, partials,
                                                             static_cast<unsigned>(grid.blocks));

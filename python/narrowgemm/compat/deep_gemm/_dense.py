@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from narrowgemm._errors import REFUSALS
 from narrowgemm._gemm import run_fp8_block_gemm
 from narrowgemm.compat.deep_gemm._operands import (
     Operand,
@@ -37,7 +38,7 @@ def fp8_gemm_nt(
         check_b_scale_rows(w, w_scale, rows)
     try:
         run_fp8_block_gemm(x, x_scale, w, w_scale, None, c, d, 1.0, 0, 0, None)
-    except RuntimeError as error:
+    except REFUSALS as error:
         raise in_peer_terms(error, x, w, _NAMES) from None
 
 

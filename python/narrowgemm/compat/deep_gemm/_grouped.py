@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from narrowgemm._errors import REFUSALS, InvalidArgumentError
 from narrowgemm._experts import run_fp8_grouped_gemm
 from narrowgemm.compat.deep_gemm._operands import (
     Operand,
@@ -37,7 +38,7 @@ def _multiply(
     w, w_scale = b
     rows = rows_per_b_scale(*recipes)
     if w.numel() == 0:
-        raise RuntimeError(f"b has shape {list(w.shape)}; none of G, N and K should be 0")
+        raise InvalidArgumentError(f"b has shape {list(w.shape)}; none of G, N and K should be 0")
     if x.numel() == 0:
         x_scale, w_scale = unread_scales(x), unread_scales(w)
     elif w.ndim == 3:
@@ -46,7 +47,7 @@ def _multiply(
         run_fp8_grouped_gemm(
             x, x_scale, w, w_scale, *groups, d, alignment, zero_gaps, expected_m, None
         )
-    except RuntimeError as error:
+    except REFUSALS as error:
         raise in_peer_terms(error, x, w, _NAMES) from None
 
 
@@ -72,7 +73,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     `use_psum_layout` it holds the row before which each group ends.
     """
     if (grouped_layout is None) == (m_indices is None):
-        raise RuntimeError("exactly one of grouped_layout and m_indices should be given")
+        raise InvalidArgumentError("exactly one of grouped_layout and m_indices should be given")
     layout = m_indices if grouped_layout is None else grouped_layout
     recipes = (recipe, recipe_a, recipe_b)
     if use_psum_layout:
@@ -81,7 +82,9 @@ def m_grouped_fp8_gemm_nt_contiguous(
         zero_gaps = bool(ensure_zero_padding)
         _multiply(a, b, d, (layout, None, None), recipes, expected_m, alignment, zero_gaps)
     elif expected_m_for_psum_layout is not None:
-        raise RuntimeError("expected_m_for_psum_layout is given; it needs use_psum_layout=True")
+        raise InvalidArgumentError(
+            "expected_m_for_psum_layout is given; it needs use_psum_layout=True"
+        )
     else:
         _multiply(a, b, d, (None, None, layout), recipes, 0)
 
@@ -133,7 +136,9 @@ def m_grouped_fp8_gemm_nt_masked(
     A is `[G, M, K]` and B is `[G, N, K]`. `expected_m` guides the planner, and is not a bound.
     """
     if expected_m <= 0:
-        raise RuntimeError(f"expected_m is {expected_m}; it should be 1 or more")
+        raise InvalidArgumentError(f"expected_m is {expected_m}; it should be 1 or more")
     if a[0].numel() == 0:
-        raise RuntimeError(f"a has shape {list(a[0].shape)}; none of G, M and K should be 0")
+        raise InvalidArgumentError(
+            f"a has shape {list(a[0].shape)}; none of G, M and K should be 0"
+        )
     _multiply(a, b, d, (None, masked_m.flatten(), None), (recipe, recipe_a, recipe_b), expected_m)

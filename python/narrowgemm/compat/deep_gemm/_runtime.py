@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._registry import device_info
 from narrowgemm._settings import DEPENDENT_LAUNCH, NUM_SMS, get_option, set_option
 
@@ -27,7 +28,9 @@ def get_num_sms() -> int:
 def set_num_sms(n: int, /) -> None:
     """Limit kernels to `n` SMs, odd or even; 0 restores all."""
     if n != 0 and not 0 < n <= _sm_count():
-        raise RuntimeError(f"the number of SMs is {n}; it should be from 0 to {_sm_count()}")
+        raise InvalidArgumentError(
+            f"the number of SMs is {n}; it should be from 0 to {_sm_count()}"
+        )
     set_option(NUM_SMS, n)
 
 

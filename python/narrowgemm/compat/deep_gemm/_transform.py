@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._operation import widen_e8m0
 from narrowgemm.compat.deep_gemm.utils.layout import _mn_major
 from narrowgemm.compat.deep_gemm.utils.math import ceil_div
@@ -12,13 +13,15 @@ from narrowgemm.compat.deep_gemm.utils.math import ceil_div
 
 def _rows_per_scale(recipe: Sequence[int], is_sfa: bool | None) -> int:
     if len(recipe) != (2 if is_sfa is None else 3):
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"recipe is {recipe} and is_sfa is {is_sfa}; a recipe of three entries needs is_sfa, "
             "and a (rows, K) pair excludes it"
         )
     rows = recipe[0] if is_sfa is None or is_sfa else recipe[1]
     if rows not in (1, 128) or recipe[-1] != 128:
-        raise RuntimeError(f"recipe is {recipe}; a scale should cover 1 or 128 rows, and 128 of K")
+        raise InvalidArgumentError(
+            f"recipe is {recipe}; a scale should cover 1 or 128 rows, and 128 of K"
+        )
     return rows
 
 
@@ -40,12 +43,14 @@ def transform_sf_into_required_layout(
     rows = _rows_per_scale(recipe, is_sfa)
     sf = widen_e8m0(sf)
     if sf.dtype not in (torch.float32, torch.int32):
-        raise RuntimeError(f"sf has dtype {sf.dtype}; it should be float32, or packed int32")
+        raise InvalidArgumentError(
+            f"sf has dtype {sf.dtype}; it should be float32, or packed int32"
+        )
     packed = sf.dtype == torch.int32
     groups = [] if num_groups is None else [num_groups]
     shape = [*groups, ceil_div(mn, rows), ceil_div(k, 512 if packed else 128)]
     if list(sf.shape) != shape:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"sf has shape {list(sf.shape)}; mn = {mn} and k = {k} under recipe {recipe} "
             f"need {shape}"
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import fp8_scaled_gemm, gemm
 
 _FP8 = (torch.float8_e4m3fn,)
@@ -12,7 +13,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 def _check_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if tensor.dtype not in dtypes:
         wanted = " or ".join(str(dtype) for dtype in dtypes)
-        raise RuntimeError(f"{name} has dtype {tensor.dtype}; it should be {wanted}")
+        raise InvalidArgumentError(f"{name} has dtype {tensor.dtype}; it should be {wanted}")
 
 
 def _check_operands(
@@ -22,9 +23,9 @@ def _check_operands(
     _check_dtype(x_name, x, dtypes)
     _check_dtype(w_name, w, (x.dtype,))
     if x.ndim != 2:
-        raise RuntimeError(f"{x_name} has shape {list(x.shape)}; it should be [M, K]")
+        raise InvalidArgumentError(f"{x_name} has shape {list(x.shape)}; it should be [M, K]")
     if w.ndim != 2 or w.shape[w_k_dim] != x.shape[1]:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"{w_name} has shape {list(w.shape)}; it should be {('[K, N]', '[N, K]')[w_k_dim]} "
             f"with the K of {x_name}, {x.shape[1]}"
         )
@@ -33,14 +34,16 @@ def _check_operands(
 def _check_output(output: Tensor, m: int, n: int, dtypes: tuple[torch.dtype, ...]) -> None:
     _check_dtype("output", output, dtypes)
     if output.shape != (m, n):
-        raise RuntimeError(f"output has shape {list(output.shape)}; it should be [{m}, {n}]")
+        raise InvalidArgumentError(
+            f"output has shape {list(output.shape)}; it should be [{m}, {n}]"
+        )
 
 
 def _flat_scales(name: str, scales: Tensor, count: int, meaning: str) -> Tensor:
     """SGLang goes by the number of elements alone, whatever the shape."""
     _check_dtype(name, scales, (torch.float32,))
     if scales.numel() != count and scales.numel() != 1:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"{name} has {scales.numel()} elements; it should have {count}, one for each "
             f"{meaning}, or 1"
         )
@@ -65,7 +68,7 @@ def fp8_scaled_mm(
     if bias is not None:
         _check_dtype("bias", bias, (out_dtype,))
         if bias.numel() != n:
-            raise RuntimeError(f"bias has {bias.numel()} elements; it should have N, {n}")
+            raise InvalidArgumentError(f"bias has {bias.numel()} elements; it should have N, {n}")
         bias = bias if bias.ndim == 1 else bias.reshape(-1)
     return fp8_scaled_gemm(
         mat_a,

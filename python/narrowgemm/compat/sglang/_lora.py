@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._lora import run_expand, run_lookup, run_shrink
 from narrowgemm.compat.sglang._lora_batch import (
     Batch,
@@ -52,7 +53,7 @@ def _look_up(
 def _require_three_dimensions(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.ndim != 3:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"{name} has shape {list(tensor.shape)}; it should have 3 dimensions"
             )
 
@@ -60,7 +61,7 @@ def _require_three_dimensions(**tensors: Tensor) -> None:
 def _rows_by_head(weights: Tensor, heads: int, each: int, first: int, count: int) -> Tensor:
     """View `count` of each head's rows, from `first` on, as [L, H, count, R]."""
     if min(first, count) < 0 or first + count > each or weights.shape[1] < heads * each:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"B_buf has {weights.shape[1]} rows, {each} to a head; it should have {heads} heads, "
             f"each with rows {first} to {first + count - 1}"
         )
@@ -119,7 +120,7 @@ def gate_up_lora_b_fwd(
     _require_three_dimensions(gate_up_lora_b=gate_up_lora_b)
     rows = gate_up_lora_b.shape[1]
     if not 0 <= 2 * output_dim <= rows:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"output_dim is {output_dim}; it should be half of the {rows} rows of gate_up_lora_b"
         )
     weights = gate_up_lora_b if rows == 2 * output_dim else gate_up_lora_b[:, : 2 * output_dim]

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
+
 _SMALLEST_CHUNK = 16
 
 # The members of ng_lora_batch, in order.
@@ -52,7 +54,9 @@ def by_chunks(info: LoRABatchInfo, tokens: Tensor) -> Batch:
         most = (tokens.shape[0] if tokens.ndim else 0) // _SMALLEST_CHUNK + info.lora_ranks.numel()
         return _by_edges(info, min(info.weight_indices.numel(), most))
     if info.num_segments is None:
-        raise RuntimeError("batch_info.num_segments is None; outside a graph it should be a count")
+        raise InvalidArgumentError(
+            "batch_info.num_segments is None; outside a graph it should be a count"
+        )
     return _by_edges(info, info.num_segments)
 
 

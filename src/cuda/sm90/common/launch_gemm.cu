@@ -35,7 +35,8 @@ Status unpack_scales(Matrix& scales, const Extents& extents, size_t offset, cons
   const cuda::Grid grid{
       cuda::blocks_for(ceil_div(extents.groups * per_group, kUnpackThreads), launch.target),
       kUnpackThreads};
-  NG_TRY(cuda::launch_kernel<unpack_scales_kernel>(grid, launch, scales, extents, copy));
+  NG_TRY(cuda::launch_kernel<unpack_scales_kernel>(grid, launch.before_another(), scales, extents,
+                                                   copy));
   scales = {copy, NG_FLOAT32, extents.groups > 1 ? per_group : 0, 1, extents.rows};
   return {};
 }

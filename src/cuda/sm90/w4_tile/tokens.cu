@@ -80,7 +80,8 @@ Status widen_tokens(const GemmProblem& problem, int64_t layers, void* wide, cons
                       Divisor(static_cast<int>(problem.m)),
                       static_cast<int>(layers * problem.m * stages)};
   const cuda::Grid grid{cuda::blocks_for(ceil_div(source.count, kTeams), launch.target), kThreads};
-  return cuda::launch_kernel<widen_tokens_kernel>(grid, launch, source, static_cast<uint4*>(wide));
+  return cuda::launch_kernel<widen_tokens_kernel>(grid, launch.before_another(), source,
+                                                  static_cast<uint4*>(wide));
 }
 
 }  // namespace ng::sm90::w4

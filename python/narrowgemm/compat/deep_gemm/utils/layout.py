@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._operation import widen_e8m0
 from narrowgemm.compat.deep_gemm.utils.math import align, as_bare_exponents, pack_ue8m0_to_int
 
@@ -26,16 +27,18 @@ _alignment = _DEFAULT_ALIGNMENT
 def get_tma_aligned_size(x: int, element_size: int, /) -> int:
     """Round a count of elements up to a multiple of 16 bytes."""
     if element_size <= 0 or _TMA_BYTES % element_size:
-        raise RuntimeError(f"element_size is {element_size}; it should divide {_TMA_BYTES}")
+        raise InvalidArgumentError(f"element_size is {element_size}; it should divide {_TMA_BYTES}")
     return align(x, _TMA_BYTES // element_size)
 
 
 def _float_scales(sf: Tensor) -> Tensor:
     sf = widen_e8m0(sf)
     if sf.dtype != torch.float32:
-        raise RuntimeError(f"sf has dtype {sf.dtype}; it should be float32")
+        raise InvalidArgumentError(f"sf has dtype {sf.dtype}; it should be float32")
     if sf.ndim not in (2, 3):
-        raise RuntimeError(f"sf has shape {list(sf.shape)}; it should be [MN, S] or [G, MN, S]")
+        raise InvalidArgumentError(
+            f"sf has shape {list(sf.shape)}; it should be [MN, S] or [G, MN, S]"
+        )
     return sf
 
 
@@ -59,7 +62,7 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor, /) -> Tensor:
 def _without_gaps(sf: Tensor, ends: Tensor) -> Tensor:
     """Zero the rows between groups, which may hold anything, given each group's end row."""
     if sf.ndim != 2 or ends.ndim != 1 or ends.dtype != torch.int32 or ends.device != sf.device:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"psum_layout is {ends.dtype} {list(ends.shape)} on {ends.device} and sf is "
             f"{list(sf.shape)}; they should be int32 [G] on {sf.device} and [MN, S]"
         )
@@ -95,7 +98,7 @@ def set_mk_alignment_for_contiguous_layout(v: int, /) -> None:
     """Change that multiple, for the whole process."""
     global _alignment
     if not isinstance(v, int) or v <= 0:
-        raise RuntimeError(f"the alignment is {v!r}; it should be a positive integer")
+        raise InvalidArgumentError(f"the alignment is {v!r}; it should be a positive integer")
     _alignment = v
 
 

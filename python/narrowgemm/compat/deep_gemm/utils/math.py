@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._quantize import check_block_size, quantize_matrix_like_deep_gemm
 
 __all__ = [
@@ -64,9 +65,9 @@ def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     """
     x = as_bare_exponents(x.resolve_neg())
     if x.dtype != torch.float32:
-        raise RuntimeError(f"x has dtype {x.dtype}; it should be float32")
+        raise InvalidArgumentError(f"x has dtype {x.dtype}; it should be float32")
     if x.ndim == 0 or x.shape[-1] % 4:
-        raise RuntimeError(f"x has shape {list(x.shape)}; it should end in a multiple of 4")
+        raise InvalidArgumentError(f"x has shape {list(x.shape)}; it should end in a multiple of 4")
     torch._assert_async(
         ((x.view(torch.int32) & ~_EXPONENT) == 0).all(),
         "a scale has a sign or mantissa bit set; each should be a positive power of two",
@@ -76,7 +77,7 @@ def pack_ue8m0_to_int(x: Tensor) -> Tensor:
 
 def _check_arguments(x: Tensor, gran_k: int) -> None:
     if x.ndim != 2:
-        raise RuntimeError(f"x has shape {list(x.shape)}; it should be [M, K]")
+        raise InvalidArgumentError(f"x has shape {list(x.shape)}; it should be [M, K]")
     check_block_size("gran_k", gran_k)
 
 
@@ -89,9 +90,9 @@ def per_token_cast_to_fp8(
     """
     _check_arguments(x, gran_k)
     if use_packed_ue8m0 and not use_ue8m0:
-        raise RuntimeError("use_ue8m0 is False; it should be True, as use_packed_ue8m0 is")
+        raise InvalidArgumentError("use_ue8m0 is False; it should be True, as use_packed_ue8m0 is")
     if use_packed_ue8m0 and ceil_div(x.shape[1], gran_k) % 4:
-        raise RuntimeError(
+        raise InvalidArgumentError(
             f"x has {ceil_div(x.shape[1], gran_k)} scales in a row; for use_packed_ue8m0 it should "
             "have a multiple of 4"
         )

@@ -71,7 +71,8 @@ struct NoAddend {};
 template <class Fragment, int kCount, class Bias, class Addend = NoAddend>
 NG_HOST_DEVICE void apply_epilogue(const Epilogue& epilogue, float alpha, float (&sums)[kCount],
                                    Bias bias, [[maybe_unused]] Addend addend = {}) {
-  if (alpha != 1) {
+  // For one quad, a branch costs more than the products, and lengthens the portable stream loop.
+  if (kCount == 4 || alpha != 1) {
     NG_UNROLL
     for (float& sum : sums) sum = rounded_product(sum, alpha);
   }
@@ -95,7 +96,7 @@ NG_HOST_DEVICE void apply_epilogue(const Epilogue& epilogue, float alpha, float 
 
 // Applies the steps of `Epilogue` to the sum of out[group, row, col], and stores it.
 NG_HOST_DEVICE void finish_element(const GemmProblem& problem, int64_t group, int64_t row,
-                                   int64_t col, float sum) {
+                                   int64_t col, float alpha, float sum) {
   const Epilogue& epilogue = problem.epilogue;
   if (problem.w.format.scales_sum()) {
     sum = scaled(sum, *problem.w.scales.at<float>(group, col, 0),
@@ -103,10 +104,14 @@ NG_HOST_DEVICE void finish_element(const GemmProblem& problem, int64_t group, in
   }
   float sums[] = {sum};
   apply_epilogue<QuadFragment>(
-      epilogue, alpha_of(epilogue, group), sums,
-      [&](int /*col*/) { return load_float(epilogue.bias, group, 0, col); },
+      epilogue, alpha, sums, [&](int /*col*/) { return load_float(epilogue.bias, group, 0, col); },
       [&](int /*token*/, int /*col*/) { return load_float(epilogue.addend, group, row, col); });
   store_float(epilogue.out, group, row, col, sums[0]);
+}
+
+NG_HOST_DEVICE void finish_element(const GemmProblem& problem, int64_t group, int64_t row,
+                                   int64_t col, float sum) {
+  finish_element(problem, group, row, col, alpha_of(problem.epilogue, group), sum);
 }
 
 }  // namespace ng

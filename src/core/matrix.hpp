@@ -44,4 +44,16 @@ struct Matrix {
   }
 };
 
+// Whether every row is contiguous, and starts on a multiple of `bytes`.
+inline bool has_aligned_rows(const Matrix& matrix, int bytes) {
+  const int elements = bytes / element_bytes(matrix.dtype);
+  return matrix.col_stride == 1 && matrix.row_stride % elements == 0 &&
+         matrix.group_stride % elements == 0 && is_aligned(matrix.data, bytes);
+}
+
+// Whether rows of `cols` elements are whole, aligned vectors of `width`.
+inline bool has_whole_vectors(const Matrix& matrix, int64_t cols, int width) {
+  return cols % width == 0 && has_aligned_rows(matrix, width * element_bytes(matrix.dtype));
+}
+
 }  // namespace ng

@@ -57,6 +57,11 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   }
 }
 
+template <ng_dtype kType>
+__device__ __forceinline__ uint2 round_quad(float4 sums) {
+  return {round_pair<kType>(sums.x, sums.y), round_pair<kType>(sums.z, sums.w)};
+}
+
 // Rounds neighbouring sums to the 16-bit `type`.
 template <int kCount>
 __device__ __forceinline__ void round_pairs(ng_dtype type, const float (&sums)[kCount],

@@ -8,10 +8,13 @@
 #pragma once
 
 #include "cuda/lora/kernels.hpp"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/thread.cuh"
 
 namespace ng::portable::lora {
+
+using ptx::address_of;
 
 enum class Access : uint8_t {
   kChunks,
@@ -31,10 +34,6 @@ inline Access access_to_weights(const LoraProblem& problem) {
 // A `target` below is an offset into this.
 extern __shared__ __align__(128) char shared[];
 
-__device__ __forceinline__ uint32_t address_of(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 __device__ __forceinline__ int chunks_of(int width) {
   return static_cast<unsigned>(width + kStep - 1) / kStep * 2;
 }
@@ -45,7 +44,7 @@ __device__ __forceinline__ int shift_to(int count) { return 32 - __clz(count - 1
 __device__ __forceinline__ void copy_chunk(char* target, const uint16_t* row, int chunk,
                                            int width) {
   const int bytes = max(0, min(16, 2 * width - 16 * chunk));
-  ptx::cp_async_16(target + 16 * chunk, row + (bytes > 0 ? kChunk * chunk : 0), bytes);
+  ptx::cp_async_16(address_of(target + 16 * chunk), row + (bytes > 0 ? kChunk * chunk : 0), bytes);
 }
 
 // Eight threads copy a row, in chunks or in pairs of elements.

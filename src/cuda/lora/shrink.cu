@@ -9,6 +9,7 @@
 #include <bit>
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/with_index.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/lora/operands.cuh"
 #include "cuda/lora/walker.cuh"
@@ -32,10 +33,6 @@ struct Params {
   bool out_in_groups;  // Whether four outputs are an aligned word of 8 bytes.
   LoraProblem problem;
 };
-
-__device__ __forceinline__ void add(float4& sum, const float4& term) {
-  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-}
 
 template <ng_dtype kDtype, size_t kIndex>
 class TileSum {
@@ -141,7 +138,7 @@ class TileSum {
       float4 total = inbox[index];
 #pragma unroll
       for (int peer = 1; peer < NG_MAX_CLUSTER; ++peer) {
-        if (peer < split) add(total, inbox[peer * capacity + index]);
+        if (peer < split) total = total + inbox[peer * capacity + index];
       }
       store_group((index << shift) + rank, total);
     }
@@ -258,7 +255,7 @@ class TileSum {
     };
     float4 total = part(0);
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) add(total, part(warp));
+    for (int warp = 1; warp < kWarps; ++warp) total = total + part(warp);
     return total;
   }
 
@@ -266,7 +263,7 @@ class TileSum {
     uint16_t* const start = starts_.out[group / kGroupsPerRow];
     const int column = group % kGroupsPerRow * 4;
     if (start == nullptr) return;
-    const uint2 words{round_pair<kDtype>(total.x, total.y), round_pair<kDtype>(total.z, total.w)};
+    const uint2 words = round_quad<kDtype>(total);
     if (params_.out_in_groups && column + 4 <= columns_) {
       __stwb(reinterpret_cast<uint2*>(start + first_ + column), words);
       return;
@@ -335,15 +332,6 @@ __global__ __launch_bounds__(kThreads, kShrinkVariants[kIndex].blocks_per_sm) vo
   });
 }
 
-template <ng_dtype kDtype, size_t kIndex = 0>
-Status launch_variant(size_t index, const cuda::Grid& grid, const Launch& launch,
-                      const Params& params) {
-  if constexpr (kIndex + 1 < kShrinkVariants.size()) {
-    if (index != kIndex) return launch_variant<kDtype, kIndex + 1>(index, grid, launch, params);
-  }
-  return cuda::launch_kernel<shrink_kernel<kDtype, kIndex>>(grid, launch, params);
-}
-
 }  // namespace
 
 Status shrink(const LoraProblem& problem, const Config& config, const Launch& launch) {
@@ -358,9 +346,11 @@ Status shrink(const LoraProblem& problem, const Config& config, const Launch& la
                       .problem = problem};
   const cuda::Grid grid{params.schedule.teams * layout.split, kThreads, layout.bytes(),
                         layout.split};
-  return problem.x.dtype == NG_BFLOAT16
-             ? launch_variant<NG_BFLOAT16>(variant_of(problem, config), grid, launch, params)
-             : launch_variant<NG_FLOAT16>(variant_of(problem, config), grid, launch, params);
+  return cuda::with_index<kShrinkVariants.size()>(variant_of(problem, config), [&](auto index) {
+    return problem.x.dtype == NG_BFLOAT16
+               ? cuda::launch_kernel<shrink_kernel<NG_BFLOAT16, index>>(grid, launch, params)
+               : cuda::launch_kernel<shrink_kernel<NG_FLOAT16, index>>(grid, launch, params);
+  });
 }
 
 }  // namespace ng::portable::lora

@@ -16,22 +16,17 @@
 namespace ng::portable {
 
 using decode::Run;
-
+using ptx::shared_at;
 using ptx::uniform;
 
 __device__ __forceinline__ uint32_t shared_start() {
   extern __shared__ __align__(128) char shared[];
-  return ptx::opaque(static_cast<uint32_t>(__cvta_generic_to_shared(shared)));
+  return ptx::opaque(ptx::address_of(shared));
 }
 
-template <class T = uint32_t>
-__device__ __forceinline__ T* pointer(uint32_t shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(shared));
-}
-
-template <int kIndex>
+template <Variant kVariant>
 struct Fragments {
-  static constexpr Variant kVariant = variant_at(kIndex);
+  static constexpr int kGroups = kVariant.tokens / 8;
   static constexpr int kRowFragments = kVariant.warp_rows() / 16;
   static constexpr int kLaneRows = 2 * kRowFragments;
   static constexpr int kLaneTokens = 2 * kVariant.x().lane_groups;         // That are neighbours.
@@ -65,13 +60,12 @@ struct Fragments {
 
   // `row` is the warp's first in the tile.
   __device__ static __forceinline__ WCodes read_w(uint32_t stage, int row, int slab) {
-    constexpr Variant v = kVariant;
-    constexpr OperandLayout w = v.w();
+    constexpr OperandLayout w = kVariant.w();
     const uint32_t first = stage + row * w.row_bytes();
     WCodes codes = {};
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      if constexpr (v.widens()) {
+      if constexpr (kVariant.widens()) {
         const Place known{8 * i, slab * w.slab_bytes()};
         ptx::ld_shared(codes.words[i], address_of(w, first, run_source(lane(), w.bits), known));
       } else if (i % 2 == 0) {
@@ -79,28 +73,28 @@ struct Fragments {
         for (int step = 0; step < kSteps; ++step) {
           const Place known{8 * i, slab * w.slab_bytes() + 32 * step};
           uint32_t a[4];
-          ptx::ldmatrix_x4(a, pointer(address_of(w, first, a_fragment_source(lane()), known)));
+          ptx::ldmatrix_x4(
+              a, &shared_at<uint32_t>(address_of(w, first, a_fragment_source(lane()), known)));
 #pragma unroll
           for (int r = 0; r < 4; ++r) codes.words[i + r % 2][2 * step + r / 2] = a[r];
         }
       }
-      if constexpr (v.nvfp4()) {
+      if constexpr (kVariant.nvfp4()) {
         codes.nvfp4_scales[i] =
-            *pointer<uint8_t>(w_words(stage, row + first_row() + i, slab) + lane() % 4);
+            shared_at<uint8_t>(w_words(stage, row + first_row() + i, slab) + lane() % 4);
       }
     }
     return codes;
   }
 
   __device__ static __forceinline__ XCodes read_x(uint32_t stage, int token, int slab, int chunk) {
-    constexpr Variant v = kVariant;
-    constexpr OperandLayout x = v.x();
-    const Place at = v.widens() ? run_source(lane(), x.bits) : b_fragment_source(lane());
-    const Place known{token, slab * x.slab_bytes() + chunk * (v.widens() ? 16 : 64)};
-    const uint32_t source = address_of(x, stage, at, known) + v.x_start();
+    constexpr OperandLayout x = kVariant.x();
+    const Place at = kVariant.widens() ? run_source(lane(), x.bits) : b_fragment_source(lane());
+    const Place known{token, slab * x.slab_bytes() + chunk * (kVariant.widens() ? 16 : 64)};
+    const uint32_t source = address_of(x, stage, at, known) + kVariant.x_start();
     XCodes codes;
-    v.widens() ? ptx::ld_shared(codes.words, source)
-               : ptx::ldmatrix_x4(codes.words, pointer(source));
+    kVariant.widens() ? ptx::ld_shared(codes.words, source)
+                      : ptx::ldmatrix_x4(codes.words, &shared_at<uint32_t>(source));
     return codes;
   }
 
@@ -109,16 +103,15 @@ struct Fragments {
                                                        uint32_t stage, int row, int slab, int k,
                                                        float (&scales)[kLaneRows]) {
     uint32_t words[kLaneRows];
-    constexpr Variant v = kVariant;
-    if (any || v.swapped) {
+    if (any || kVariant.swapped) {
       ptx::ld_shared(words, w_words(stage, row + first_row(), slab));
     } else {
-      words[0] = *pointer(w_words(stage, row, 0));
+      words[0] = shared_at<uint32_t>(w_words(stage, row, 0));
     }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       scales[i] = any ? decode(words[i], params.problem.w.scales, k + params.problem.w.k_offset)
-                      : bits_to_float(words[v.swapped ? i : 0]);
+                      : bits_to_float(words[kVariant.swapped ? i : 0]);
     }
   }
 
@@ -126,17 +119,17 @@ struct Fragments {
   __device__ static __forceinline__ void read_x_scales(const LoopParams& params, bool any,
                                                        uint32_t stage, int token, int k,
                                                        float (&scales)[kLaneTokens]) {
-    constexpr Variant v = kVariant;
-    if constexpr (v.swapped) {
-      static_assert(v.tokens % kScaleRun == 0);
+    if constexpr (kVariant.swapped) {
+      static_assert(kVariant.tokens % kScaleRun == 0);
       if (token % kScaleRun != 0) return;
-      const float scale = *pointer<float>(stage + v.x_scale_start() + 4 * token);
+      const float scale = shared_at<float>(stage + kVariant.x_scale_start() + 4 * token);
 #pragma unroll
       for (float& each : scales) each = scale;
       return;
     }
     uint32_t words[kLaneTokens];
-    ptx::ld_shared(words, ptx::opaque(stage + 4 * first_token()) + v.x_scale_start() + 4 * token);
+    ptx::ld_shared(words,
+                   ptx::opaque(stage + 4 * first_token()) + kVariant.x_scale_start() + 4 * token);
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
       scales[i] = any ? decode(words[i], params.problem.x.scales, k) : bits_to_float(words[i]);
@@ -144,17 +137,16 @@ struct Fragments {
   }
 
   __device__ static __forceinline__ Weights widen(const WCodes& codes) {
-    constexpr Variant v = kVariant;
     Weights weights;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       Run run;
-      if constexpr (v.nvfp4()) {
-        run = decode::Nvfp4 < v.bf16() ? NG_BFLOAT16
-                                       : NG_FLOAT16 > ::run({codes.words[i][0], codes.words[i][1]},
-                                                            codes.nvfp4_scales[i]);
+      if constexpr (kVariant.nvfp4()) {
+        constexpr ng_dtype kType = kVariant.bf16() ? NG_BFLOAT16 : NG_FLOAT16;
+        run = decode::Nvfp4<kType>::run({codes.words[i][0], codes.words[i][1]},
+                                        codes.nvfp4_scales[i]);
       } else {
-        run = run_of<v.widens()>(codes.words[i]);
+        run = run_of<kVariant.widens()>(codes.words[i]);
       }
 #pragma unroll
       for (int r = 0; r < 2 * kSteps; ++r)
@@ -164,33 +156,31 @@ struct Fragments {
   }
 
   // Adds a chunk's products with groups of eight tokens.
-  template <int kGroups>
+  template <int kCount>
   __device__ static __forceinline__ void multiply(const Weights& weights, int chunk,
-                                                  const XCodes (&codes)[kGroups],
-                                                  Sums (&products)[kGroups]) {
-    constexpr Variant v = kVariant;
+                                                  const XCodes (&codes)[kCount],
+                                                  Sums (&products)[kCount]) {
     // The mmas may go back and forth, so that each shares an operand with the one before. That
     // slows the NVFP4 loops.
-    constexpr bool kWinds = v.fp8() && !v.streams();
-    constexpr bool kWidensX = v.widens() && v.x_bits() == 8;
-    Run b[kGroups];
+    constexpr bool kWinds = kVariant.fp8() && !kVariant.streams();
+    constexpr bool kWidensX = kVariant.widens() && kVariant.x_bits() == 8;
+    Run b[kCount];
 #pragma unroll
-    for (int j = 0; j < kGroups; ++j) b[j] = run_of<kWidensX>(codes[j].words);
+    for (int j = 0; j < kCount; ++j) b[j] = run_of<kWidensX>(codes[j].words);
 #pragma unroll
     for (int step = 0; step < kSteps / kXChunks; ++step) {
 #pragma unroll
-      for (int turn = 0; turn < kRowFragments * kGroups; ++turn) {
-        const int i =
-            !kWinds || step % 2 == 0 ? turn / kGroups : kRowFragments - 1 - turn / kGroups;
+      for (int turn = 0; turn < kRowFragments * kCount; ++turn) {
+        const int i = !kWinds || step % 2 == 0 ? turn / kCount : kRowFragments - 1 - turn / kCount;
         const int j =
-            !kWinds || turn / kGroups % 2 == 0 ? turn % kGroups : kGroups - 1 - turn % kGroups;
+            !kWinds || turn / kCount % 2 == 0 ? turn % kCount : kCount - 1 - turn % kCount;
         const auto& a = weights.a[i][chunk * kSteps / kXChunks + step];
         const uint32_t* const pairs = b[j].pairs + 2 * step;
         auto& d = products[j].values[i];
-        if constexpr (v.recipe == Recipe::kE4m3) {
+        if constexpr (kVariant.recipe == Recipe::kE4m3) {
           ptx::mma_m16n8k32_e4m3(d, a, pairs[0], pairs[1]);
         } else {
-          ptx::mma_m16n8k16<v.bf16()>(d, a, pairs[0], pairs[1]);
+          ptx::mma_m16n8k16<kVariant.bf16()>(d, a, pairs[0], pairs[1]);
         }
       }
     }
@@ -199,18 +189,16 @@ struct Fragments {
   // Only FP8 has scales to apply.
   __device__ static __forceinline__ void promote(Sums products, const float (&w_scales)[kLaneRows],
                                                  const float* x_scales, Sums& sums) {
-    constexpr Variant v = kVariant;
 #pragma unroll
     for (int i = 0; i < 2 * kLaneRows; ++i) {
-      const float scale = v.fp8() ? x_scales[i % 2] * w_scales[i / 2] : 1;
+      const float scale = kVariant.fp8() ? x_scales[i % 2] * w_scales[i / 2] : 1;
       sums.at(i / 2, i % 2) = fmaf(scale, products.at(i / 2, i % 2), sums.at(i / 2, i % 2));
     }
   }
 
  private:
   __device__ static uint32_t w_words(uint32_t stage, int row, int slab) {
-    constexpr Variant v = kVariant;
-    return stage + v.w_scale_start() + 4 * (slab * v.rows + row);
+    return stage + kVariant.w_scale_start() + 4 * (slab * kVariant.rows + row);
   }
 
   // A block scale from the word that the loader left, which may hold four UE8M0 bytes.
@@ -234,10 +222,10 @@ struct Fragments {
 };
 
 // The planner offers the FP8 instruction only where the build has it.
-template <int kIndex>
+template <Variant kVariant>
 __device__ __forceinline__ void require_instructions() {
 #if __CUDA_ARCH__ < 890
-  if constexpr (variant_at(kIndex).recipe == Recipe::kE4m3) __trap();
+  if constexpr (kVariant.recipe == Recipe::kE4m3) __trap();
 #endif
 }
 

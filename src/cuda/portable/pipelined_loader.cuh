@@ -36,14 +36,13 @@ class OperandLoader {
   template <bool kWhole>
   __device__ __forceinline__ void copy(const Matrix& matrix, uint32_t target, unsigned thread,
                                        int rows) const {
-    constexpr OperandLayout layout = kLayout;
     const Place own = place(thread);
     const char* source = source_;
 #pragma unroll
-    for (int first = 0; first < layout.rows; first += kPassRows) {
+    for (int first = 0; first < kLayout.rows; first += kPassRows) {
       const int row = source_row(first);
       if (first > 0) source += (row - source_row(first - kPassRows)) * pitch(matrix);
-      const uint32_t to = address_of(layout, target, own, {first, 0});
+      const uint32_t to = address_of(kLayout, target, own, {first, 0});
       if (kWhole || row < rows - source_row(own.row)) ptx::cp_async_16(to, source);
     }
   }
@@ -52,14 +51,13 @@ class OperandLoader {
   // instructions, so the others avoid it.
   __device__ __forceinline__ void copy_last(const Matrix& matrix, uint32_t target, unsigned thread,
                                             int rows, int left) const {
-    constexpr OperandLayout layout = kLayout;
     const Place own = place(thread);
-    const int bytes = min(max(left * layout.bits / 8 - own.byte, 0), 16);
+    const int bytes = min(max(left * kLayout.bits / 8 - own.byte, 0), 16);
 #pragma unroll 1
-    for (int first = 0; first < layout.rows; first += kPassRows) {
+    for (int first = 0; first < kLayout.rows; first += kPassRows) {
       const int row = source_row(first);
       if (row >= rows - source_row(own.row)) continue;
-      ptx::cp_async_16(target + layout.offset({first + own.row, own.byte}),
+      ptx::cp_async_16(target + kLayout.offset({first + own.row, own.byte}),
                        source_ + row * pitch(matrix), bytes);
     }
   }
@@ -79,16 +77,13 @@ class OperandLoader {
     return {static_cast<int>(byte / kRowBytes), static_cast<int>(byte % kRowBytes)};
   }
 
-  __device__ static int source_row(int row) {
-    constexpr OperandLayout layout = kLayout;
-    return layout.source_row(row);
-  }
+  __device__ static int source_row(int row) { return kLayout.source_row(row); }
 
   const char* source_ = nullptr;
 };
 
 // Walks a job's K, a stage at a time.
-template <int kIndex>
+template <Variant kVariant>
 class StageLoader {
  public:
   StageLoader() = default;
@@ -96,7 +91,6 @@ class StageLoader {
   // It starts `skipped` stages into the job.
   __device__ __forceinline__ StageLoader(const LoopParams& params, const Job& job, int skipped)
       : k_(job.begin + skipped * kDepth), left_(job.depth - skipped * kDepth) {
-    constexpr Variant v = kVariant;
     const GemmProblem& problem = params.problem;
     const OutputTile& tile = job.tile;
     const int thread = thread_index<false>();
@@ -107,14 +101,15 @@ class StageLoader {
       return problem.w.format.scales_spans() ? scales.at<float>(tile.group, row, 0) : &kUnitScale;
     };
     const int64_t w_row = tile.col + min(thread, tile.cols - 1);
-    if constexpr (v.nvfp4()) {
+    if constexpr (kVariant.nvfp4()) {
       w_words_ = scale_address(problem.w.scales, problem.w.scale_layout, tile.group, w_row, 0);
     }
-    if constexpr (v.fp8()) {
+    if constexpr (kVariant.fp8()) {
       w_words_ = block_scales(problem.w.scales, problem.w.scale_row(w_row));
       const int64_t x_row = tile.row + min(thread, tile.rows - 1);
-      x_words_ = block_scales(problem.x.scales,
-                              v.swapped ? (x_row + problem.x.row_offset) / kScaleBlock : x_row);
+      x_words_ =
+          block_scales(problem.x.scales,
+                       kVariant.swapped ? (x_row + problem.x.row_offset) / kScaleBlock : x_row);
     }
   }
 
@@ -127,15 +122,14 @@ class StageLoader {
   template <bool kPlain>
   __device__ __forceinline__ void copy(const LoopParams& params, const OutputTile& tile,
                                        uint32_t stage) const {
-    constexpr Variant v = kVariant;
     const GemmProblem& problem = params.problem;
     const int thread = thread_index<kPlain>();
     if (kPlain || left_ >= kDepth) {
       w_.template copy<kPlain>(problem.w.codes, stage, thread, tile.cols);
-      x_.template copy<kPlain>(problem.x.codes, stage + v.x_start(), thread, tile.rows);
+      x_.template copy<kPlain>(problem.x.codes, stage + kVariant.x_start(), thread, tile.rows);
     } else {
       w_.copy_last(problem.w.codes, stage, thread, tile.cols, left_);
-      x_.copy_last(problem.x.codes, stage + v.x_start(), thread, tile.rows, left_);
+      x_.copy_last(problem.x.codes, stage + kVariant.x_start(), thread, tile.rows, left_);
     }
 
     const uint32_t target = ptx::opaque(stage + 4 * thread);
@@ -143,30 +137,30 @@ class StageLoader {
       return static_cast<const char*>(first) + uint64_t{index} * steps.bytes;
     };
     const auto copy_w_word = [&](int slab, uint32_t index, int bytes) {
-      ptx::cp_async_4(target + v.w_scale_start() + 4 * slab * kRows,
+      ptx::cp_async_4(target + kVariant.w_scale_start() + 4 * slab * kRows,
                       word(w_words_, index, params.w_steps), bytes);
     };
-    if constexpr (v.nvfp4()) {
+    if constexpr (kVariant.nvfp4()) {
 #pragma unroll
-      for (int slab = 0; slab < v.slabs() && thread < kRows; ++slab) {
+      for (int slab = 0; slab < kVariant.slabs() && thread < kRows; ++slab) {
         // The padding after the last scale may be NaN.
         const int bytes = kPlain ? 4 : min(max((left_ - slab * kSlab) >> 4, 0), 4);
         copy_w_word(slab, k_ / kSlab + slab, bytes);
       }
     }
-    if constexpr (v.fp8()) {
-      const bool any = !kPlain && !v.swapped && params.any_scales;
+    if constexpr (kVariant.fp8()) {
+      const bool any = !kPlain && !kVariant.swapped && params.any_scales;
 #pragma unroll
-      for (int slab = 0; slab < v.slabs(); ++slab) {
+      for (int slab = 0; slab < kVariant.slabs(); ++slab) {
         if (!any || thread >= kRows || left_ <= slab * kSlab) continue;
         copy_w_word(slab, (k_ + slab * kSlab + problem.w.k_offset) >> params.w_steps.shift, 4);
       }
       // Lanes that copy the same word would do so one after another.
-      if (!any && (v.swapped || thread % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);
+      if (!any && (kVariant.swapped || thread % 32 == 0)) copy_w_word(0, k_ / kScaleBlock, 4);
       const bool has_token = thread < (kPlain ? kTokens : tile.rows);
-      if (has_token && (!v.swapped || thread % kScaleRun == 0)) {
+      if (has_token && (!kVariant.swapped || thread % kScaleRun == 0)) {
         const uint32_t index = kPlain ? k_ / kScaleBlock : k_ >> params.x_steps.shift;
-        ptx::cp_async_4(target + v.x_scale_start(), word(x_words_, index, params.x_steps));
+        ptx::cp_async_4(target + kVariant.x_scale_start(), word(x_words_, index, params.x_steps));
       }
     }
   }
@@ -179,7 +173,6 @@ class StageLoader {
   }
 
  private:
-  static constexpr Variant kVariant = variant_at(kIndex);
   static constexpr int kDepth = kVariant.depth();
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kRows = kVariant.rows;
@@ -192,13 +185,13 @@ class StageLoader {
   // The FP8 tile loops have registers only for what their plain copies derive from this.
   template <bool kPlain>
   __device__ static int thread_index() {
-    constexpr Variant v = kVariant;
-    return (kPlain || v.streams() || !v.fp8() ? threadIdx.x : ptx::fresh_thread_index()) % kThreads;
+    return (kPlain || kVariant.streams() || !kVariant.fp8() ? threadIdx.x
+                                                            : ptx::fresh_thread_index()) %
+           kThreads;
   }
 
   __device__ static int64_t x_stride(const LoopParams& params) {
-    constexpr Variant v = kVariant;
-    return v.x_in_stages() ? params.problem.m : 1;
+    return kVariant.x_in_stages() ? params.problem.m : 1;
   }
 
   uint32_t k_ = 0;

@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (const float4& term : terms) sums = sums + term;
     }
-    QuadWriter(problem, whole_quads, 0, quad % row_quads * 4).write(quad / row_quads, sums);
+    QuadWriter(problem, whole_quads, 0, quad % row_quads * 4, problem.n)
+        .write(quad / row_quads, sums);
   }
 }
 

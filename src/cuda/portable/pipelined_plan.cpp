@@ -26,12 +26,6 @@ Recipe recipe_of(const GemmProblem& problem, Form form) {
   }
 }
 
-bool has_aligned_rows(const Matrix& matrix, int bytes) {
-  const int elements = bytes / element_bytes(matrix.dtype);
-  return matrix.col_stride == 1 && matrix.row_stride % elements == 0 &&
-         matrix.group_stride % elements == 0 && is_aligned(matrix.data, bytes);
-}
-
 const char* refusal(const GemmProblem& problem) {
   if (problem.k == 0) return "K is 0";
   if (!has_aligned_rows(problem.x.codes, 16)) {

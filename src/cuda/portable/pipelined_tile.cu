@@ -9,9 +9,7 @@
 //
 // In a balanced product a job may be a piece of a tile. A warp then hands its sums to the same warp
 // of a later block through scratch, and raises a flag for which that one waits.
-#include <array>
-#include <utility>
-
+#include "cuda/common/with_index.hpp"
 #include "cuda/portable/pipelined_fragments.cuh"
 #include "cuda/portable/pipelined_loader.cuh"
 #include "cuda/portable/quad_writer.cuh"
@@ -41,7 +39,7 @@ struct Cursor {
   }
 };
 
-template <int kIndex>
+template <Variant kVariant>
 class Block {
  public:
   __device__ __forceinline__ Block(const LoopParams& params, uint32_t shared)
@@ -60,26 +58,21 @@ class Block {
   }
 
  private:
-  using F = Fragments<kIndex>;
-  static constexpr Variant kVariant = variant_at(kIndex);
+  using F = Fragments<kVariant>;
   static constexpr int kWarps = kVariant.team_warps();
-  static constexpr int kHeaderBytes = kVariant.header_bytes();
-  static constexpr int kStageBytes = kVariant.stage_bytes();
-  static constexpr int kGroups = kVariant.tokens / 8;
   static constexpr int kBatches = kVariant.tokens / 16;
   // The copies go before this batch where they can, which gives slower warps time to leave the
   // stage that they overwrite.
   static constexpr int kFillBatch = kBatches / 2;
-  static_assert(sizeof(Header<kWarps>) <= kHeaderBytes);
+  static_assert(sizeof(Header<kWarps>) <= kVariant.header_bytes());
 
   // The first `lead` turns only fill.
   __device__ __forceinline__ void multiply(const Job& job, int lead) {
-    constexpr Variant v = kVariant;
     // A warp whose rows the tile lacks only copies.
     const int tokens = uniform(row_ < job.tile.cols ? job.tile.rows : 0);
 #pragma unroll
     for (auto& sums : sums_) sums = {};
-    const bool any_scales = v.fp8() && !v.swapped && params_.any_scales;
+    const bool any_scales = kVariant.fp8() && !kVariant.swapped && params_.any_scales;
     const bool plain = !any_scales && tokens > 16 * kFillBatch;
 #pragma unroll 1
     for (int left = uniform(job.depth); left > 0;) {
@@ -91,17 +84,17 @@ class Block {
       } else if (any_scales || tokens == 0) {
         ptx::mbarrier_poll(full(read_), read_.parity);
 #pragma unroll 1
-        for (int slab = 0; tokens > 0 && slab < v.slabs() && slab * kSlab < left; ++slab) {
-          add<1, v.fp8()>(slab, job.begin + job.depth - left, tokens, false);
+        for (int slab = 0; tokens > 0 && slab < kVariant.slabs() && slab * kSlab < left; ++slab) {
+          add<1, kVariant.fp8()>(slab, job.begin + job.depth - left, tokens, false);
         }
         leave_stage(left);
       } else {
         // Nothing needs deciding while the copies stay within a job.
-        const int stop = max(left - whole * v.depth(), 0);
+        const int stop = max(left - whole * kVariant.depth(), 0);
 #pragma unroll 1
         do {
           ptx::mbarrier_poll(full(read_), read_.parity);
-          add<v.slabs(), false>(0, 0, tokens, whole > 0);
+          add<kVariant.slabs(), false>(0, 0, tokens, whole > 0);
           leave_stage(left);
         } while (left > stop);
       }
@@ -109,15 +102,14 @@ class Block {
   }
 
   __device__ __forceinline__ void leave_stage(int& left) {
-    constexpr Variant v = kVariant;
     ptx::mbarrier_arrive(empty(read_));
     read_.advance(params_.stages);
-    left -= v.depth();
+    left -= kVariant.depth();
   }
 
   __device__ __forceinline__ void finish(const Job& job) {
-    constexpr Variant v = kVariant;
-    if constexpr (v.widens()) each_quad([&](int, float4& quad) { quad = quad * params_.deficit; });
+    if constexpr (kVariant.widens())
+      each_quad([&](int, float4& quad) { quad = quad * params_.deficit; });
     if (params_.flags != nullptr) {
       if (uniform(job.later) > 0) return hand_over();
 #pragma unroll 1
@@ -125,7 +117,7 @@ class Block {
         take_over(blockIdx.x - back, uniform(job.tile.rows));
       }
     }
-    if constexpr (v.swapped) {
+    if constexpr (kVariant.swapped) {
       store_swapped(job);
     } else {
       store(job);
@@ -134,7 +126,7 @@ class Block {
 
   __device__ int warp_of(int block) const { return block * kWarps + row_ / kWarpRows; }
   __device__ float4* handed(int block) const {
-    return params_.handed + warp_of(block) * (2 * kGroups * 32) + F::lane();
+    return params_.handed + warp_of(block) * (2 * F::kGroups * 32) + F::lane();
   }
 
   __device__ __forceinline__ void hand_over() {
@@ -151,7 +143,7 @@ class Block {
     ptx::await_flag(params_.flags + warp_of(block));
     const float4* const source = handed(block);
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
+    for (int i = 0; i < 2 * F::kGroups; ++i) {
       // The branch keeps ptxas from starting more loads than it has registers for.
       if (i % 16 == 0 && tokens <= 4 * i) return;
       use_quad(i, [&](int, float4& quad) { quad = quad + __ldcg(source + 32 * i); });
@@ -171,17 +163,11 @@ class Block {
       return;
     }
     const QuadWriter writer(params_.problem, params_.whole_quads, job.tile.group,
-                            job.tile.col + col);
-    const int64_t row = job.tile.row + F::first_token();
-    if (writer.whole()) return writer.write_all(row, tokens, [&](auto use) { each_quad(use); });
-#pragma unroll 1
-    for (int token = 0; token < tokens; token += token % 4 < 3 ? 1 : 13) {
-      float4 wanted = {};
-      each_quad([&](int each, float4 quad) {
-        if (each == token) wanted = quad;
-      });
-      writer.write_elements(row + token, wanted);
-    }
+                            job.tile.col + col, params_.problem.n);
+    float quads[8 * F::kGroups];
+#pragma unroll
+    for (int i = 0; i < 8 * F::kGroups; ++i) quads[i] = sums_[i / 8].at(i % 4, i / 4 % 2);
+    writer.write(job.tile.row + F::first_token(), tokens, quads);
   }
 
   // The sums are the output's transpose, so a lane has four columns of four rows in each batch.
@@ -190,32 +176,20 @@ class Block {
     const int rows = min(job.tile.cols - row, F::kLaneRows);
 #pragma unroll 1
     for (int batch = 0; 16 * batch < job.tile.rows; ++batch) {
-      float4 quads[F::kLaneRows] = {};
+      float quads[4 * F::kLaneRows] = {};
 #pragma unroll
       for (int each = 0; each < kBatches; ++each) {
         if (each != batch) continue;
-        auto &left = sums_[2 * each], &right = sums_[2 * each + 1];
 #pragma unroll
-        for (int i = 0; i < F::kLaneRows; ++i) {
-          quads[i] = {left.at(i, 0), left.at(i, 1), right.at(i, 0), right.at(i, 1)};
+        for (int i = 0; i < 4 * F::kLaneRows; ++i) {
+          quads[i] = sums_[2 * each + i / 2 % 2].at(i / 4, i % 2);
         }
       }
       const int col = 16 * batch + F::first_token();
       if (col >= job.tile.rows || rows <= 0) continue;
       const QuadWriter writer(params_.problem, params_.whole_quads, 0, job.tile.row + col,
                               params_.problem.m);
-      if (writer.whole()) {
-        writer.write_all(job.tile.col + row, rows, [&](auto use) {
-#pragma unroll
-          for (int i = 0; i < F::kLaneRows; ++i) use(i, quads[i]);
-        });
-        continue;
-      }
-#pragma unroll 1
-      for (int i = 0; i < rows; ++i) {
-        writer.write_elements(job.tile.col + row + i, quads[0]);
-        quads[0] = quads[1], quads[1] = quads[2], quads[2] = quads[3];
-      }
+      writer.write(job.tile.col + row, rows, quads);
     }
   }
 
@@ -226,17 +200,16 @@ class Block {
     return shared_ + offsetof(Header<kWarps>, empty) + 8 * at.stage;
   }
   __device__ uint32_t stage(Cursor at) const {
-    return shared_ + kHeaderBytes + at.stage * kStageBytes;
+    return shared_ + kVariant.header_bytes() + at.stage * kVariant.stage_bytes();
   }
   // nvcc 13.0 never finishes if this goes through a pointer to the header.
   __device__ Job& job_of(uint32_t turn) const {
     const uint32_t slot = row_ / kWarpRows * kMaxStages + turn % kMaxStages;
-    return *pointer<Job>(shared_ + offsetof(Header<kWarps>, jobs) + slot * sizeof(Job));
+    return shared_at<Job>(shared_ + offsetof(Header<kWarps>, jobs) + slot * sizeof(Job));
   }
 
   __device__ __forceinline__ void load_next_job() {
-    constexpr Variant v = kVariant;
-    Job job = Jobs<v.tokens, v.rows>(params_).at_turn(loaded_, v.depth());
+    Job job = Jobs<kVariant.tokens, kVariant.rows>(params_).at_turn(loaded_, kVariant.depth());
     for (int* value : {&job.begin, &job.depth, &job.tile.rows, &job.tile.cols}) {
       *value = uniform(*value);
     }
@@ -250,9 +223,10 @@ class Block {
 
   // How many of the loader's next stages have all of their rows and their depth.
   __device__ int whole_stages() const {
-    constexpr Variant v = kVariant;
     const OutputTile& tile = job_of(loaded_ - 1).tile;
-    return uniform(tile.rows == v.tokens && tile.cols == v.rows) ? loader_.deep_stages() : 0;
+    return uniform(tile.rows == kVariant.tokens && tile.cols == kVariant.rows)
+               ? loader_.deep_stages()
+               : 0;
   }
 
   template <bool kPlain>
@@ -268,7 +242,6 @@ class Block {
   // it `fills`, it starts the copies of a later stage on its way.
   template <int kSlabs, bool kAnyScales>
   __device__ __forceinline__ void add(int first_slab, int k, int tokens, bool fills) {
-    constexpr Variant v = kVariant;
     constexpr int kChunks = kSlabs * F::kXChunks;
     const uint32_t source = stage(read_);
     typename F::WCodes w_codes[kSlabs] = {F::read_w(source, row_, first_slab)};
@@ -288,7 +261,7 @@ class Block {
     };
     read_tokens(0);
     if constexpr (kSlabs > 1) w_codes[1] = F::read_w(source, row_, 1);
-    if constexpr (v.fp8()) {
+    if constexpr (kVariant.fp8()) {
       F::read_w_scales(params_, kAnyScales, source, row_, first_slab, k + first_slab * kSlab,
                        w_scales);
     }
@@ -305,7 +278,7 @@ class Block {
         const int turn = batch * kChunks + chunk;
         const int slab = chunk / F::kXChunks;
         read_tokens(turn + 1);
-        if (v.fp8() && chunk == kChunks / 2) {
+        if (kVariant.fp8() && chunk == kChunks / 2) {
           F::read_x_scales(params_, kAnyScales, source, 16 * batch, k, x_scales);
         }
         if (batch == 0 && chunk % F::kXChunks == 0) weights[slab] = F::widen(w_codes[slab]);
@@ -322,49 +295,44 @@ class Block {
   template <class Use>
   __device__ __forceinline__ void each_quad(Use use) {
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) use_quad(i, use);
+    for (int i = 0; i < 2 * F::kGroups; ++i) use_quad(i, use);
   }
 
   template <class Use>
   __device__ __forceinline__ void use_quad(int i, Use use) {
     const auto sum = [&](int row) -> float& { return sums_[i / 2].at(row, i % 2); };
     float4 quad{sum(0), sum(1), sum(2), sum(3)};
-    use(i / 4 * 16 + i % 4, quad);
+    use(QuadFragment::token(4 * i), quad);
     sum(0) = quad.x, sum(1) = quad.y, sum(2) = quad.z, sum(3) = quad.w;
   }
 
   const LoopParams& params_;
   const uint32_t shared_;
   const int row_;
-  StageLoader<kIndex> loader_;
+  StageLoader<kVariant> loader_;
   uint32_t loaded_ = 0;  // The jobs that the loader has begun.
   Cursor read_;
   Cursor write_;
-  typename F::Sums sums_[kGroups];
+  typename F::Sums sums_[F::kGroups];
 };
 
 template <int kIndex>
 __global__ void __launch_bounds__(variant_at(kIndex).rows,
                                   variant_at(kIndex).warps_per_sm / variant_at(kIndex).team_warps())
     tile_loop(const __grid_constant__ LoopParams params, const ptx::Successor successor) {
-  require_instructions<kIndex>();
-  Block<kIndex> block(params, shared_start());
+  require_instructions<variant_at(kIndex)>();
+  Block<variant_at(kIndex)> block(params, shared_start());
   ptx::follow_earlier_grid(successor);
   block.run();
-}
-
-template <int... kIndices>
-constexpr auto launchers(std::integer_sequence<int, kIndices...> /*indices*/) {
-  return std::array{&cuda::launch_kernel<tile_loop<kStreamVariants + kIndices>, LoopParams>...};
 }
 
 }  // namespace
 
 Status launch_tile_loop(int variant, const cuda::Grid& grid, const LoopParams& params,
                         const Launch& launch) {
-  static constexpr auto kLaunchers =
-      launchers(std::make_integer_sequence<int, kVariantCount - kStreamVariants>{});
-  return kLaunchers[variant - kStreamVariants](grid, launch, params);
+  return cuda::with_index<kVariantCount, kStreamVariants>(variant, [&](auto index) {
+    return cuda::launch_kernel<tile_loop<index>>(grid, launch, params);
+  });
 }
 
 }  // namespace ng::portable

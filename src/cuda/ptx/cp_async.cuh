@@ -6,25 +6,17 @@
 namespace ng::ptx {
 
 // Copies the first `bytes` of 16 past the L1 cache and writes zeros for the rest. Both addresses
-// are aligned to 16 bytes; `shared` is one that __cvta_generic_to_shared gives.
+// are aligned to 16 bytes; `shared` is one that `address_of` gives.
 __device__ __forceinline__ void cp_async_16(uint32_t shared, const void* global, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                "r"(bytes)
                : "memory");
 }
 
-__device__ __forceinline__ void cp_async_16(void* shared, const void* global, int bytes = 16) {
-  cp_async_16(static_cast<uint32_t>(__cvta_generic_to_shared(shared)), global, bytes);
-}
-
 // The same for one aligned word.
 __device__ __forceinline__ void cp_async_4(uint32_t shared, const void* global, int bytes = 4) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared), "l"(global), "r"(bytes)
                : "memory");
-}
-
-__device__ __forceinline__ void cp_async_4(void* shared, const void* global, int bytes = 4) {
-  cp_async_4(static_cast<uint32_t>(__cvta_generic_to_shared(shared)), global, bytes);
 }
 
 // Closes a group of this thread's copies. A group may be empty.

@@ -28,6 +28,8 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint
                : "memory");
 }
 
+#define NG_TRY_WAIT "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+
 // Waits for the end of the phase with this parity, and traps after about 15 seconds: a fault then
 // ends as a CUDA error and not as a hung GPU. The clock is read only every 1024 tries, to keep the
 // wake-up quick, and only the changes seen in it count, so a process may be stopped for any time.
@@ -36,13 +38,11 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
   asm volatile(
       "{\n"
       ".reg .pred p;\n"
-      ".reg .u32 tries, now, last;\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      ".reg .u32 tries, now, last;\n" NG_TRY_WAIT
       "@p bra DONE;\n"
       "mov.u32 tries, 0;\n"
       "mov.u32 last, 0xFFFFFFFF;\n"
-      "RETRY:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "RETRY:\n" NG_TRY_WAIT
       "@p bra DONE;\n"
       "add.u32 tries, tries, 1;\n"
       "and.b32 now, tries, 1023;\n"
@@ -65,16 +65,12 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
 // waited for the earlier grid. Its bound is the `mbarrier_wait` of another thread of the block,
 // which must depend on this one's progress.
 __device__ __forceinline__ void mbarrier_wait_watched(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{\n"
-      ".reg .pred p;\n"
-      "RETRY:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
-      "@!p bra RETRY;\n"
-      "}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+  asm volatile("{\n.reg .pred p;\nRETRY:\n" NG_TRY_WAIT "@!p bra RETRY;\n}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
 }
+
+#undef NG_TRY_WAIT
 
 // Whether that phase is over, without waiting.
 __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {

@@ -11,22 +11,15 @@ namespace ng::ptx {
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// d[16, 8] += a[16, 16] * b[8, 16]^T, with FP16 operands.
-__device__ __forceinline__ void mma_m16n8k16_f16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
-                                                 uint32_t b1) {
-  NG_MMA("m16n8k16.row.col.f32.f16.f16.f32");
-}
-
-// The same with BF16 operands.
-__device__ __forceinline__ void mma_m16n8k16_bf16(float (&d)[4], const uint32_t (&a)[4],
-                                                  uint32_t b0, uint32_t b1) {
-  NG_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
-}
-
+// d[16, 8] += a[16, 16] * b[8, 16]^T, with BF16 or FP16 operands.
 template <bool kBf16>
 __device__ __forceinline__ void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
                                              uint32_t b1) {
-  kBf16 ? mma_m16n8k16_bf16(d, a, b0, b1) : mma_m16n8k16_f16(d, a, b0, b1);
+  if constexpr (kBf16) {
+    NG_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else {
+    NG_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  }
 }
 
 // d[16, 8] += a[16, 32] * b[8, 32]^T, with E4M3 operands. It needs SM89, and traps in older code.

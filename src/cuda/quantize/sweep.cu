@@ -115,28 +115,28 @@ Status launch_encode(const QuantProblem& problem, const Launch& launch) {
                                                             static_cast<unsigned>(grid.blocks));
 }
 
-template <ng_dtype kType, bool kVector>
-Status launch_decode(const QuantProblem& problem, const Launch& launch) {
-  const Teams teams = sweep_teams(problem);
-  return cuda::launch_kernel<decode_kernel<kType, kVector>>(sweep_grid(teams, launch), launch,
-                                                            problem, teams);
+// Calls `body` with the type of the values and whether they move as vectors, both as constants.
+template <class Body>
+Status with_access(const QuantProblem& problem, const Config& config, const Body& body) {
+  return with_value_type(problem.values.dtype, [&](auto type) {
+    return config.values[kQuantVector] != 0 ? body(type, std::true_type{})
+                                            : body(type, std::false_type{});
+  });
 }
 
 }  // namespace
 
 Status quantize_tensor(const QuantProblem& problem, const Config& config, const Launch& launch) {
-  return with_value_type(problem.values.dtype, [&](auto type) {
-    constexpr ng_dtype kType = decltype(type)::value;
-    return config.values[kQuantVector] != 0 ? launch_encode<kType, true>(problem, launch)
-                                            : launch_encode<kType, false>(problem, launch);
+  return with_access(problem, config, [&](auto type, auto vector) {
+    return launch_encode<type, vector>(problem, launch);
   });
 }
 
 Status dequantize(const QuantProblem& problem, const Config& config, const Launch& launch) {
-  return with_value_type(problem.values.dtype, [&](auto type) {
-    constexpr ng_dtype kType = decltype(type)::value;
-    return config.values[kQuantVector] != 0 ? launch_decode<kType, true>(problem, launch)
-                                            : launch_decode<kType, false>(problem, launch);
+  const Teams teams = sweep_teams(problem);
+  const cuda::Grid grid = sweep_grid(teams, launch);
+  return with_access(problem, config, [&](auto type, auto vector) {
+    return cuda::launch_kernel<decode_kernel<type, vector>>(grid, launch, problem, teams);
   });
 }
 

@@ -11,11 +11,6 @@
 namespace ng::sm120 {
 namespace {
 
-bool rows_are_aligned(const Matrix& matrix, int bytes) {
-  return matrix.col_stride == 1 && is_aligned(matrix.data, bytes) &&
-         matrix.row_stride % bytes == 0 && matrix.group_stride % bytes == 0;
-}
-
 // The bytes that the busiest SM pulls through the L2 cache, at a nominal rate. Every tile adds its
 // steps of K in the same order, so the choice does not change the bits.
 double estimate_us(const GemmProblem& problem, const Target& target, const Tile& tile) {
@@ -30,10 +25,10 @@ double estimate_us(const GemmProblem& problem, const Target& target, const Tile&
 
 const char* configure(const GemmProblem& problem, const Target& target,
                       std::vector<Config>& configs) {
-  if (!rows_are_aligned(problem.x.codes, 16) || !rows_are_aligned(problem.w.codes, 16)) {
+  if (!has_aligned_rows(problem.x.codes, 16) || !has_aligned_rows(problem.w.codes, 16)) {
     return "layout: rows of x and w should have a stride of 1, and start on multiples of 16 bytes";
   }
-  if (!rows_are_aligned(problem.x.scales, 4) || !rows_are_aligned(problem.w.scales, 4)) {
+  if (!has_aligned_rows(problem.x.scales, 4) || !has_aligned_rows(problem.w.scales, 4)) {
     return "layout: scales, and each row of linear ones, should start on multiples of 4 bytes";
   }
   for (const Tile& tile : kTiles) {

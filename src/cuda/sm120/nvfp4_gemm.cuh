@@ -8,10 +8,11 @@
 // `Mma::run` is the instruction, or a model of it that other GPUs can run.
 #pragma once
 
-#include "core/epilogue.hpp"
 #include "core/nvfp4.hpp"
 #include "core/output_tile.hpp"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/ldmatrix.cuh"
@@ -42,14 +43,14 @@ class Loader {
     for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
       const int row = static_cast<int>(threadIdx.x / kPieces) + i * kRowsAtOnce;
       const int bytes = row < rows_ ? min(max(k_ / 2 - start, 0), 16) : 0;
-      ptx::cp_async_16(stage + piece_offset(kFirst + row, piece),
+      ptx::cp_async_16(ptx::address_of(stage + piece_offset(kFirst + row, piece)),
                        bytes > 0 ? codes_ + row * pitch_ + start : codes_, bytes);
     }
     if (threadIdx.x >= kRows * kSteps) return;
     const int step = static_cast<int>(threadIdx.x / kRows);
     const int word = index * kSteps + step;
     const int bytes = scale_row() < rows_ ? min(max(k_ / kNvfp4Block - 4 * word, 0), 4) : 0;
-    ptx::cp_async_4(stage + kTile.scale_offset(kFirst + scale_row(), step),
+    ptx::cp_async_4(ptx::address_of(stage + kTile.scale_offset(kFirst + scale_row(), step)),
                     bytes > 0 ? scales_ + int64_t{word} * scale_step_ : scales_, bytes);
   }
 
@@ -102,36 +103,18 @@ class Accumulator {
     }
   }
 
-  // `paired` says that two neighbouring columns make an aligned word.
   __device__ void store(const Epilogue& epilogue, const OutputTile& tile, bool paired) const {
     const float alpha = alpha_of(epilogue, tile.group);
-    const Matrix& out = epilogue.out;
+    const int col = col_ + TileFragment::first_col(lane_);
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) {
-      const int col = col_ + 8 * j + 2 * (lane_ % 4);
-      if (col >= tile.cols) continue;
-      const bool both = col + 1 < tile.cols;
-      float bias[2] = {-0.0F, -0.0F};
-      if (epilogue.bias.present()) {
-        bias[0] = load_float(epilogue.bias, tile.group, 0, tile.col + col);
-        if (both) bias[1] = load_float(epilogue.bias, tile.group, 0, tile.col + col + 1);
-      }
+    for (int i = 0; i < kDown; ++i) {
+      const int token = token_ + 16 * i + TileFragment::first_token(lane_);
+      const Corner corner{static_cast<int>(tile.group), static_cast<int>(tile.row) + token,
+                          static_cast<int>(tile.col) + col, tile.rows - token, tile.cols - col};
+      float sums[4 * kAcross];
 #pragma unroll
-      for (int i = 0; i < 2 * kDown; ++i) {
-        const int token = token_ + 8 * i + lane_ / 4;
-        if (token >= tile.rows) continue;
-        const float left = rounded_product(sums_[i / 2][j][i % 2 * 2], alpha) + bias[0];
-        const float right = rounded_product(sums_[i / 2][j][i % 2 * 2 + 1], alpha) + bias[1];
-        if (paired && both) {
-          *reinterpret_cast<uint32_t*>(
-              out.at<uint16_t>(tile.group, tile.row + token, tile.col + col)) =
-              out.dtype == NG_BFLOAT16 ? float_to_bf16(left) | uint32_t{float_to_bf16(right)} << 16
-                                       : float_to_f16(left) | uint32_t{float_to_f16(right)} << 16;
-        } else {
-          store_float(out, tile.group, tile.row + token, tile.col + col, left);
-          if (both) store_float(out, tile.group, tile.row + token, tile.col + col + 1, right);
-        }
-      }
+      for (int j = 0; j < 4 * kAcross; ++j) sums[j] = sums_[i][j / 4][j % 4];
+      finish<TileFragment>(epilogue, paired, corner, alpha, sums);
     }
   }
 
@@ -201,9 +184,7 @@ __global__ void __launch_bounds__(kThreads<kTileIndex>, 1)
 template <int kTileIndex, class Mma>
 Status launch_tile(const GemmProblem& problem, const Launch& launch) {
   constexpr Tile kTile = kTiles[kTileIndex];
-  const Matrix& out = problem.epilogue.out;
-  const bool paired = out.dtype != NG_FLOAT32 && out.col_stride == 1 && is_aligned(out.data, 4) &&
-                      out.row_stride % 2 == 0 && out.group_stride % 2 == 0;
+  const bool paired = has_whole_vectors(problem.epilogue.out, problem.n, 2);
   const int64_t tiles = problem.grouping.groups * TilesOf<kTileIndex>{problem.m, problem.n}.count();
   return cuda::launch_kernel<nvfp4_gemm_kernel<kTileIndex, Mma>>(
       {cuda::blocks_for(tiles, launch.target), kTile.threads(), kTile.shared_bytes()}, launch,

@@ -12,19 +12,14 @@ inline constexpr int64_t kMaxItems = int64_t{1} << 29;
 inline constexpr int64_t kMaxTmaStride = int64_t{1} << 40;
 
 inline bool suits_tma(const Matrix& matrix, int64_t k) {
-  const int bytes = element_bytes(matrix.dtype);
-  const auto suits = [&](int64_t stride) {
-    return stride * bytes % 16 == 0 && stride * bytes < kMaxTmaStride;
-  };
-  return matrix.col_stride == 1 && matrix.row_stride >= k && suits(matrix.row_stride) &&
-         suits(matrix.group_stride) && is_aligned(matrix.data, 16);
+  const int64_t most = kMaxTmaStride / element_bytes(matrix.dtype);
+  return has_aligned_rows(matrix, 16) && matrix.row_stride >= k && matrix.row_stride < most &&
+         matrix.group_stride < most;
 }
 
 // Whether every row of the output is whole, aligned vectors of `width` elements.
 inline bool stores_vectors(const GemmProblem& problem, int width) {
-  const Matrix& out = problem.epilogue.out;
-  return out.col_stride == 1 && problem.n % width == 0 && out.row_stride % width == 0 &&
-         out.group_stride % width == 0 && is_aligned(out.data, width * element_bytes(out.dtype));
+  return has_whole_vectors(problem.epilogue.out, problem.n, width);
 }
 
 // Whether the output is 16-bit rows of whole 16-byte vectors, with no addend.

@@ -71,6 +71,24 @@ __device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
   if (ptx::elect_sync()) ptx::mbarrier_arrive(barrier);
 }
 
+// Gives a warp's arrival on a stage's `empty` barrier to each block that shares the loads: lane r
+// tells block r of the cluster.
+class StageReleaser {
+ public:
+  __device__ StageReleaser(uint32_t base, int sharers)
+      : releases_(lane_index() < sharers),
+        peer_base_(sharers > 1 && releases_ ? ptx::mapa(base, lane_index()) : base) {}
+
+  __device__ __forceinline__ void operator()(const BarrierPair& stage) const {
+    __syncwarp();
+    if (releases_) ptx::mbarrier_arrive_cluster(peer_base_ + stage.offset + 8);
+  }
+
+ private:
+  const bool releases_;
+  const uint32_t peer_base_;
+};
+
 // A position in a ring. It runs on across tiles.
 template <int kFirstPair>
 struct Position {

@@ -78,6 +78,13 @@ __device__ __forceinline__ void in_batches(float (&sums)[kSums], int count, Visi
   }
 }
 
+// Rounds the eight sums that a lane has of a warp's 16 x 16, and stores them to shared memory.
+template <ng_dtype kType>
+__device__ __forceinline__ void stage_eight(uint32_t address, const float* sums) {
+  const auto pair = [&](int i) { return round_pair<kType>(sums[2 * i], sums[2 * i + 1]); };
+  ptx::stmatrix_x4(address, {pair(0), pair(1), pair(2), pair(3)});
+}
+
 // Run by one warp of each block.
 __device__ __forceinline__ void zero_rows_of_no_group(const GemmProblem& problem) {
   ptx::griddepcontrol_wait();

@@ -30,8 +30,7 @@ class Consumer {
       : params_(params),
         warp_(warp),
         walk_(params.k_blocks),
-        releases_(lane_index() < params.cluster_size),
-        peer_base_(params.cluster_size > 1 && releases_ ? ptx::mapa(base_, lane_index()) : base_) {}
+        release_(base_, params.cluster_size) {}
 
   // Returns the next job's tokens.
   template <int kSlabs>
@@ -111,14 +110,14 @@ class Consumer {
         promote(totals.whole[0], whole, scales[0]);
       }
       ptx::wgmma_wait_group<0>();
-      release(stage);
+      release_(stage);
       promote(totals.halved, halved, scales[kWhole]);
     } else {
 #pragma unroll
       for (int i = 0; i < kWhole; ++i) {
         start_product<kVariant>(whole, tokens + (2 * i + warpgroup) * kUnit, weights, 0);
         ptx::wgmma_wait_group<0>();
-        if (i == kWhole - 1) release(stage);
+        if (i == kWhole - 1) release_(stage);
         promote(totals.whole[i], whole, scales[i]);
       }
     }
@@ -136,12 +135,6 @@ class Consumer {
     ptx::pin(total);
   }
 
-  // Lane r tells block r of the cluster.
-  __device__ __forceinline__ void release(const BarrierPair& stage) const {
-    __syncwarp();
-    if (releases_) ptx::mbarrier_arrive_cluster(peer_base_ + stage.offset + 8);
-  }
-
   template <ng_dtype kType, int kSlabs>
   __device__ __forceinline__ void hand_over(const Totals<kSlabs>& totals) const {
     if constexpr (kSlabs == kMaxSlabs) fill<kType, true>(warp_, totals.whole[1]);
@@ -157,8 +150,7 @@ class Consumer {
   unsigned job_ = 0;
   unsigned stage_ = 0;
   unsigned slot_ = 0;
-  const bool releases_;
-  const uint32_t peer_base_;
+  const StageReleaser release_;
 };
 
 __device__ __forceinline__ void consume_jobs(const Params& params, int warp) {

@@ -31,10 +31,7 @@ __device__ __forceinline__ void fill(int warp, const float (&sums)[kSums]) {
   ptx::bar_sync<kBufferUsers>(kOutputEmpty + buffer_of(kLower, warp / 4));
 #pragma unroll
   for (int col = 0; col < 2 * kSums; col += 16) {
-    const float* eight = sums + col / 2;
-    const auto pair = [&](int i) { return round_pair<kType>(eight[2 * i], eight[2 * i + 1]); };
-    ptx::stmatrix_x4(along_row(64, start, col % 64) + col / 64 * kToSecondHalf,
-                     {pair(0), pair(1), pair(2), pair(3)});
+    stage_eight<kType>(along_row(64, start, col % 64) + col / 64 * kToSecondHalf, sums + col / 2);
   }
   ptx::bar_arrive<kBufferUsers>(kOutputFull + buffer_of(kLower, warp / 4));
 }

@@ -7,11 +7,11 @@
 // barrier counts the bytes. Both additions have a fixed order.
 //
 // A call may last only 2 µs, so every address is worked out before the wait for the earlier grid.
-#include <utility>
-
 #include "core/divisor.hpp"
-#include "core/formats.hpp"
+#include "core/epilogue.hpp"
+#include "cuda/common/with_index.hpp"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -24,6 +24,8 @@
 namespace ng::sm90::skinny {
 namespace {
 
+using ptx::shared_at;
+
 struct Params {
   int m;
   int n;
@@ -35,8 +37,7 @@ struct Params {
   Divisor owned_quads;
   Matrix w;
   Matrix x;
-  Matrix out;
-  Matrix bias;
+  Epilogue epilogue;
 };
 
 // The tile of a block, and its place in the cluster.
@@ -49,12 +50,7 @@ struct Place {
 extern __shared__ __align__(kChunkBytes) uint8_t shared_memory[];
 
 __device__ __forceinline__ uint32_t shared_address(int offset) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
-}
-
-template <class T>
-__device__ __forceinline__ T& shared_at(uint32_t address) {
-  return *static_cast<T*>(__cvta_shared_to_generic(address));
+  return ptx::address_of(shared_memory) + offset;
 }
 
 // The compiler cannot see through a shuffle. It would otherwise work the value out where it is
@@ -258,8 +254,8 @@ class Finisher {
     const int row = element % kDesign.rows;
     elements_left_ = pinned(row < place.rows ? 4 * quads - thread : 0);
     col_ = place.first_row + row;
-    out_ = pinned(static_cast<uint8_t*>(params.out.data) +
-                  params.out.offset(0, token, col_) * out_bytes());
+    out_ = pinned(static_cast<uint8_t*>(params.epilogue.out.data) +
+                  params.epilogue.out.offset(0, token, col_) * out_bytes());
     barrier_ = pinned(shared_address(layout.barrier));
     if (!splits()) {
       terms_ = pinned(shared_address(kDesign.sum_offset(token, row)));
@@ -285,7 +281,8 @@ class Finisher {
   }
 
   __device__ void load_bias() {
-    if (params_.bias.present() && elements_left_ > 0) bias_ = load_float(params_.bias, 0, 0, col_);
+    const Matrix& bias = params_.epilogue.bias;
+    if (bias.present() && elements_left_ > 0) bias_ = load_float(bias, 0, 0, col_);
   }
 
   __device__ void finish() {
@@ -312,7 +309,7 @@ class Finisher {
   static_assert(kDesign.tokens * kDesign.rows / 4 <= kThreads, "a quad for each thread");
 
   __device__ bool splits() const { return params_.split.value() > 1; }
-  __device__ int out_bytes() const { return params_.out.dtype == NG_FLOAT32 ? 4 : 2; }
+  __device__ int out_bytes() const { return params_.epilogue.out.dtype == NG_FLOAT32 ? 4 : 2; }
 
   __device__ void send_quad() const {
     float4 parts[kWarps];
@@ -329,17 +326,20 @@ class Finisher {
 
   template <class Sum>
   __device__ void store_each(int terms_apart, const Sum& sum) {
+    const Matrix& out = params_.epilogue.out;
 #pragma unroll 1
     for (; elements_left_ > 0; elements_left_ -= kThreads) {
-      const float value = sum() + bias_;
-      if (params_.out.dtype == NG_FLOAT32) {
-        *reinterpret_cast<float*>(out_) = value;
+      float value[] = {sum()};
+      // The planner sends no alpha here.
+      apply_epilogue<QuadFragment>(params_.epilogue, 1, value, [&](int) { return bias_; });
+      if (out.dtype == NG_FLOAT32) {
+        *reinterpret_cast<float*>(out_) = value[0];
       } else {
         *reinterpret_cast<uint16_t*>(out_) =
-            params_.out.dtype == NG_BFLOAT16 ? float_to_bf16(value) : float_to_f16(value);
+            out.dtype == NG_BFLOAT16 ? float_to_bf16(value[0]) : float_to_f16(value[0]);
       }
       terms_ += terms_apart;
-      out_ += kTokensApart * params_.out.row_stride * out_bytes();
+      out_ += kTokensApart * out.row_stride * out_bytes();
     }
   }
 
@@ -375,16 +375,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   finisher.finish();
 }
 
-template <size_t... kIndices>
-constexpr auto launchers(std::index_sequence<kIndices...>) {
-  return std::array{&cuda::launch_kernel<skinny_kernel<kIndices>, Params>...};
-}
-
 }  // namespace
 
 Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning,
                    const Launch& launch) {
-  static constexpr auto kLaunchers = launchers(std::make_index_sequence<kDesigns.size()>());
   const Options& options = launch.target.options;
   const Layout layout = layout_of(problem, kDesigns[design], tuning);
   const int64_t blocks = ceil_div(problem.n, tuning.rows) * tuning.split;
@@ -402,11 +396,12 @@ Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuni
       .owned_quads = Divisor(layout.owned_quads),
       .w = problem.w.codes,
       .x = problem.x.codes,
-      .out = problem.epilogue.out,
-      .bias = problem.epilogue.bias,
+      .epilogue = problem.epilogue,
   };
   const cuda::Grid grid{blocks, kThreads, layout.total, tuning.split};
-  return kLaunchers[design](grid, launch, params);
+  return cuda::with_index<kDesigns.size()>(design, [&](auto index) {
+    return cuda::launch_kernel<skinny_kernel<index>>(grid, launch, params);
+  });
 }
 
 }  // namespace ng::sm90::skinny

@@ -23,9 +23,7 @@ class TileConsumer {
         stage_(params.layout, kept_base()),
         scales_(stage_.base),
         output_(params),
-        releases_(lane_index() < params.schedule.sharers),
-        peer_base_(params.schedule.sharers > 1 && releases_ ? ptx::mapa(stage_.base, lane_index())
-                                                            : stage_.base) {}
+        release_(stage_.base, params.schedule.sharers) {}
 
   __device__ __forceinline__ void compute(const Tile& tile) {
     const int tokens = uniform(tile.tokens.count) - warp_ / 4 * kSlab;
@@ -206,7 +204,7 @@ class TileConsumer {
         meanwhile();
       }
       await(partial);
-      if (last) release(stage);
+      if (last) release_(stage);
       promote(total_[slab], partial, scales, slab, part, kFirst && part == 0);
     }
   }
@@ -225,11 +223,11 @@ class TileConsumer {
       stage_.barriers().wait_full();
       start(total, 0, 0, true);
       ptx::wgmma_wait_group<1>();
-      if (block > place_.k_begin) release(previous);
+      if (block > place_.k_begin) release_(previous);
       previous = stage_.barriers();
     }
     await(total);
-    release(previous);
+    release_(previous);
   }
 
   // A warpgroup with no tokens still owes the rings its arrivals.
@@ -238,7 +236,7 @@ class TileConsumer {
 #pragma unroll 1
     for (int left = place_.k_end - place_.k_begin; left > 0; --left, stage_.advance()) {
       stage_.barriers().wait_full();
-      release(stage_.barriers());
+      release_(stage_.barriers());
       if constexpr (kVariant.scales_stages()) scales_.barriers().wait_full();
       pass_scales(1, left == 1);
     }
@@ -270,12 +268,6 @@ class TileConsumer {
       }
     }
     ptx::pin(total);
-  }
-
-  // Lane r tells block r of the cluster.
-  __device__ __forceinline__ void release(const BarrierPair& stage) const {
-    __syncwarp();
-    if (releases_) ptx::mbarrier_arrive_cluster(peer_base_ + stage.offset + 8);
   }
 
   __device__ __forceinline__ void apply_tile_scales() {
@@ -312,8 +304,7 @@ class TileConsumer {
   Stage<kVariant> stage_;
   ScaleCursor<kVariant> scales_;
   OutputBuffers<kVariant> output_;
-  const bool releases_;
-  const uint32_t peer_base_;
+  const StageReleaser release_;
   float total_[kSlabs][kSums] = {};
   bool held_[kSlabs] = {};  // Slabs of the last tile that are still in `total_`.
 };

@@ -108,9 +108,7 @@ class OutputBuffers {
       ptx::bar_sync<kUsers>(kOutputEmpty + slab);
 #pragma unroll
       for (int col = 0; col < kCols; col += 16) {
-        const float* eight = sums + (first + col) / 2;
-        const auto pair = [&](int i) { return round_pair<kType>(eight[2 * i], eight[2 * i + 1]); };
-        ptx::stmatrix_x4(along_row(kBoxCols, start, col), {pair(0), pair(1), pair(2), pair(3)});
+        stage_eight<kType>(along_row(kBoxCols, start, col), sums + (first + col) / 2);
       }
       ptx::fence_proxy_async();
       ptx::bar_arrive<kUsers>(kOutputFull + slab);

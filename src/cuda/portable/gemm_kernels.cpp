@@ -1,7 +1,6 @@
 #include "cuda/portable/gemm_kernels.hpp"
 
 #include "core/grouping.hpp"
-#include "cuda/portable/mma_gemm.hpp"
 #include "cuda/portable/mma_layout.hpp"
 #include "cuda/portable/pipelined_gemm.hpp"
 

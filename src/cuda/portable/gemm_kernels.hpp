@@ -14,4 +14,7 @@ namespace ng::portable {
 std::vector<Kernel<GemmProblem>> gemm_kernels(
     const std::string& architectures = built_architectures());
 
+// For operands of any format, strides and alignment. Only builds with CUDA define it.
+Status launch_mma_gemm(const GemmProblem& problem, const Config& config, const Launch& launch);
+
 }  // namespace ng::portable

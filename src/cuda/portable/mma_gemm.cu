@@ -7,14 +7,13 @@
 // layout.
 //
 // Every element is summed in K order by the same instructions, so its bits do not depend on M.
-#include "cuda/portable/mma_gemm.hpp"
-
 #include "core/block_scales.hpp"
 #include "core/epilogue.hpp"
 #include "core/formats.hpp"
 #include "core/nvfp4.hpp"
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/launch.cuh"
+#include "cuda/portable/gemm_kernels.hpp"
 #include "cuda/portable/mma_layout.hpp"
 #include "cuda/portable/tile_order.hpp"
 #include "cuda/ptx/grid.cuh"
@@ -28,36 +27,15 @@ using OperandTile = uint16_t[kTile][kOperandPitch];
 using Sums = float[kRowFragments][kColFragments][4];
 
 // E4M3 is multiplied as FP16: exactly, with true FP32 sums, and on GPUs without FP8 tensor cores.
-struct E4m3 {
-  using Code = uint8_t;
+__device__ __forceinline__ uint16_t widen(uint8_t code) { return e4m3x2_to_f16x2(code); }
+__device__ __forceinline__ uint16_t widen(uint16_t code) { return code; }
 
-  __device__ static uint16_t widen(Code code) {
-    return static_cast<uint16_t>(e4m3x2_to_f16x2(code));
-  }
-
-  __device__ static void widen_chunk(uint4 codes, uint16_t* target) {
-    reinterpret_cast<uint4*>(target)[0] = widen_eight(codes.x, codes.y);
-    reinterpret_cast<uint4*>(target)[1] = widen_eight(codes.z, codes.w);
-  }
-
- private:
-  __device__ static uint4 widen_eight(uint32_t first, uint32_t second) {
-    return {e4m3x2_to_f16x2(static_cast<uint16_t>(first)),
-            e4m3x2_to_f16x2(static_cast<uint16_t>(first >> 16)),
-            e4m3x2_to_f16x2(static_cast<uint16_t>(second)),
-            e4m3x2_to_f16x2(static_cast<uint16_t>(second >> 16))};
-  }
-};
-
-struct SixteenBits {
-  using Code = uint16_t;
-
-  __device__ static uint16_t widen(Code code) { return code; }
-
-  __device__ static void widen_chunk(uint4 codes, uint16_t* target) {
-    *reinterpret_cast<uint4*>(target) = codes;
-  }
-};
+__device__ __forceinline__ uint4 widen_eight(uint32_t first, uint32_t second) {
+  return {e4m3x2_to_f16x2(static_cast<uint16_t>(first)),
+          e4m3x2_to_f16x2(static_cast<uint16_t>(first >> 16)),
+          e4m3x2_to_f16x2(static_cast<uint16_t>(second)),
+          e4m3x2_to_f16x2(static_cast<uint16_t>(second >> 16))};
+}
 
 // The `rows` by `depth` elements that start at [group, row, k] of an operand.
 struct Window {
@@ -83,11 +61,10 @@ static_assert(sizeof(Shared) <= 48 * 1024);
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 
-template <class Codes>
+template <class Code>
 __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& window,
                                            OperandTile& target) {
   const auto [group, row, rows, k, depth] = window;
-  using Code = typename Codes::Code;
   constexpr int kChunk = sizeof(uint4) / sizeof(Code);
   constexpr int kRowChunks = kTileDepth / kChunk;
   constexpr int kRowsPerPass = kBlockThreads / kRowChunks;
@@ -108,7 +85,10 @@ __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& w
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      Codes::widen_chunk(chunks[pass], &target[first_row + pass * kRowsPerPass][col]);
+      const uint4 codes = chunks[pass];
+      auto* const wide = reinterpret_cast<uint4*>(&target[first_row + pass * kRowsPerPass][col]);
+      wide[0] = sizeof(Code) == 1 ? widen_eight(codes.x, codes.y) : codes;
+      if constexpr (sizeof(Code) == 1) wide[1] = widen_eight(codes.z, codes.w);
     }
     return;
   }
@@ -118,8 +98,7 @@ __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& w
     const Position at =
         coalesced_position(matrix, kTileDepth, pass * kBlockThreads + thread_index());
     const bool inside = at.row < rows && at.col < depth;
-    target[at.row][at.col] =
-        Codes::widen(inside ? origin[matrix.offset(0, at.row, at.col)] : Code{0});
+    target[at.row][at.col] = widen(inside ? origin[matrix.offset(0, at.row, at.col)] : Code{0});
   }
 }
 
@@ -152,9 +131,9 @@ __device__ __forceinline__ void load_operand(const Operand& operand, const Windo
   if (operand.format.element == Element::kE2m1) {
     load_nvfp4<kBf16>(operand.codes, operand.scales, operand.scale_layout, window, target);
   } else if (!kBf16 && operand.format.element == Element::kE4m3) {
-    load_codes<E4m3>(operand.codes, window, target);
+    load_codes<uint8_t>(operand.codes, window, target);
   } else {
-    load_codes<SixteenBits>(operand.codes, window, target);
+    load_codes<uint16_t>(operand.codes, window, target);
   }
 }
 

@@ -18,7 +18,9 @@ struct Params {
   SharedLayout layout;
   BoxHeights x_box_rows;
   int early_stages;  // Of weights, loaded before the earlier grid ends.
-  bool w_layers;     // Whether each group has a layer of its own in the map.
+  // Whether each group has a layer of its own in the map. `layer_of` would make the first load wait
+  // for another line of the constant cache.
+  bool w_layers;
   bool x_layers;
   bool evict_weights;  // L2 drops them first.
   bool staged_output;  // 16-bit rows of whole 16-byte vectors, and no addend.

@@ -4,7 +4,8 @@
 // each with its bytes. Its `empty` barrier takes one from every consumer warp of every block that
 // shares the loads. A slot of scales is filled by the lanes of the scale loader, and emptied by the
 // block's own consumer warps. They say so on a named barrier, which covers every lane's reads at
-// the price of one arrival.
+// the price of one arrival. One lane's arrival on an mbarrier would do, but racecheck cannot follow
+// it.
 #pragma once
 
 #include <bit>
@@ -173,7 +174,8 @@ class ScaleReader {
   int stage_ = 0;
 };
 
-// The same for the tile loop, whose sizes are powers of two, so that it moves without a branch.
+// The same for the tile loop, whose sizes are powers of two, so that it moves without a branch. The
+// stream loop's three slots would cost a division.
 template <Variant kVariant>
 class ScaleCursor {
  public:

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "core/nvfp4.hpp"
-#include "cuda/ptx/bulk_load.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pause.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/tensor_map.cuh"
 #include "cuda/sm90/common/w4_stage.hpp"

@@ -1,10 +1,17 @@
-// The ragged loop: a grouped product whose tiles differ in height, from one slab of 64 tokens to
-// four.
+// The ragged loop: out = x * w^T by groups in block FP8, for tiles that differ in height from one
+// slab of 64 tokens to four, since an expert's tokens fill a tall tile only in part.
 //
 // A tile costs in proportion to its slabs. The two consumer warpgroups take whole slabs in turn and
 // share an odd one by columns; a shorter tile's stages are smaller, so the ring holds more of them
-// (layout.hpp); and clusters take tiles as they become free (queue.cuh). It adds the
-// same terms in the same order as the tile loop (tile/kernel.cu).
+// (layout.hpp); and clusters take tiles as they become free (queue.cuh), the last ones halved. It
+// adds the same terms in the same order as the tile loop, whichever block has the tile.
+//
+// Consumers wait on the `full` barriers of the queue, the scales and the stages, and for the
+// storing warp to free their buffers (output.cuh). The loaders wait on the `empty` ones, and for
+// the ring's end, which the tallest tile lends to its output (loaders.cuh).
+//
+// It has no epilogue, and leaves a call with one to the tile loop: every step would be compiled for
+// each height, and the consumers would have to keep a tile's place in registers.
 #include "cuda/launch.cuh"
 #include "cuda/sm90/ragged/loaders.cuh"
 #include "cuda/sm90/ragged/output.cuh"

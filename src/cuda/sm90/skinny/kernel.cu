@@ -1,4 +1,5 @@
-// The skinny kernel: BF16 or FP16 weights times at most 32 tokens, with the least latency.
+// The skinny kernel: BF16 or FP16 weights times at most 32 tokens, with the least latency. The
+// stream loop takes 1.5 µs longer than its reads do, which is much of a router's time.
 //
 // A cluster takes one tile of weight rows, and its blocks and their warps share out K. Each warp
 // copies its chunks into a ring of its own by cp.async and multiplies them by mma.sync, with the

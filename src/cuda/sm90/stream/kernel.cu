@@ -1,11 +1,17 @@
-// The stream loop: a product with few tokens, whose time is that of reading its weights.
+// The stream loop: a GEMM with few tokens, whose time is that of reading its weights.
 //
 // It computes out^T = w * x^T, so that weights are wgmma's 64-row operand and tokens the narrow
-// one. Each consumer warpgroup owns 64 weight rows. The loaders (loaders.cuh) keep a deep ring in
-// flight.
+// one. Each consumer warpgroup owns 64 weight rows. A stage is 128 bytes of K for the tokens and
+// then the weights, swizzled (layout.hpp). The loaders (loaders.cuh) keep a deep ring in flight.
+// Consumers wait on the `full` barriers of stages and of scales, and loaders on the rest
+// (ring.cuh).
 //
-// Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
-// (split.cuh).
+// FP8 tensor cores keep about 14 bits of a sum and truncate the rest. So each stage is summed
+// alone, or each half where a shard starts half-way into a scale block, and promoted to an FP32
+// total.
+//
+// Unsplit, a block walks many tiles, and adds the same terms in the same order as the tile loop.
+// Split, a cluster has one tile and each block a run of K (split.cuh).
 #include "cuda/sm90/common/scale_loader.cuh"
 #include "cuda/sm90/common/split.cuh"
 #include "cuda/sm90/common/store.cuh"

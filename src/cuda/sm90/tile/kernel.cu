@@ -1,11 +1,13 @@
-// The tile loop: a product with many tokens, whose time is that of the tensor cores.
+// The tile loop: out = x * w^T for many tokens, whose time is that of the tensor cores.
 //
 // Blocks are persistent. A tile's slabs of 64 tokens are dealt to the consumer warpgroups in turn,
-// and one's promotion and epilogue hide behind another's wgmmas. Consumers meet only at the ring's
-// barriers (ring.cuh). With too few tiles to
-// fill the card, a cluster splits one tile's K instead (split.cuh).
+// and one's promotion and epilogue hide behind another's wgmmas. Stages and their promotion are the
+// stream loop's, so the bits depend on neither the loop nor the tile, but for a split or fast sums.
 //
-// The blocks of a cluster share loads by multicast, so a stage is released to all of them.
+// Consumers wait on the rings' `full` barriers (ring.cuh) and for the storing warp to free their
+// buffers (output.cuh). The blocks of a cluster share loads by multicast, so a stage is released to
+// all of them. With too few tiles to fill the GPU, a cluster splits one tile's K instead
+// (split.cuh). A thin last wave is halved along the tokens, which needs no such reduction.
 #include "cuda/sm90/common/scale_loader.cuh"
 #include "cuda/sm90/common/split.cuh"
 #include "cuda/sm90/tile/output.cuh"

@@ -9,6 +9,7 @@ from narrowgemm.compat.deep_gemm._operands import (
     Recipe,
     check_b_scale_rows,
     in_peer_terms,
+    not_pairs,
     rows_per_b_scale,
     transposed,
     unread_scales,
@@ -29,8 +30,10 @@ def fp8_gemm_nt(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Write `c + A @ B.T` into `d`, for `a = (A [M, K], sfa)` and `b = (B [N, K], sfb)`."""
-    x, x_scale = a
-    w, w_scale = b
+    try:
+        (x, x_scale), (w, w_scale) = a, b
+    except (TypeError, ValueError):
+        raise not_pairs("a and b") from None
     rows = rows_per_b_scale(recipe, recipe_a, recipe_b)
     if x.numel() == 0 or w.numel() == 0:
         x_scale, w_scale = unread_scales(x), unread_scales(w)

@@ -9,6 +9,7 @@ from narrowgemm.compat.deep_gemm._operands import (
     Recipe,
     check_b_scale_rows,
     in_peer_terms,
+    not_pairs,
     rows_per_b_scale,
     transposed,
     unread_scales,
@@ -34,8 +35,10 @@ def _multiply(
     alignment: int = 1,
     zero_gaps: bool = False,
 ) -> None:
-    x, x_scale = a
-    w, w_scale = b
+    try:
+        (x, x_scale), (w, w_scale) = a, b
+    except (TypeError, ValueError):
+        raise not_pairs("a and b") from None
     rows = rows_per_b_scale(*recipes)
     if w.numel() == 0:
         raise InvalidArgumentError(f"b has shape {list(w.shape)}; none of G, N and K should be 0")

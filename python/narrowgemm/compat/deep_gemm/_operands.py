@@ -13,6 +13,11 @@ Recipe = Sequence[int] | None
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
 
+def not_pairs(names: str) -> InvalidArgumentError:
+    """The error for operands that do not unpack."""
+    return InvalidArgumentError(f"{names} should be given as (codes, scales)")
+
+
 def rows_per_b_scale(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> int:
     """Check the recipes, and return the rows of B to a scale; 0 if none is given."""
     if recipe is None and recipe_a is None and recipe_b is None:
@@ -53,7 +58,10 @@ def unread_scales(codes: Tensor) -> Tensor:
 
 def transposed(name: str, operand: Operand, ndim: int = 2) -> Operand:
     """Swap the last two dimensions of the codes and of their scales."""
-    codes, scale = operand
+    try:
+        codes, scale = operand
+    except (TypeError, ValueError):
+        raise not_pairs(name) from None
     if codes.ndim != ndim:
         raise InvalidArgumentError(
             f"{name} has shape {list(codes.shape)}; it should have {ndim} dimensions"

@@ -268,7 +268,7 @@ def test_a_wrong_argument_is_named(change, message):
         ({}, None),
         ({"out_dtype": torch.float32}, "16-bit rows"),
         ({"n": 132}, "16-byte vectors"),
-        ({"per_row": True}, "per 128 rows"),
+        ({"per_row": True}, "weights of another format"),
     ],
 )
 def test_the_ragged_loop_says_what_it_cannot_do(options, reason):

@@ -107,7 +107,12 @@ def run(device: torch.device) -> list[Outcome]:
         # All operands exist before the first run, since a GPU that has faulted can make no more.
         every_case = list(cases(device))
         examples = {case.operation: case for case in every_case}
-        outcomes = [o for o in outcomes if not lacks_code(examples[o.operation], o.kernel, device)]
+        outcomes = [
+            o
+            for o in outcomes
+            if o.operation not in examples
+            or not lacks_code(examples[o.operation], o.kernel, device)
+        ]
         for case in every_case:
             if not case.forceable:
                 outcomes.append(Outcome(case.operation, "the planner's choice"))

@@ -7,7 +7,10 @@ from narrowgemm._explain import Candidate, Explanation, explain
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._log import PerformanceWarning
 from narrowgemm._lora import LoraPlan, LoraPool
+from narrowgemm._matmul import matmul, moe
 from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm, quantize_nvfp4
+from narrowgemm._operand import Operand
+from narrowgemm._operand_quantize import quantize
 from narrowgemm._options import Options
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
@@ -27,6 +30,7 @@ __all__ = [
     "LaunchError",
     "LoraPlan",
     "LoraPool",
+    "Operand",
     "Options",
     "PerformanceWarning",
     "Settings",
@@ -45,8 +49,11 @@ __all__ = [
     "from_pretrained",
     "gemm",
     "kernels",
+    "matmul",
+    "moe",
     "nn",
     "nvfp4_gemm",
+    "quantize",
     "quantize_",
     "quantize_fp8",
     "quantize_nvfp4",

@@ -59,7 +59,7 @@ class Choice:
 
     def warnings_of_experts(self) -> list[str]:
         """Experts are most of a model, so these matter more than the other reasons."""
-        slow = [n for n, m in self.modules.items() if _wide.runs_one_by_one(m, self.format)]
+        slow = [n for n, m in self.modules.items() if _wide.runs_one_by_one(m)]
         lines = [_wide.one_by_one(slow)] if slow else []
         if wide := self.wide_experts:
             lines += [f"the experts in {_wide.some(wide)} stay wide: {self.wide[wide[0]]}"]

@@ -2,6 +2,7 @@
 
 from narrowgemm.nn._block_linear import Fp8BlockLinear
 from narrowgemm.nn._experts import Fp8Experts, LinearExperts
+from narrowgemm.nn._grouped_experts import GroupedExperts
 from narrowgemm.nn._linear import QuantizedLinear, shard
 from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
 from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
@@ -10,6 +11,7 @@ __all__ = [
     "Fp8BlockLinear",
     "Fp8Experts",
     "Fp8ScaledLinear",
+    "GroupedExperts",
     "LinearExperts",
     "Nvfp4Linear",
     "QuantizedLinear",

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from narrowgemm._operand import Operand
 from narrowgemm.nn._block_linear import BLOCK, Fp8BlockLinear
 from narrowgemm.nn._experts import DealtExperts, Fp8Experts, LinearExperts, swiglu
+from narrowgemm.nn._grouped_experts import GroupedExperts
+from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
 from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
 
 STACKS = ("gate_up_proj", "down_proj")
@@ -94,23 +97,27 @@ def replace_experts(
     layers = [*(part for parts in gate_up for part in parts), *down]
     is_uniform = len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers))
     if is_uniform and has_activation(wide, swiglu):
-        return Fp8Experts(*_stack(gate_up), *_stack([[layer] for layer in down]))
+        last = [[layer] for layer in down]
+        if not isinstance(layers[0], Nvfp4Linear):
+            return Fp8Experts(*_stack(gate_up), *_stack(last))
+        if all(map(_share_global_scale, gate_up)):
+            return GroupedExperts(_stack_nvfp4(gate_up), _stack_nvfp4(last))
     return LinearExperts(gate_up, down, activation)
 
 
-def runs_one_by_one(wide: Module, format: str) -> bool:
-    """Whether a module is experts that have no grouped kernel in a format of ours."""
+def runs_one_by_one(wide: Module) -> bool:
+    """Whether a module is experts that have no grouped kernel once we have quantised them."""
     if not is_experts(wide):
         return False
-    is_plain = has_single_form(wide) and not _is_dealt(wide) and has_activation(wide, swiglu)
-    return format == "nvfp4" or not is_plain
+    return not has_single_form(wide) or _is_dealt(wide) or not has_activation(wide, swiglu)
 
 
 def one_by_one(names: Sequence[str]) -> str:
     """Word the warning of such experts."""
     return (
         f"narrowgemm runs the experts in {some(names)} one by one, which is slow; "
-        "only FP8 experts with SwiGLU, dynamic activations and no bias have a grouped kernel"
+        "a grouped kernel needs SwiGLU, no bias, and either FP8 with dynamic activations, or NVFP4 "
+        "with 16-bit activations and one global scale for an expert's gate and up projections"
     )
 
 
@@ -142,6 +149,8 @@ def _activation(wide: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _is_stackable(layer: Any) -> bool:
+    if type(layer) is Nvfp4Linear:
+        return layer.bias is None and layer.input_global_scale is None
     # Their subclasses treat activations in other ways.
     if type(layer) not in (Fp8BlockLinear, Fp8ScaledLinear):
         return False
@@ -164,3 +173,19 @@ def _stack(experts: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor]:
     scales = torch.cat([x.weight_scale_inv if in_blocks else x._row_scales() for x in layers])
     count = (len(experts), -1)
     return codes.view(torch.float8_e4m3fn).unflatten(0, count), scales.unflatten(0, count)
+
+
+def _share_global_scale(parts: Sequence[Any]) -> bool:
+    return all(torch.equal(x.weight_global_scale, parts[0].weight_global_scale) for x in parts)
+
+
+def _stack_nvfp4(experts: Sequence[Sequence[Any]]) -> Operand:
+    """Join each expert's parts by rows, which only linear scales allow."""
+    layers, count = [part for parts in experts for part in parts], (len(experts), -1)
+    return Operand(
+        torch.cat([layer.weight_packed for layer in layers]).unflatten(0, count),
+        torch.cat([x._linear_scale().view(torch.uint8) for x in layers]).unflatten(0, count),
+        "nvfp4",
+        global_scale=torch.cat([parts[0].weight_global_scale for parts in experts]),
+        scale_layout="linear",
+    )

@@ -1,0 +1,255 @@
+"""The GEMM and the expert layer, for operands of any format."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._errors import InvalidArgumentError, UnsupportedError
+from narrowgemm._formats import FORMATS, PLAIN, either, formats_that_meet
+from narrowgemm._gemm import _output
+from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
+from narrowgemm._nvfp4_check import check_on_first_use
+from narrowgemm._nvfp4_layouts import layout_code
+from narrowgemm._operand import Operand, assemble, describe
+from narrowgemm._operand_checks import require_tensor
+from narrowgemm._operation import operation
+from narrowgemm._options import Options
+
+run_matmul = operation("matmul")
+run_moe = operation("moe")
+
+
+def matmul(
+    x: Operand | Tensor,
+    w: Operand | Tensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    addend: Tensor | None = None,
+    offsets: Tensor | None = None,
+    counts: Tensor | None = None,
+    indices: Tensor | None = None,
+    expected_rows: int = 0,
+    fast_accumulation: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Compute `alpha * x @ w.mT + bias + addend`. Weights are `[N, K]`, as for `F.linear`.
+
+    Sums are FP32 and the result is rounded once. With one matrix `w`, `x` has any leading
+    dimensions. With a stack, `x` is a stack too, or one of `offsets`, `counts` and `indices` gives
+    each row's group. They are int32 or int64, are read on the device, and may hold any values.
+    Autocast casts plain tensors as for `F.linear`, unless `out` or `out_dtype` is given.
+
+    Args:
+        x: Activations: an `Operand`, or a tensor of bfloat16 or float16.
+        w: Weights, likewise. "fp8-block" and "fp8-group" meet `x` in "fp8-group"; "fp8-channel"
+            and "fp8-tensor" meet "fp8-token" or "fp8-tensor"; "nvfp4" meets a tensor or "nvfp4";
+            a tensor meets a tensor of its dtype.
+        bias: `[N]`, or one such row for each matrix of a stack `w`.
+        alpha: Multiplies the product, and not `bias` or `addend`.
+        addend: Of the result's shape. Pass `out` itself to accumulate in place.
+        offsets: `[G]`, the cumulative sum of the groups' sizes, for `x` of `[M, K]`. Rows past the
+            last are not written.
+        counts: `[G]`, the leading rows of each `x[g]` that hold tokens. Others are not written.
+        indices: `[M]`, each row's group. A row of no group, such as -1, gives zeros.
+        expected_rows: A typical group's size, for the planner only. 0 assumes that all rows count.
+        fast_accumulation: As for `fp8_scaled_gemm`. Other formats ignore it.
+        out: To write into, with the shape of `x` but N for K.
+        out_dtype: bfloat16, float16 or float32. By default float16 if `x` is, else bfloat16.
+        kernel: Forces a kernel, by its name or by a label from `explain`.
+        options: This call's own settings.
+
+    Returns:
+        `out`, or a new tensor.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
+        UnsupportedError: No kernel takes this pair of formats.
+    """
+    if out is None and out_dtype is None and any_autocast():
+        x, w = _autocast(x), _autocast(w)
+    x_format, w_format = _format_of("x", x), _format_of("w", w)
+    if x_format not in formats_that_meet(w_format):
+        raise UnsupportedError(
+            f"no kernel multiplies x in {_word(x)} by w in {_word(w)}; with that w, x should be "
+            f"{either(formats_that_meet(w_format))}"
+        )
+    if isinstance(x, Operand) and x.offset != (0, 0):
+        raise InvalidArgumentError(f"x has offset {x.offset}; only w should have one")
+    if isinstance(alpha, Tensor):
+        raise InvalidArgumentError("alpha is a tensor; it should be a number")
+
+    # Leading dimensions become rows, or where they must stay apart, one dimension of matrices.
+    is_batched = w.ndim > 2 or (x_format == "nvfp4" and x.ndim > 2)
+    kept, leading, whole = 1 + is_batched, None, out
+    if x.ndim != kept + 1 and offsets is None and counts is None and indices is None:
+        leading = _leading(x, w, kept)
+        if out is not None:
+            out = merge_output("out", out, leading, _named(x=x, w=w, bias=bias), kept)
+        if addend is not None:
+            addend = out if addend is whole else merge("addend", addend, leading, kept)
+        if w.ndim > 2:
+            w = _merge("w", w, leading, kept)
+            if bias is not None and bias.ndim > 1:
+                bias = merge("bias", bias, leading)
+        x = _merge("x", x, leading, kept)
+
+    tokens, weights = _arguments(x), _arguments(w)
+    if out is None or out_dtype is not None:
+        default = torch.float16 if tokens[0].dtype == torch.float16 else torch.bfloat16
+        out = _output(tokens[0], weights[0], out, out_dtype, default)
+    if x_format == "nvfp4":
+        check_on_first_use(tokens[0])
+    run_matmul(
+        *tokens[:-2],
+        *weights,
+        offsets,
+        counts,
+        indices,
+        bias,
+        addend,
+        out,
+        alpha,
+        expected_rows,
+        bool(fast_accumulation),
+        kernel,
+        options,
+    )
+    return out if leading is None else restore(out, leading, whole)
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Operand | Tensor,
+    down: Operand | Tensor,
+    *,
+    first_expert: int = 0,
+    expected_rows: int = 0,
+    out: Tensor | None = None,
+    kernel: str | None = None,
+    options: Options | None = None,
+) -> Tensor:
+    """Compute each token's weighted sum of `down(silu(gate(x)) * up(x))` over its experts.
+
+    FP8 weights meet their input quantised as `matmul` needs it, and other weights meet it in 16
+    bits. The sum is FP32, in top-k order. An id outside the local experts adds nothing. T stands
+    for any number of leading dimensions. Autocast casts plain tensors as for `F.linear`, unless
+    `out` is given.
+
+    Args:
+        x: `[T, H]` tokens; bfloat16, float16 or float32.
+        expert_ids: `[T, top_k]`, int32 or int64.
+        expert_weights: `[T, top_k]`, of any type that `x` may have.
+        gate_up: `[E, 2 * I, H]`, the gate's rows first: an `Operand`, or a 16-bit tensor.
+        down: `[E, H, I]`, in a format that meets the same activations.
+        first_expert: The id of the expert whose weights come first, under expert parallelism.
+        expected_rows: A typical expert's tokens, for the planner only. 0 assumes that every id is
+            local.
+        out: `[T, H]`, to write into.
+        kernel: Forces a kernel on both GEMMs.
+        options: This call's own settings.
+
+    Returns:
+        `out`, or a new tensor of the shape and type of `x`.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
+        UnsupportedError: No kernel takes this pair of formats.
+    """
+    require_tensor("x", x)
+    if out is None and any_autocast():
+        x, gate_up, down = autocast(x), _autocast(gate_up), _autocast(down)
+    first, second = _format_of("gate_up", gate_up), _format_of("down", down)
+    if formats_that_meet(first) != formats_that_meet(second):
+        raise UnsupportedError(
+            f"no expert layer has gate_up in {_word(gate_up)} and down in {_word(down)}; they "
+            "should meet activations of one format"
+        )
+    leading, whole = None, out
+    if x.ndim != 2:
+        leading = leading_shape("x", x)
+        if out is not None:
+            routed = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
+            out = merge_output("out", out, leading, routed | _named(gate_up=gate_up, down=down))
+        x = merge("x", x, leading)
+        expert_ids = merge("expert_ids", expert_ids, leading)
+        expert_weights = merge("expert_weights", expert_weights, leading)
+    if out is None:
+        out = x.new_empty(x.shape)
+    weights = (*_arguments(gate_up), *_arguments(down))
+    run_moe(
+        x, expert_ids, expert_weights, *weights, out, first_expert, expected_rows, kernel, options
+    )
+    return out if leading is None else restore(out, leading, whole)
+
+
+def _autocast(operand: Operand | Tensor) -> Operand | Tensor:
+    return autocast(operand) if isinstance(operand, Tensor) else operand
+
+
+def _format_of(name: str, operand: object) -> str:
+    if isinstance(operand, Operand):
+        return operand.format
+    if not isinstance(operand, Tensor):
+        raise InvalidArgumentError(
+            f"{name} is a {type(operand).__name__}; it should be an Operand or a tensor"
+        )
+    return PLAIN
+
+
+def _word(operand: Operand | Tensor) -> str:
+    return f'"{operand.format}"' if isinstance(operand, Operand) else str(operand.dtype)
+
+
+def _arguments(operand: Operand | Tensor) -> tuple[Any, ...]:
+    """The members of `ng_operand`."""
+    if not isinstance(operand, Operand):
+        return operand, None, None, 0, 0, 0, 0
+    layout = layout_code("scale_layout", operand.scale_layout) if operand.scale_layout else 0
+    code = FORMATS[operand.format].code
+    return operand.codes, operand.scale, operand.global_scale, code, layout, *operand.offset
+
+
+def _named(**inputs: Operand | Tensor | None) -> dict[str, object]:
+    """Every tensor of these, by its name."""
+    tensors: dict[str, object] = {}
+    for name, each in inputs.items():
+        tensors[name] = each.codes if isinstance(each, Operand) else each
+        if isinstance(each, Operand):
+            tensors[f"{name}_scale"] = each.scale
+            tensors[f"{name}_global_scale"] = each.global_scale
+    return tensors
+
+
+def _leading(x: Operand | Tensor, w: Operand | Tensor, kept: int) -> Shape:
+    """The dimensions of `x` before the last `kept`."""
+    if w.ndim > 2 and tuple(x.shape[:-2]) != tuple(w.shape[:-2]):
+        raise InvalidArgumentError(
+            f"x has shape {list(x.shape)} and w {list(w.shape)}; x should be a like stack of "
+            "matrices, or else one of offsets, counts and indices should be given"
+        )
+    codes = x.codes if isinstance(x, Operand) else x
+    return leading_shape("x", codes) if kept == 1 else tuple(codes.shape[:-2])
+
+
+def _merge(name: str, operand: Operand | Tensor, leading: Shape, kept: int) -> Operand | Tensor:
+    """`merge` for an operand. With a global scale, only a vector becomes rows."""
+    if not isinstance(operand, Operand):
+        return merge(name, operand, leading, kept)
+    scale, global_scale = operand.scale, operand.global_scale
+    if operand.format == "fp8-tensor" and kept == 1:
+        scale = scale.expand(*leading, 1)
+    if kept == 2 or operand.scale_layout in (None, "linear"):
+        scale = merge(f"{name}_scale", scale, leading, kept)
+    if kept == 2 and global_scale is not None:
+        global_scale = global_scale.reshape(math.prod(leading))
+    codes = merge(name, operand.codes, leading, kept)
+    return assemble(describe(operand), codes, scale, global_scale)

@@ -1,0 +1,263 @@
+"""A quantised matrix, or a stack of them, as one object."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from narrowgemm import _operand_checks as checks
+from narrowgemm._errors import InvalidArgumentError
+from narrowgemm._formats import ALL, FORMATS, find_format
+from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4
+from narrowgemm._nvfp4_layouts import ScaleLayout
+from narrowgemm._quantize import dequantize_fp8
+
+_Description = tuple[str, ScaleLayout | None, tuple[int, int]]
+_TENSORS = ("codes", "scale", "global_scale")
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Operand:
+    """Quantised elements `[..., R, K]`, each of which means `code * scale / global_scale`.
+
+    `quantize` makes one from values. This constructor wraps tensors that are already quantised, and
+    shares their memory; only `float8_e8m0fnu` scales are copied, to float32.
+
+    Args:
+        codes: `float8_e4m3fn`, or for NVFP4 `[..., R, K / 2]` bytes.
+        scale: One for each block of the format.
+        format: As for `quantize`.
+        global_scale: NVFP4 needs it: a number, or float32 with one element or one for each matrix.
+        scale_layout: NVFP4 needs it: "128x4", "8x4" or "linear".
+        offset: Where a shard of block-scaled FP8 weights starts in N and K of the whole, in
+            multiples of 64. `scale` has the blocks that the shard touches.
+
+    Raises:
+        InvalidArgumentError: The parts do not fit one another.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    format: str
+    global_scale: Tensor | None
+    scale_layout: ScaleLayout | None
+    offset: tuple[int, int]
+
+    def __init__(
+        self,
+        codes: Tensor,
+        scale: Tensor,
+        format: str,
+        *,
+        global_scale: Tensor | float | None = None,
+        scale_layout: ScaleLayout | None = None,
+        offset: tuple[int, int] = (0, 0),
+    ) -> None:
+        row = find_format(format)
+        codes, shape = checks.checked_codes(codes, format, row)
+        checks.require_tensor("scale", scale, codes)
+        offset, divisor = checks.checked_offset(offset, format, row), None
+        if row.granularity is None:
+            scale = checks.checked_nvfp4_scale(scale, shape, scale_layout)  # type: ignore[arg-type]
+            divisor = checks.checked_global_scale(global_scale, codes)
+        else:
+            checks.require_unused(format, global_scale=global_scale, scale_layout=scale_layout)
+            scale = checks.checked_fp8_scale(scale, shape, offset, format, row)
+        _fill(self, (format, scale_layout, offset), codes, scale, divisor)
+
+    @property
+    def shape(self) -> torch.Size:
+        """Of the elements, however they are packed."""
+        *leading, columns = self.codes.shape
+        return torch.Size([*leading, columns * FORMATS[self.format].packing])
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return self.codes.ndim
+
+    @property
+    def device(self) -> torch.device:
+        """Where all of its tensors are."""
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its codes and scales."""
+        return sum(tensor.nbytes for tensor in _tensors(self))
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "Operand":
+        """Return it on another device. Nothing is ever cast."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise InvalidArgumentError(
+                f"device is a {type(device).__name__}; it should be a device, since an operand "
+                "is never cast. dequantize() gives its values"
+            )
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def to_layout(self, scale_layout: ScaleLayout) -> "Operand":
+        """Return it with NVFP4's scales in this layout. The codes are shared."""
+        if self.scale_layout is None:
+            checks.require_unused(self.format, scale_layout=scale_layout)
+        if self.scale_layout is None or self.scale_layout == scale_layout:
+            return self
+        scale = convert_nvfp4_scales(self.scale, self.shape, self.scale_layout, scale_layout)
+        return assemble(
+            (self.format, scale_layout, self.offset), self.codes, scale, self.global_scale
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return its values as a new tensor of float32, bfloat16 or float16."""
+        granularity, codes = FORMATS[self.format].granularity, self.codes
+        if granularity is None:
+            assert self.global_scale is not None and self.scale_layout is not None
+            divisor = for_each_row(self.global_scale, codes)
+            layout = self.scale_layout
+            return dequantize_nvfp4(codes, self.scale, divisor, layout=layout, out_dtype=dtype)
+        if granularity in ("row", "tensor"):
+            scale = self.scale.expand(*codes.shape[:-1], 1)
+            return dequantize_fp8(codes, scale, "row", out_dtype=dtype)
+        scale, size = _half_block_scales(self), checks.SHARD_STEP
+        return dequantize_fp8(codes, scale, granularity, block_size=size, out_dtype=dtype)
+
+    @staticmethod
+    def stack(operands: Iterable["Operand"]) -> "Operand":
+        """Copy matrices of one kind, such as a layer's experts, into a new first dimension."""
+        parts = list(operands)
+        if not parts or not all(isinstance(part, Operand) and part.ndim > 1 for part in parts):
+            raise InvalidArgumentError("operands should be one or more Operands of [..., R, K]")
+        first = parts[0]
+        for index, part in enumerate(parts):
+            if _kind(part) != _kind(first):
+                raise InvalidArgumentError(
+                    f"operands[{index}] is {part!r}, with {part.scale.dtype} scales; it should be "
+                    f"like the first, {first!r}, with {first.scale.dtype} scales"
+                )
+        stacks = [
+            torch.stack([_bits(tensor) for tensor in like]).view(like[0].dtype)
+            for like in zip(*[_tensors(part) for part in parts], strict=True)
+        ]
+        return assemble(describe(first), *stacks)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> "Operand":
+        """Choose matrices along the first dimension of a stack, as indexing a tensor does."""
+        is_simple = isinstance(index, (int, slice, list))
+        if self.ndim < 3 or not (is_simple or (isinstance(index, Tensor) and index.ndim <= 1)):
+            raise InvalidArgumentError(
+                f"{self!r} is indexed by a {type(index).__name__}; only a stack of matrices can "
+                "be, along its first dimension"
+            )
+        codes, scale, *rest = (_bits(x)[index].view(x.dtype) for x in _tensors(self))
+        is_tiled = self.scale_layout not in (None, "linear")
+        return assemble(describe(self), codes, scale.contiguous() if is_tiled else scale, *rest)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.codes, Tensor):  # A pytree may hold any leaves.
+            return f"Operand({self.format!r}, {_tensors(self)})"
+        layout = f", scale_layout={self.scale_layout!r}" if self.scale_layout else ""
+        offset = f", offset={self.offset}" if any(self.offset) else ""
+        place = f"device={str(self.device)!r}"
+        return f"Operand({self.format!r}, shape={list(self.shape)}{layout}{offset}, {place})"
+
+    # torch cannot unpickle a tensor of float8.
+    def __getstate__(self) -> tuple[_Description, list[tuple[Tensor, torch.dtype]]]:
+        return describe(self), [(_bits(tensor), tensor.dtype) for tensor in _tensors(self)]
+
+    def __setstate__(self, state: tuple[_Description, list[tuple[Tensor, torch.dtype]]]) -> None:
+        _fill(self, state[0], *(tensor.view(dtype) for tensor, dtype in state[1]))
+
+
+def describe(operand: Operand) -> _Description:
+    """All of an operand but its tensors."""
+    return operand.format, operand.scale_layout, operand.offset
+
+
+def assemble(
+    description: _Description, codes: Tensor, scale: Tensor, global_scale: Tensor | None = None
+) -> Operand:
+    """Make an operand without the checks, from parts that are known to fit."""
+    operand = object.__new__(Operand)
+    _fill(operand, description, codes, scale, global_scale)
+    return operand
+
+
+def map_tensors(operand: Operand, function: Callable[[Tensor], Tensor]) -> Operand:
+    """Apply a function that keeps the parts fit for one another."""
+    return assemble(describe(operand), *[function(tensor) for tensor in _tensors(operand)])
+
+
+def for_each_row(global_scale: Tensor, matrices: Tensor) -> Tensor:
+    """Global scales as the NVFP4 quantisers take them."""
+    if matrices.ndim <= 2:
+        return global_scale
+    return global_scale.unsqueeze(-1).expand(matrices.shape[:-1])
+
+
+def _fill(
+    operand: Operand,
+    description: _Description,
+    codes: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None = None,
+) -> None:
+    object.__setattr__(operand, "codes", codes)
+    object.__setattr__(operand, "scale", scale)
+    object.__setattr__(operand, "format", description[0])
+    object.__setattr__(operand, "global_scale", global_scale)
+    object.__setattr__(operand, "scale_layout", description[1])
+    object.__setattr__(operand, "offset", description[2])
+
+
+def _tensors(operand: Operand) -> list[Any]:
+    parts = [operand.codes, operand.scale]
+    return parts if operand.scale_layout is None else [*parts, operand.global_scale]
+
+
+def _kind(operand: Operand) -> tuple[object, ...]:
+    return describe(operand), operand.shape, operand.device, operand.scale.dtype
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Few of torch's functions take float8."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _half_block_scales(operand: Operand) -> Tensor:
+    """Block-scaled FP8's scales for blocks of 64, which a shard never starts inside."""
+    scale, step = operand.scale, checks.SHARD_STEP
+    if scale.dtype == torch.int32:
+        scale = scale.flatten().view(torch.float8_e8m0fnu).float().view(*scale.shape[:-1], -1)
+    for dim in (-2, -1):
+        extent = FORMATS[operand.format].extent[dim]
+        if extent not in (1, ALL):
+            start, count = operand.offset[dim] // step, (operand.shape[dim] + step - 1) // step
+            places = torch.arange(start, start + count, device=scale.device) // (extent // step)
+            scale = scale.index_select(dim, places)
+    return scale
+
+
+def _load_description(text: str) -> _Description:
+    format, scale_layout, offset = json.loads(text)
+    return format, scale_layout, tuple(offset)
+
+
+pytree.register_pytree_node(
+    Operand,
+    lambda operand: (_tensors(operand), describe(operand)),
+    lambda tensors, description: assemble(description, *tensors),
+    serialized_type_name="narrowgemm.Operand",
+    to_dumpable_context=json.dumps,
+    from_dumpable_context=_load_description,
+    flatten_with_keys_fn=lambda operand: (
+        list(zip(map(pytree.GetAttrKey, _TENSORS), _tensors(operand), strict=False)),
+        describe(operand),
+    ),
+)
+torch.serialization.add_safe_globals([Operand])

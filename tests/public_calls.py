@@ -58,7 +58,10 @@ def _calls(device):
         "Nvfp4Linear": ng.nn.Nvfp4Linear(*four_bits),
         "Nvfp4Linear-w4a4": ng.nn.Nvfp4Linear(*four_bits, input_global_scale=one * 64),
     }
+    wide_stacks = {"gate_up": draw(EXPERTS, 2 * N, K) / 16, "down": draw(EXPERTS, K, N)}
+    four_bit_stacks = [ng.quantize(each, "nvfp4") for each in wide_stacks.values()]
     experts = {
+        "GroupedExperts": ng.nn.GroupedExperts(*four_bit_stacks),
         "Fp8Experts": ng.nn.Fp8Experts(*stacks.values()),
         "LinearExperts": ng.nn.LinearExperts(
             [[block_linear(2 * N, K)] for _ in range(EXPERTS)],
@@ -72,6 +75,17 @@ def _calls(device):
 
     def accumulate(out, **operands):
         return ng.fp8_block_gemm(**operands, addend=out, out=out)
+
+    def on_operands(x, x_scale, w, w_scale, **rest):
+        pair = ng.Operand(x, x_scale, "fp8-group"), ng.Operand(w, w_scale, "fp8-block")
+        return ng.matmul(*pair, **rest)
+
+    def on_four_bits(x, codes, scale, global_scale):
+        w = ng.Operand(codes, scale, "nvfp4", global_scale=global_scale, scale_layout="128x4")
+        return ng.matmul(x, w)
+
+    def round_trip(x):
+        return ng.quantize(x, "nvfp4").dequantize()
 
     def quantize_into(x, codes, scale):
         return ng.quantize_fp8(x, "group", out=(codes, scale))
@@ -90,7 +104,13 @@ def _calls(device):
 
     workspace = torch.zeros(64, dtype=torch.uint8, device=device)
     out = draw(M, N, dtype=torch.float16)
+    w4 = {"codes": packed["w"], "scale": packed["w_scale"], "global_scale": one}
     return {
+        "matmul": (ng.matmul, {"x": x, "w": draw(N, K, dtype=BF16), "bias": bias}),
+        "matmul-grouped": (on_operands, grouped | {"offsets": offsets, "out": out}),
+        "matmul-w4a16": (on_four_bits, {"x": x} | w4),
+        "moe": (ng.moe, routed | {name: each.to(BF16) for name, each in wide_stacks.items()}),
+        "quantize": (round_trip, {"x": x}),
         "fp8_block_gemm": (ng.fp8_block_gemm, block | {"bias": bias.to(BF16), "addend": out}),
         "accumulate": (accumulate, block | {"out": out}),
         "fp8_scaled_gemm": (ng.fp8_scaled_gemm, scaled | {"bias": bias, "out": out.to(BF16)}),

@@ -21,6 +21,7 @@ from operands import FP8, OUT_DTYPES, bits, ceil_div, pack_ue8m0, round_up
 
 HALVES = (torch.bfloat16, torch.float16)
 GRANULARITIES = ("block", "group", "row", "tensor")
+INDEX_KINDS = ("offsets", "counts", "indices")
 UNWRITTEN = -77
 
 
@@ -33,6 +34,7 @@ class Call:
     contiguous: set = field(default_factory=set)
     dense_rows: set = field(default_factory=set)
     loose: set = field(default_factory=set)  # May be larger than they are.
+    unused: set = field(default_factory=set)  # Numbers of which any that has 32 bits passes.
     operator: str = ""
     draw: "Draw" = None
 
@@ -208,20 +210,24 @@ def gemm(draw):
     return Call(arguments, {"out": _plus(x.float() @ w.float().T, bias)})
 
 
+def _index(draw, kind, count, m):
+    """The values that give the groups, and the shape of the rows that they are for."""
+    if kind == "offsets":
+        return draw.wild(draw.cuts(count, 0, m + 2)), (m,)
+    if kind == "counts":
+        room = ceil_div(m, 2)
+        return draw.wild([draw.randint(0, room + 1) for _ in range(count)]), (count, room)
+    values = draw.cuts(m, 0, count - 1)
+    return draw.wild(draw.sample(values, m) if draw.rarely("shuffled") else values), (m,)
+
+
 def fp8_grouped_gemm(draw):
     m, n, k = draw.size("m", 300), draw.size("n", 200), draw.size("k", 700, draw.choice((1, 16)))
     count = draw.option("groups", (1, 2, 3, 5))
-    kind = draw.option("grouping", ("offsets", "counts", "indices"))
-    rows, alignment, zero_gaps = (m,), 1, False
+    kind = draw.option("grouping", INDEX_KINDS)
+    (index, rows), alignment, zero_gaps = _index(draw, kind, count, m), 1, False
     if kind == "offsets":
-        index = draw.wild(draw.cuts(count, 0, m + 2))
         alignment, zero_gaps = draw.option("alignment", (1, 1, 24, 64)), draw.option("zero_gaps")
-    elif kind == "counts":
-        rows = (count, ceil_div(m, 2))
-        index = draw.wild([draw.randint(0, rows[1] + 1) for _ in range(count)])
-    else:
-        values = draw.cuts(m, 0, count - 1)
-        index = draw.wild(draw.sample(values, m) if draw.rarely("shuffled") else values)
     groups = Groups(kind, index.tolist(), count, math.prod(rows), alignment, zero_gaps)
     group_of = torch.tensor(groups.of_rows(), dtype=torch.int64).view(rows)
 
@@ -239,10 +245,11 @@ def fp8_grouped_gemm(draw):
     return Call(arguments, {"out": expected})
 
 
-def fp8_experts(draw):
+def _routing(draw, step=None):
+    """The arguments of an expert layer but for its weights, and their three sizes."""
     draw.named["broadcast"] = False  # The checker's bound is for independent errors.
-    m, inner = draw.size("m", 80), draw.size("n", 150, draw.choice((1, 16)), least=1)
-    hidden = draw.size("k", 300, draw.choice((1, 16, 16)))
+    m, inner = draw.size("m", 80), draw.size("n", 150, step or draw.choice((1, 16)), least=1)
+    hidden = draw.size("k", 300, step or draw.choice((1, 16, 16)))
     count, top_k = draw.option("groups", (1, 2, 3, 6)), draw.option("top_k", (1, 2, 3, 9))
     first = draw.option("first_expert", (0, 0, 2, 2**31 - 8))
     # A 7 in each group makes its scale a power of two, so quantising changes nothing.
@@ -250,18 +257,32 @@ def fp8_experts(draw):
     x[:, ::128] = 7
     ids = draw.wild([first + draw.randrange(count) for _ in range(m * top_k)]).view(m, top_k)
     weights = draw.scales(m, top_k).to(draw.choice(OUT_DTYPES))
-    # The checker's bound is for gates of about 1, whose rounding SiLU does not magnify.
-    times = 2.0 ** -(4 + hidden.bit_length() // 2)
+    arguments = {"x": x, "expert_ids": ids, "expert_weights": weights}
+    arguments |= {"out": draw.output(m, hidden), "first_expert": first}
+    arguments["expected_rows"] = draw.choice((0, 0, 1, 70, 2**31 - 1))
+    return arguments, count, hidden, inner
+
+
+def _gate_gain(hidden):
+    """The checker's bound is for gates of about 1, whose rounding SiLU does not magnify."""
+    return 2.0 ** -(4 + hidden.bit_length() // 2)
+
+
+def _layer_call(arguments, gate_up, down, inner=FP8):
+    ids = arguments["expert_ids"].long() - arguments["first_expert"]
+    routing = arguments["x"], ids, arguments["expert_weights"]
+    reference = LayerReference(*routing, len(down), lambda e: (gate_up[e], down[e]), inner)
+    return Call(arguments, {"out": reference.fault})
+
+
+def fp8_experts(draw):
+    arguments, count, hidden, inner = _routing(draw)
+    times = _gate_gain(hidden)
     *gate_up, gate_up_values = _block_operand(draw, "w", (count, 2 * inner, hidden), times=times)
     *down, down_values = _block_operand(draw, "w", (count, hidden, inner), times=16)
-    reference = LayerReference(
-        x, ids.long() - first, weights, count, lambda e: (gate_up_values[e], down_values[e])
-    )
-    arguments = {"x": x, "expert_ids": ids, "expert_weights": weights}
     arguments |= {"w_gate_up": gate_up[0], "w_gate_up_scale": gate_up[1]}
-    arguments |= {"w_down": down[0], "w_down_scale": down[1], "out": draw.output(m, hidden)}
-    arguments |= {"first_expert": first, "expected_rows": draw.choice((0, 0, 1, 70, 2**31 - 1))}
-    return Call(arguments, {"out": reference.fault})
+    arguments |= {"w_down": down[0], "w_down_scale": down[1]}
+    return _layer_call(arguments, gate_up_values, down_values)
 
 
 def _nvfp4_layout(draw, name):
@@ -299,6 +320,102 @@ def nvfp4_gemm(draw):
     arguments |= {"x_scale_layout": x_code, "w_scale_layout": w_code}
     call = Call(arguments, {"out": _plus(product, bias)})
     return call.constrain_scales(x_scale=x_layout, w_scale=w_layout)
+
+
+def _operand(draw, name, kind, shape, times=1):
+    """The members of an operand under the operator's names, and the values that it stands for.
+
+    `kind` is a 16-bit dtype, "row", "block" or "nvfp4".
+    """
+    *stack, rows, _ = shape
+    parts = {"scale": None, "global_scale": None, "format": 0, "scale_layout": 0}
+    parts |= {} if name == "x" else {"row_offset": 0, "k_offset": 0}
+    if kind == "block":
+        codes, scale, values = _block_operand(draw, name[0], shape, times=times)
+        parts |= {"scale": scale, "format": 2 if scale.shape[-2] == rows else 3}
+    elif kind == "row":
+        codes = draw.integers(FP8, *shape)
+        scale = draw.scales(*stack, 1 if draw.rarely(f"one_{name}_scale") else rows, 1) * times
+        parts, values = parts | {"scale": scale, "format": 1}, codes.double() * scale
+    elif kind == "nvfp4":
+        layout, code = _nvfp4_layout(draw, f"{name[0]}_layout")
+        codes, scale, values = _nvfp4_operand(draw, layout, *shape)
+        divisor = draw.pick(torch.tensor([0.5, 1, 2, 4]), draw.choice((stack, stack, ()))) / times
+        parts |= {"scale": scale, "global_scale": divisor, "format": 4, "scale_layout": code}
+        values = values / divisor[..., None, None]
+    else:
+        codes = draw.integers(kind, *shape)
+        codes = codes if times == 1 else codes * times
+        values = codes.double()
+    return {name: codes} | {f"{name}_{part}": each for part, each in parts.items()}, values
+
+
+def _constrain_operands(call, *names):
+    """Notes what NVFP4's scales need of their strides, and which numbers other formats ignore."""
+    for name in names:
+        if call.arguments[f"{name}_format"] == 4:
+            layout = nvfp4_reference.LAYOUTS[call.arguments[f"{name}_scale_layout"]]
+            call.constrain_scales(**{f"{name}_scale": layout})
+        else:
+            call.unused.add(f"{name}_scale_layout")
+    return call
+
+
+# The kinds of x and of w.
+PAIRS = {
+    **{name: (dtype, dtype) for name, dtype in zip(("bf16", "fp16"), HALVES, strict=True)},
+    **{kind: (kind, kind) for kind in ("row", "block", "nvfp4")},
+    "w4_bf16": (torch.bfloat16, "nvfp4"),
+    "w4_fp16": (torch.float16, "nvfp4"),
+}
+
+
+def matmul(draw):
+    x_kind, w_kind = PAIRS[draw.option("pair", list(PAIRS))]
+    step = 16 if w_kind == "nvfp4" else draw.choice((1, 16))
+    m, n, k = draw.size("m", 300), draw.size("n", 200), draw.size("k", 700, step)
+    kind = draw.option("grouping", ("dense", "batched", "shared", "offsets", *INDEX_KINDS))
+    count = 1 if kind == "dense" else draw.option("groups", (1, 2, 3, 5))
+    arguments = dict.fromkeys(INDEX_KINDS)
+    if kind in INDEX_KINDS:
+        arguments[kind], rows = _index(draw, kind, count, m)
+        groups = Groups(kind, arguments[kind].tolist(), count, math.prod(rows))
+    else:
+        rows = (m,) if kind == "dense" else (count, ceil_div(m, 2))
+        groups = Groups("counts", [rows[-1]] * count, count, math.prod(rows))
+    group_of = torch.tensor(groups.of_rows(), dtype=torch.int64).view(rows)
+
+    stack = () if kind in ("dense", "shared") else (count,)
+    x, tokens = _operand(draw, "x", x_kind, (*rows, k))
+    w, weights = _operand(draw, "w", w_kind, (*stack, n, k))
+    x["x"] = bits(x["x"]).masked_fill(group_of[..., None] < 0, -1).view(x["x"].dtype)
+    bias, addend = draw.term("bias", *draw.choice((stack, ())), n), draw.term("addend", *rows, n)
+    alpha = draw.option("alpha", (1.0, 1.0, -0.5, 2.0))
+    expected = tokens.new_zeros(*rows, n)
+    expected[group_of == UNTOUCHED] = UNWRITTEN
+    for group in range(count):
+        own = group_of == group
+        product = alpha * tokens[own] @ weights.expand(count, n, k)[group].T
+        product += 0 if bias is None else bias.expand(count, n)[group]
+        expected[own] = product + (0 if addend is None else addend[own])
+    arguments |= x | w | {"bias": bias, "addend": addend, "out": draw.output(*rows, n)}
+    hints = (0, 0, 1, 70, 2**31 - 1) if kind in INDEX_KINDS else (0,)
+    arguments |= {"alpha": alpha, "expected_rows": draw.option("expected_rows", hints)}
+    call = Call(arguments | {"fast_accumulation": False}, {"out": expected})
+    return _constrain_operands(call, "x", "w")
+
+
+def moe(draw):
+    kind = draw.option("format", (*HALVES, "row", "block", "nvfp4", "nvfp4"))
+    arguments, count, hidden, inner = _routing(draw, 16 if kind == "nvfp4" else None)
+    first, gate_up = _operand(
+        draw, "w_gate_up", kind, (count, 2 * inner, hidden), _gate_gain(hidden)
+    )
+    second, down = _operand(draw, "w_down", kind, (count, hidden, inner), 16)
+    own = torch.float16 if arguments["x"].dtype == torch.float16 else torch.bfloat16
+    between = {"row": FP8, "block": FP8, "nvfp4": own}.get(kind, kind)
+    call = _layer_call(arguments | first | second, gate_up, down, between)
+    return _constrain_operands(call, "w_gate_up", "w_down")
 
 
 def _conversion_shape(draw, k_step=None):
@@ -502,6 +619,8 @@ RECIPES = {
     fp8_grouped_gemm: 3,
     fp8_experts: 2,
     nvfp4_gemm: 3,
+    matmul: 5,
+    moe: 2,
     quantize_nvfp4: 1,
     dequantize_nvfp4: 1,
     convert_nvfp4_scales: 1,

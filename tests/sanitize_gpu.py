@@ -54,6 +54,7 @@ def _grid(operator, tokens, **axes):
 # An operator, numbers of tokens, and the choices that lead to other code.
 _TOKENS, _BOTH = (13, 37, 77, 141, 270), (False, True)
 _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
+_GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     # Two SMs must share an odd number of tiles.
@@ -63,6 +64,7 @@ EVERY_VARIANT = [
     # The skinny kernels take one tile of tokens, and only a long K laps their rings.
     *_grid("gemm", (13, 5), dtype=HALVES, k=(4624,)),
     *_grid("nvfp4_gemm", _TOKENS, dtype=(torch.uint8, *HALVES), **_NVFP4),
+    *_grid("matmul", _TOKENS, pair=("w4_bf16", "nvfp4"), grouping=("offsets",), **_GROUPED_NVFP4),
     *_grid("quantize_fp8", (5,), dtype=OUT_DTYPES, granularity=("row",), k=(528, 33000)),
     *_grid("quantize_fp8", (13,), dtype=OUT_DTYPES, granularity=("tensor",)),
     *_grid("quantize_fp8", (130,), dtype=HALVES[:1], granularity=("block", "group")),
@@ -82,10 +84,28 @@ EACH_FAMILY = [
     # Tiles of several heights, over more than one slot of scales.
     *_grid("fp8_grouped_gemm", (900,), grouping=("offsets",), groups=(5,), k=(1168,)),
     *_grid("fp8_grouped_gemm", (37,), grouping=("indices",), index=_INDICES, wild=_WILD),
+    *_grid("matmul", (37,), pair=("bf16", "row"), grouping=("offsets",), expected_rows=(0,)),
+    *_grid(
+        "matmul",
+        (37,),
+        pair=("w4_fp16",),
+        grouping=("counts", "indices"),
+        wild=_WILD,
+        **_GROUPED_NVFP4,
+    ),
 ]
 PLANNED = [
     ("fp8_experts", (13,), {"dtype": dtype, "out": dtype, "n": 80, "k": 144, "top_k": 2})
     for dtype in OUT_DTYPES
+]
+PLANNED += [
+    ("moe", (tokens,), {"format": format, "dtype": dtype, "n": 96, "k": 160, "w_layout": "128x4"})
+    for format, dtype, tokens in (
+        *(("nvfp4", dtype, 13) for dtype in OUT_DTYPES),
+        ("nvfp4", torch.bfloat16, 141),
+        ("row", torch.bfloat16, 13),
+        (torch.bfloat16, torch.bfloat16, 13),
+    )
 ]
 FORMS = EVERY_VARIANT + EACH_FAMILY + PLANNED
 
@@ -115,10 +135,11 @@ def _classify(form, label):
         feature = "multicast"
     feature = next((name for name in ("swapped", "balanced") if values.get(name)), feature)
     if form >= len(EVERY_VARIANT):
-        return f"{'_'.join(kernel.split('_')[:2])} {operator} {choices}", "", 0
+        loop = re.match(r"[^_]+(_nvfp4(?=_[ts]))?_[^_]+", kernel)[0]
+        return f"{loop} {operator} {choices}", "", 0
     if tile := re.search(r"_(\d+)x\d+$", kernel):
         packed = " on packed x" if choices.get("dtype") == torch.uint8 else ""
-        return kernel + packed, feature, int(tile[1])
+        return kernel + packed + " in groups" * (operator == "matmul"), feature, int(tile[1])
     parts = [f"{name}={values[name]}" for name in COMPILED_PARAMETERS if name in values]
     if operator == "lora_expand":
         parts = []
@@ -143,7 +164,8 @@ def plan(device):
                     if tokens > tile:
                         settled.add((variant, feature))
     for form in range(len(FORMS) - len(PLANNED), len(FORMS)):
-        jobs[form] = Job(form, *FORMS[form][1], 0, None, f"fp8_experts {FORMS[form][2]}", "")
+        operator, (tokens,), choices = FORMS[form]
+        jobs[form] = Job(form, tokens, 0, None, f"{operator} of {tokens} tokens {choices}", "")
     # If time runs out, every variant has had a turn before any has had two.
     return sorted(jobs.values(), key=lambda job: job.feature != "")
 

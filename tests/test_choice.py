@@ -103,7 +103,7 @@ def test_a_refusal_names_the_options_that_lift_it(run):
     assert options == ["--for", "vllm", "--for", "sglang"]
     tensors, _, said = run(tiny.build("moe", 1), "--format", "nvfp4", *options)
     assert "model.layers.0.mlp.experts.3.down_proj" in narrow(tensors)
-    assert "warning: narrowgemm runs the experts in model.layers.0.mlp.experts one by one" in said
+    assert "one by one" not in said
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -213,6 +213,7 @@ def test_llama_4s_wide_experts_are_written_as_transformers_builds_them(tmp_path,
         ("gpt_oss", None, r"the experts in \S+mlp.experts.* stay wide"),
         ("gpt_oss", "fp8-block", r"the experts in \S+mlp.experts.* one by one"),
         ("deepseek_v4", "fp8-channel", r"the experts in \S+mlp.experts.* one by one"),
+        ("deepseek_v4", "nvfp4", r"the experts in \S+mlp.experts.* one by one"),
     ],
 )
 def test_experts_that_stay_wide_or_run_one_by_one_get_a_warning(

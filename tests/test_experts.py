@@ -239,7 +239,7 @@ def test_the_output_may_not_be_the_input():
 
 
 @pytest.mark.parametrize("variants", [False, True])
-@pytest.mark.parametrize(("suite", "contenders"), [("grouped", 2), ("experts", 3)])
+@pytest.mark.parametrize(("suite", "contenders"), [("grouped", 2), ("experts", 4)])
 def test_the_suites_check_and_time_their_contenders(suite, contenders, variants):
     options = bench.Options("cpu", [5], [(128, 256)], variants=variants, limit=2, rounds=1)
     results = bench.run([suite], options)

@@ -48,7 +48,7 @@ SAMPLE = {
     ("mamba2", "nvfp4"): True,
     ("nemotron_h", "nvfp4"): True,
 }
-_OURS = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts, ng.nn.LinearExperts)
+_OURS = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts, ng.nn.GroupedExperts, ng.nn.LinearExperts)
 
 
 def pytest_generate_tests(metafunc):

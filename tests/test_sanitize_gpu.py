@@ -19,6 +19,9 @@ def test_the_plan_reaches_every_kernel_and_its_clusters():
     features = {(job.variant, job.feature) for job in jobs}
     for variant in {job.variant for job in jobs if re.fullmatch(r"sm90_[ts]\w+", job.variant)}:
         assert (variant, "multicast" if "_tile_" in variant else "split") in features
+    grouped = {job.label for job in jobs if job.variant.endswith("in groups")}
+    for loop in ("sm90_nvfp4_stream", "sm90_nvfp4_tile"):
+        assert any(label.startswith(loop) for label in grouped), loop
 
 
 @pytest.mark.parametrize("summary", [NO_ERRORS, NO_HAZARDS])

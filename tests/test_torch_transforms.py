@@ -97,10 +97,10 @@ def test_zero_tensors_are_read_as_zeros_and_not_written(device, offset):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", [*MODULES, "fp8_experts", "gemm"])
+@pytest.mark.parametrize("name", [*MODULES, "fp8_experts", "gemm", "matmul", "matmul-w4a16", "moe"])
 def test_autocast_casts_as_for_linear(device, name, dtype):
     function, arguments = public_call(name, device)
-    cast = [key for key in ("x", "w", "hidden_states") if key in arguments]
+    cast = [key for key in ("x", "w", "hidden_states", "gate_up", "down") if key in arguments]
     expected = function(**arguments | {key: arguments[key].to(dtype) for key in cast})
     assert expected.dtype == dtype
     wide = arguments | {key: arguments[key].float() for key in cast}
@@ -111,7 +111,7 @@ def test_autocast_casts_as_for_linear(device, name, dtype):
             assert function(**arguments).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["Nvfp4Linear", "Fp8Experts"])
+@pytest.mark.parametrize("name", ["Nvfp4Linear", "Fp8Experts", "GroupedExperts"])
 def test_compiled_code_follows_autocast(device, name):
     torch.compiler.reset()
     layer, arguments = public_call(name, device)
@@ -229,7 +229,9 @@ def test_a_functional_graph_runs_on_other_values(device, name):
     assert_same(graph(copies(arguments)), function(**arguments))
 
 
-@pytest.mark.parametrize("name", ["Fp8BlockLinear", "Nvfp4Linear-w4a4", "Fp8Experts"])
+@pytest.mark.parametrize(
+    "name", ["Fp8BlockLinear", "Nvfp4Linear-w4a4", "Fp8Experts", "GroupedExperts"]
+)
 def test_export(device, name):
     layer, arguments = public_call(name, device)
     batched = {key: tensor.unflatten(0, (2, 3)) for key, tensor in arguments.items()}

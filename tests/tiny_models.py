@@ -64,6 +64,7 @@ KINDS = {
         },
     ),
 }
+GROUPED = (ng.nn.Fp8Experts, ng.nn.GroupedExperts)
 TOKENS = torch.randint(len(LETTERS), (3, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -169,6 +170,8 @@ def _experts_of(module):
     if isinstance(module, ng.nn.LinearExperts):
         gate_up = [torch.cat([_values(part) for part in parts]) for parts in module.gate_up]
         return torch.stack(gate_up), torch.stack([_values(layer) for layer in module.down])
+    if isinstance(module, ng.nn.GroupedExperts):
+        return module.gate_up.dequantize(), module.down.dequantize()
     stacks = []
     for name in ("gate_up_proj", "down_proj"):
         codes, scale = (getattr(module, key).cpu() for key in (name, f"{name}_scale_inv"))
@@ -192,7 +195,7 @@ def widened(model, like):
         if isinstance(module, ng.nn.QuantizedLinear) and leaf == "weight":
             is_conv1d = isinstance(twin.get_submodule(owner), transformers.Conv1D)
             target.copy_(module.dequantize().T if is_conv1d else module.dequantize())
-        elif isinstance(module, (ng.nn.Fp8Experts, ng.nn.LinearExperts)):
+        elif isinstance(module, (*GROUPED, ng.nn.LinearExperts)):
             if not leaf.endswith("bias"):
                 stack = _experts_of(module)[leaf == "down_proj"]
                 transposed = like.config.model_type in ("llama4_text", "gpt_oss")
@@ -231,5 +234,5 @@ def distance(actual, expected):
 
 
 def narrow_layers(model):
-    kinds = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts)
+    kinds = (ng.nn.QuantizedLinear, *GROUPED)
     return {name: m for name, m in model.named_modules() if isinstance(m, kinds)}

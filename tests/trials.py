@@ -8,7 +8,7 @@ from collections import defaultdict
 import torch
 
 import narrowgemm as ng
-from narrowgemm import _experts, _gemm, _lora, _nvfp4, _quantize
+from narrowgemm import _experts, _gemm, _lora, _matmul, _nvfp4, _quantize
 from operands import GUARD_BYTES, POISON, bits, round_up
 
 # What the public functions call. Unlike most of those, they write into given tensors.
@@ -19,6 +19,8 @@ EAGER = {
     "fp8_grouped_gemm": _experts.run_fp8_grouped_gemm,
     "fp8_experts": _experts._run_fp8_experts,
     "nvfp4_gemm": _nvfp4.run_nvfp4_gemm,
+    "matmul": _matmul.run_matmul,
+    "moe": _matmul.run_moe,
     "quantize_nvfp4": _nvfp4._run_quantize,
     "dequantize_nvfp4": _nvfp4._run_dequantize,
     "convert_nvfp4_scales": _nvfp4._run_convert,
@@ -32,6 +34,8 @@ EAGER = {
 
 # The planner offers these only when they are forced, on some GPUs or on all.
 WITHHELD = {"portable_sm89", "sm120_nvfp4_model"} & {k.name for k in ng.kernels() if k.built}
+
+LAYERS = ("fp8_experts", "moe")
 
 # The operands whose layout can rule the tuned kernels out.
 STREAMED = {"x", "w", "codes", "weights", "w_gate_up", "w_down"}
@@ -123,7 +127,7 @@ def _spoil(call, arguments):
     if way == "number" and numbers:
         name = draw.choice(numbers)
         # Some calls have no use for these, and then any 32-bit number passes.
-        unused = name in ("block_size", "x_scale_layout")
+        unused = name in {"block_size", "x_scale_layout", *call.unused}
         arguments[name] = 2**31 if unused else draw.choice((-1, 2**31, 2**32))
     elif way == "device" and tensor is not first:
         arguments[name] = torch.empty_like(tensor, device="cpu" if tensor.is_cuda else "meta")
@@ -177,7 +181,7 @@ class Trial:
                 if labels:
                     self.label = draw.choice(labels[draw.choice(sorted(labels))])
                 # The configurations are those of the layer's first product alone.
-                if labels and call.operator == "fp8_experts":
+                if labels and call.operator in LAYERS:
                     self.label = self.label.partition(":")[0]
 
     def launch(self):
@@ -212,8 +216,9 @@ class Trial:
     def _is_explained(self):
         if not self.blamed:
             # A kernel that is offered for a layer's first product may not suit its second.
-            return self.call.operator == "fp8_experts" and "cannot run this call" in self.error
-        names = "|".join(name.removeprefix("device_") for name in self.blamed)
+            return self.call.operator in LAYERS and "cannot run this call" in self.error
+        # The library names an operand's members after a dot, where an operator has "_".
+        names = "|".join(name.removeprefix("device_").replace("_", "[._]") for name in self.blamed)
         return re.search(rf"(\b|device_)({names})\b.*(should|no operation takes)", self.error)
 
     def __str__(self):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._checker import Reference
+from narrowgemm._operand import Operand
 
 Check = Callable[[Sequence[Tensor]], str | None]
 
@@ -33,7 +34,7 @@ def bind(
     """Move a call's tensors to the device, and leave only its kernel open."""
 
     def moved(value: object) -> object:
-        return value.to(device) if isinstance(value, Tensor) else value
+        return value.to(device) if isinstance(value, (Tensor, Operand)) else value
 
     call = functools.partial(
         function, *map(moved, arguments), **{name: moved(each) for name, each in keywords.items()}

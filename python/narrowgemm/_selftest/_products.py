@@ -91,6 +91,37 @@ def _narrow(device: torch.device, m: int) -> Iterator[Case]:
         yield Case("nvfp4_gemm", f"M = {m}, x in {x.dtype}", run, check)
 
 
+def _nvfp4_stack(*shape: int) -> tuple[ng.Operand, Tensor]:
+    """Return matrices that each have a global scale, and their values."""
+    codes, scale, values = _nvfp4(*shape)
+    divisors = 100 + 30 * torch.arange(shape[0], dtype=torch.float32, device="cpu")
+    stack = ng.Operand(codes, scale, "nvfp4", global_scale=divisors, scale_layout="128x4")
+    return stack, values / divisors.view(-1, 1, 1)
+
+
+def _narrow_groups(device: torch.device, m: int) -> Iterator[Case]:
+    sizes = [3, 0, m]
+    x, (w, weights) = gaussian(sum(sizes), _K).bfloat16(), _nvfp4_stack(len(sizes), _N, _K)
+    reference = Reference(torch.block_diag(*x.split(sizes)), torch.cat(list(weights), 1))
+    run = bind(device, ng.matmul, x, w, offsets=torch.tensor(sizes).cumsum(0).int())
+    check = within_bound(reference, _checker.FP32_SUMS)
+    yield Case("nvfp4_gemm", f"groups of {sizes} tokens", run, check)
+
+
+def _narrow_expert_layer(device: torch.device, tokens: int) -> Case:
+    experts, hidden, inner = 4, 256, 128
+    x = gaussian(tokens, hidden).bfloat16()
+    weights, ids = gaussian(tokens, experts).softmax(1).topk(2)
+    gate_up, gate_up_values = _nvfp4_stack(experts, 2 * inner, hidden)
+    down, down_values = _nvfp4_stack(experts, hidden, inner)
+    reference = LayerReference(
+        x, ids, weights, experts, lambda e: (gate_up_values[e], down_values[e]), x.dtype
+    )
+    run = bind(device, ng.moe, x, ids, weights, gate_up, down)
+    name = f"{tokens} tokens, NVFP4"
+    return Case("moe", name, run, lambda outs: reference.fault(outs[0]), forceable=False)
+
+
 def _expert_layer(device: torch.device, tokens: int) -> Case:
     experts, hidden, inner = 4, 256, 128
     x = gaussian(tokens, hidden).bfloat16()
@@ -109,7 +140,8 @@ def _expert_layer(device: torch.device, tokens: int) -> Case:
 def cases(device: torch.device) -> Iterator[Case]:
     """Return each kind of product at each number of tokens."""
     for m in _TOKENS:
-        for kind in (_block, _grouped, _scaled, _wide, _narrow):
+        for kind in (_block, _grouped, _scaled, _wide, _narrow, _narrow_groups):
             yield from kind(device, m)
     for tokens in (3, 300):
         yield _expert_layer(device, tokens)
+        yield _narrow_expert_layer(device, tokens)

@@ -1,5 +1,6 @@
-"""An expert layer's operands, and three ways to compute it."""
+"""An expert layer's operands, and four ways to compute it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -54,6 +55,23 @@ class LayerWeights:
             for stack in self.stacks
         ]
 
+    @functools.cached_property
+    def nvfp4(self) -> list[ng.Operand]:
+        """The stacks in NVFP4. The experts share their codes, and differ by their global scales."""
+        narrow = []
+        for stack in self.stacks:
+            one = ng.quantize(stack.decoded.float(), "nvfp4")
+            assert one.global_scale is not None
+            copies = ng.Operand.stack([one] * stack.groups)
+            divisors = one.global_scale / stack.factors.float()
+            narrow.append(dataclasses.replace(copies, global_scale=divisors))
+        return narrow
+
+    def decoded_nvfp4(self, expert: int) -> tuple[Tensor, Tensor]:
+        """Return one expert's NVFP4 weights in FP64."""
+        gate_up, down = (stack[expert].dequantize().double() for stack in self.nvfp4)
+        return gate_up, down
+
     def decoded(self, expert: int) -> tuple[Tensor, Tensor]:
         """Return one expert's weights in FP64."""
         gate_up, down = (stack.decoded * stack.factors[expert] for stack in self.stacks)
@@ -83,19 +101,25 @@ class Layer:
         self._experts = torch.arange(model.experts, dtype=torch.int32, device=device)
 
         self._rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS)).long().to(device)
-        sample = (tensor[self._rows] for tensor in (self.x, self.ids[-1], self.gates))
-        x, last_ids, gates = sample
-        self._reference = LayerReference(x, last_ids, gates, model.experts, weights.decoded)
+        x, last_ids, gates = (tensor[self._rows] for tensor in (self.x, self.ids[-1], self.gates))
+        sample = x, last_ids, gates, model.experts
+        self.check = functools.partial(self._check, LayerReference(*sample, weights.decoded))
+        narrow = LayerReference(*sample, weights.decoded_nvfp4, x.dtype)
+        self.check_nvfp4 = functools.partial(self._check, narrow)
 
-    def check(self, outputs: Outputs) -> str | None:
+    def _check(self, reference: LayerReference, outputs: Outputs) -> str | None:
         """Check a few tokens of the rotation's last call, and look for gaps in the others."""
         (out,) = outputs
-        return "NaN or unwritten" if out.isnan().any() else self._reference.fault(out[self._rows])
+        return "NaN or unwritten" if out.isnan().any() else reference.fault(out[self._rows])
 
     def fused(self, i: int) -> Outputs:
         """Our layer in one call."""
         gate_up, down = self.weights.fp8
         return (ng.fp8_experts(self.x, self.ids[i], self.gates, *gate_up, *down),)
+
+    def in_nvfp4(self, i: int) -> Outputs:
+        """Our layer with NVFP4 weights, whose activations stay in BF16."""
+        return (ng.moe(self.x, self.ids[i], self.gates, *self.weights.nvfp4),)
 
     def separate(self, i: int) -> Outputs:
         """Our quantiser and grouped products, with torch between them."""

@@ -16,6 +16,7 @@ from narrowgemm.bench._tables import OURS, PDL, Table, of_suite, summary_table, 
 
 _NAME = "experts"
 _SEPARATE = "our separate calls"
+_NVFP4 = "ours in NVFP4"
 _TORCH = "torch._grouped_mm BF16"
 _SCRATCH = "scratch"
 _MODELS = (Model("DeepSeek-V3", 256, 8, 7168, 2048), Model("Qwen3-30B-A3B", 128, 8, 2048, 768))
@@ -29,10 +30,11 @@ _VARIANTS = 40
 
 def _race(harness: Harness, tokens: int, weights: LayerWeights) -> Case:
     layer = Layer(harness, tokens, weights)
-    plan = ng.explain(layer.fused, 0)
+    plan, narrow = ng.explain(layer.fused, 0), ng.explain(layer.in_nvfp4, 0)
     contenders = [
         *both_ways(Contender(OURS, layer.fused, layer.check, label=plan.label)),
         *both_ways(Contender(_SEPARATE, layer.separate, layer.check)),
+        Contender(_NVFP4, layer.in_nvfp4, layer.check_nvfp4, label=narrow.label),
         Contender(_TORCH, layer.in_bf16, layer.check),
     ]
     problem = {"model": weights.model.name, "m": tokens, _SCRATCH: plan.scratch_bytes}
@@ -67,9 +69,9 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
     found = of_suite(all_cases, _NAME)
     cases = [Case(_NAME, {key: c.problem[key] for key in ("model", "m")}, c.times) for c in found]
-    names = [OURS, _SEPARATE, _TORCH]
+    names = [OURS, _NVFP4, _SEPARATE, _TORCH]
     times = times_table("Expert layers: model and tokens, in µs", cases, names, [_TORCH])
-    pairs = [(_SEPARATE, OURS), (_SEPARATE + PDL, OURS + PDL), (_TORCH, OURS)]
+    pairs = [(_SEPARATE, OURS), (_SEPARATE + PDL, OURS + PDL), (_TORCH, OURS), (OURS, _NVFP4)]
     rows = [
         [*row, f"{case.problem[_SCRATCH] / 2**20:.2f}"]
         for row, case in zip(times.rows, found, strict=True)

@@ -10,7 +10,6 @@
 #include "cuda/lora/kernels.hpp"
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable::lora {
 

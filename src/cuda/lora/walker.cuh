@@ -12,9 +12,9 @@
 #include <utility>
 
 #include "cuda/lora/kernels.hpp"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable::lora {
 

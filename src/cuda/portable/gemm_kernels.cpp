@@ -2,7 +2,7 @@
 
 #include "core/grouping.hpp"
 #include "cuda/portable/mma_layout.hpp"
-#include "cuda/portable/pipelined_gemm.hpp"
+#include "cuda/portable/pipelined_plan.hpp"
 
 namespace ng::portable {
 namespace {

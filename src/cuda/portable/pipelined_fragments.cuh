@@ -9,9 +9,9 @@
 
 #include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/portable/pipelined_params.cuh"
+#include "cuda/ptx/access.cuh"
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable {
 

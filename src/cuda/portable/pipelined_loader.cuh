@@ -10,7 +10,6 @@
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/thread.cuh"
 
 namespace ng::portable {
 

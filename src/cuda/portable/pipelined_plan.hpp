@@ -78,4 +78,8 @@ struct ScratchLayout {
 ScratchLayout scratch_layout(const GemmProblem& problem, const Tuning& tuning,
                              const Target& target);
 
+// Only builds with CUDA define it.
+Status launch_pipelined_gemm(const GemmProblem& problem, const Tuning& tuning,
+                             const Launch& launch);
+
 }  // namespace ng::portable

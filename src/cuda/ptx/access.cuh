@@ -1,4 +1,4 @@
-// Addresses, loads and stores that the compiler should leave as they are written.
+// Values, addresses, loads and stores that the compiler should leave as they are written.
 #pragma once
 
 #include <cstdint>
@@ -53,5 +53,16 @@ __device__ __forceinline__ void st_global_if(bool wanted, void* global, float4 v
       : "r"(uint32_t{wanted}), "l"(global), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
       : "memory");
 }
+
+// threadIdx.x, read anew each time. What is derived from it then stays inside a loop, where the
+// compiler would otherwise compute it in front and hold it in registers throughout.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// The shuffle shows the compiler that the whole warp holds one value.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 }  // namespace ng::ptx

@@ -1,4 +1,5 @@
-// A word in global memory by which one block tells another that its writes are done.
+// Waits that need no barrier: for a word in global memory by which one block tells another that its
+// writes are done, and for some cycles to pass.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +21,13 @@ __device__ __forceinline__ void await_flag(const uint32_t* global) {
 #pragma unroll 1
   for (uint32_t tries = 0; ld_acquire(global) == 0; ++tries) {
     if (tries == 1U << 26) __trap();
+  }
+}
+
+// A short delay. nanosleep is too coarse for one.
+__device__ __forceinline__ void pause(uint32_t cycles) {
+  const auto start = static_cast<uint32_t>(clock());
+  while (static_cast<uint32_t>(clock()) - start < cycles) {
   }
 }
 

@@ -21,10 +21,13 @@ __device__ __forceinline__ void wgmma_wait_group() {
 }
 
 // Keeps the compiler from moving arithmetic on these registers across a fence or a wait.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+__device__ __forceinline__ void pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (T& value : registers) pin(value);
 }
 
 // The descriptors and the flag are declared as outputs only so that they take the numbers 0 to 2,
@@ -132,12 +135,6 @@ NG_DEFINE_WGMMA_REGISTERS(128, "%67,%68,%69,%70")
 NG_DEFINE_WGMMA_REGISTERS(144, "%75,%76,%77,%78")
 NG_DEFINE_WGMMA_REGISTERS(176, "%91,%92,%93,%94")
 NG_DEFINE_WGMMA_REGISTERS(256, "%131,%132,%133,%134")
-
-template <int kCount>
-__device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
-}
 
 template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_inc() {

@@ -6,12 +6,10 @@ namespace ng::portable {
 namespace {
 
 bool moves_whole_chunks(const QuantProblem& problem) {
-  const auto aligned = [&](const Matrix& matrix) {
-    const int elements = std::min(kChunk, 16 / element_bytes(matrix.dtype));
-    return matrix.col_stride == 1 &&
-           is_aligned(matrix.data, int64_t{elements} * element_bytes(matrix.dtype)) &&
-           (problem.rows == 1 || matrix.row_stride % elements == 0) &&
-           (problem.groups == 1 || matrix.group_stride % elements == 0);
+  const auto aligned = [&](Matrix matrix) {
+    if (problem.rows == 1) matrix.row_stride = 0;
+    if (problem.groups == 1) matrix.group_stride = 0;
+    return has_aligned_rows(matrix, std::min(kChunk * element_bytes(matrix.dtype), 16));
   };
   return problem.cols % kChunk == 0 && aligned(problem.values) && aligned(problem.codes);
 }

@@ -3,11 +3,9 @@
 namespace ng::portable {
 namespace {
 
-bool rows_are_aligned(const Nvfp4Problem& problem, const Matrix& matrix, int bytes) {
-  const int elements = bytes / element_bytes(matrix.dtype);
-  return matrix.col_stride == 1 && is_aligned(matrix.data, bytes) &&
-         (problem.rows == 1 || matrix.row_stride % elements == 0) &&
-         matrix.group_stride % elements == 0;
+bool rows_are_aligned(const Nvfp4Problem& problem, Matrix matrix, int bytes) {
+  if (problem.rows == 1) matrix.row_stride = 0;
+  return has_aligned_rows(matrix, bytes);
 }
 
 // A launch, a thread's serial work, and the traffic, which a thread's own set-up slows down.

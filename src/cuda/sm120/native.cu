@@ -1,5 +1,5 @@
 // The NVFP4 GEMM on the instruction itself. Only sm_120a and sm_121a have it.
-#include "cuda/ptx/mma_nvfp4.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm120/nvfp4_gemm.cuh"
 

@@ -66,10 +66,7 @@ class TileScales {
         [&](auto copy) { x_ += scales.offset(0, copy.first_index(), copy.first_stage()); });
 
     rows_ = ceil_div(min(params.schedule.tuning.rows, params.schedule.n - tile.col), kStep);
-    const int row = tile.col + Rows::first_index() * kStep;
-    w_ = problem_.w.scales.at<float>(tile.tokens.group,
-                                     kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock,
-                                     block + Rows::first_stage());
+    w_ = run_scale(Rows::first_index(), block + Rows::first_stage());
     asm volatile("" : "+l"(x_), "+l"(w_));
   }
 
@@ -88,12 +85,8 @@ class TileScales {
       if (within < stages) {
 #pragma unroll 1
         for (int run = lane_index(); run < rows_; run += 32) {
-          const int row = tile_.col + run * kStep;
-          ptx::cp_async_4(
-              first + within * ScaleSlot<kVariant>::kStageBytes + 4 * run,
-              w_scale.at<float>(tile_.tokens.group,
-                                kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock,
-                                block + within));
+          ptx::cp_async_4(first + within * ScaleSlot<kVariant>::kStageBytes + 4 * run,
+                          run_scale(run, block + within));
         }
       }
     }
@@ -113,6 +106,12 @@ class TileScales {
   static_assert(kStep == 1 || kRuns <= Rows::kAcross);
 
   enum Order { kAlongK, kWords, kVectors };
+
+  __device__ const float* run_scale(int run, int block) const {
+    const int row = tile_.col + run * kStep;
+    return problem_.w.scales.at<float>(
+        tile_.tokens.group, kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock, block);
+  }
 
   template <class Use>
   __device__ __forceinline__ void with_token_copy(Use&& use) const {

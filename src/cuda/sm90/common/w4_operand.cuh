@@ -6,7 +6,7 @@
 
 #include "core/nvfp4.hpp"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/pause.cuh"
+#include "cuda/ptx/flag.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/tensor_map.cuh"

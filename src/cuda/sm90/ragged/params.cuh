@@ -5,7 +5,6 @@
 
 #include "core/divisor.hpp"
 #include "core/gemm_problem.hpp"
-#include "core/kernel.hpp"
 #include "cuda/sm90/ragged/layout.hpp"
 
 namespace ng::sm90::ragged {
@@ -27,7 +26,5 @@ struct Params {
   bool zeroes_rows;     // Those of no group.
   GemmProblem problem;  // With its list.
 };
-
-Status launch_loop(const Params& params, const Launch& launch);
 
 }  // namespace ng::sm90::ragged

@@ -19,7 +19,6 @@
 #include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/thread.cuh"
 #include "cuda/sm90/skinny/plan.hpp"
 
 namespace ng::sm90::skinny {

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 from narrowgemm import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*ROOT.glob("CONTRIBUTING.md"), *ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 QUICK_COMMANDS = {"explain", "info"}
 
 

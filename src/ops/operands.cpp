@@ -113,9 +113,9 @@ Status OperandReader::read_block_scales(Operand& operand) const {
       operand.row_offset + operand.k_offset == 0
           ? ""
           : format(" at offset (%d, %d)", operand.row_offset, operand.k_offset);
-  const std::string meaning = format("a scale for each %d x %d of %s%s%s%s", format_.scale_rows,
-                                     format_.scale_cols, names_.codes, offset.c_str(),
-                                     packed ? ", four to an int32" : "", names_.other_scale_shape);
+  const std::string meaning = format(
+      "a scale for each %d x %d block of %s%s%s%s", format_.scale_rows, format_.scale_cols,
+      names_.codes, offset.c_str(), packed ? ", four to an int32" : "", names_.other_scale_shape);
   return check_matrices(scale(), wanted, cols, meaning.c_str());
 }
 
@@ -138,8 +138,9 @@ Status OperandReader::read_scales(bool is_weight, Operand& operand, Matrix& glob
       break;
   }
   const NamedLayout layout{names_.scale_layout, given_.scale_layout};
+  NG_TRY(read_byte_scales(scale(), layout, extents_, format_.scale_cols, operand.scales));
   operand.scale_layout = layout.get();
-  return read_byte_scales(scale(), layout, extents_, format_.scale_cols, operand.scales);
+  return {};
 }
 
 Status read_extents(Argument argument, int per_element, int block, Extents& extents) {

@@ -24,7 +24,12 @@ class PlanKey {
     (add_one(facts), ...);
   }
 
-  size_t hash() const { return hash_; }
+  // No multiplication waits for the one before, since every call pays for this.
+  size_t hash() const {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < count_; ++i) sum = std::rotl(sum, 7) ^ (words_[i] * 0x9E3779B97F4A7C15);
+    return sum;
+  }
 
   bool operator==(const PlanKey& other) const {
     return std::equal(words_.begin(), words_.begin() + count_, other.words_.begin(),
@@ -34,9 +39,7 @@ class PlanKey {
  private:
   template <class Integer>
   void add_one(Integer fact) {
-    const auto word = static_cast<uint64_t>(fact);
-    words_.at(count_++) = word;
-    hash_ = (std::rotl(hash_, 5) ^ word) * 0x9E3779B97F4A7C15;
+    words_.at(count_++) = static_cast<uint64_t>(fact);
   }
 
   void add_one(const Matrix& matrix) {
@@ -46,8 +49,7 @@ class PlanKey {
   }
 
   std::array<uint64_t, 64> words_{};
-  size_t count_ = 0;
-  uint64_t hash_ = 0;
+  uint32_t count_ = 0;  // Of another type than the words, so that it can stay in a register.
 };
 
 }  // namespace ng

@@ -81,6 +81,7 @@ struct NamedLayout {
   const char* name;
   int32_t value;
 
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): `read_byte_scales` checks it.
   ScaleLayout get() const { return static_cast<ScaleLayout>(value); }
 };
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from narrowgemm._autograd import is_transformed
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._formats import ALL, Format, scale_grid
 from narrowgemm._leading import Shape
@@ -117,7 +118,8 @@ def checked_nvfp4_scale(scale: Tensor, shape: Shape, layout: str) -> Tensor:
             f'scale has strides {list(scale.stride())}; in the "{layout}" layout it should be '
             "contiguous"
         )
-    if scale.dtype == torch.uint8:
+    # In torch 2.11, vmap has no such view. The library takes either dtype.
+    if scale.dtype == torch.uint8 and not is_transformed():
         scale = scale.resolve_neg().view(torch.float8_e4m3fn)
     return scale if tuple(scale.shape) == wanted else scale.view(wanted)
 

@@ -92,7 +92,8 @@ def _to_nvfp4(
 def _global_scale(x: Tensor) -> Tensor:
     if x.numel() == 0:
         return x.new_ones(x.shape[:-2], dtype=torch.float32)
-    amax = torch.linalg.vector_norm(x.detach(), torch.inf, (-2, -1)[-x.ndim :]).float()
-    # torch divides a plain number through the divisor's reciprocal, which gives other bits.
+    amax = torch.linalg.vector_norm(x.detach(), torch.inf, (-2, -1)[-x.ndim :]).double()
+    # Only this division is exact everywhere: a plain number is multiplied by a reciprocal, and
+    # compiled code approximates in float32.
     ratio = torch.full_like(amax, _NVFP4_MAX) / amax
-    return torch.where(amax == 0, 1, ratio.clamp(max=_LARGEST))
+    return torch.where(amax == 0, 1, ratio.clamp(max=_LARGEST)).float()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from narrowgemm._errors import UnsupportedError
 from narrowgemm._nvfp4 import quantize_nvfp4
 from narrowgemm._quantize import quantize_fp8
 from narrowgemm.nn import _wide
@@ -82,7 +83,7 @@ def quantize_experts(name: str, wide: Any, format: Format) -> Module:
 
 
 def _refuse_to_save(*_arguments: object, **_options: object) -> NoReturn:
-    raise RuntimeError(
+    raise UnsupportedError(
         "save_pretrained would write narrowgemm's layers in a form that other programs misread; "
         "write a checkpoint with `narrowgemm quantize`, or save the model's state_dict"
     )

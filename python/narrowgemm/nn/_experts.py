@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from narrowgemm._autocast import autocast
+from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._experts import fp8_experts
 from narrowgemm._leading import leading_shape, merge, restore
 from narrowgemm._operation import widen_e8m0
@@ -114,7 +115,7 @@ class LinearExperts(Module):
     ) -> None:
         super().__init__()
         if len(gate_up) != len(down):
-            raise RuntimeError(f"gate_up has {len(gate_up)} experts; down has {len(down)}")
+            raise InvalidArgumentError(f"gate_up has {len(gate_up)} experts; down has {len(down)}")
         self.num_experts = len(down)
         self.gate_up = ModuleList(ModuleList(parts) for parts in gate_up)
         self.down = ModuleList(down)
@@ -124,7 +125,7 @@ class LinearExperts(Module):
         """Give each of `[T, H]` tokens the weighted sum of its `[T, top_k]` experts' outputs."""
         leading = leading_shape("hidden_states", hidden_states)
         if top_k_weights.shape != top_k_index.shape:
-            raise RuntimeError(
+            raise InvalidArgumentError(
                 f"top_k_weights has shape {list(top_k_weights.shape)}; it should be that of "
                 f"top_k_index, {list(top_k_index.shape)}"
             )

@@ -59,7 +59,7 @@ def measure(
     """Sample every label quickly, then race the fastest few against the planner's choice.
 
     `forced(kernel=label)` makes the contender. The race's times are under "chosen" and the labels.
-    Dependent launch is on, as it was for the times that the planner's estimates are fitted to.
+    Dependent launch is on, and each GEMM follows itself.
     """
     estimates = {candidate.label: candidate.estimated_us for candidate in explanation.candidates}
     chosen = explanation.label

@@ -93,7 +93,7 @@ def test_block_fp8_by_name_is_written_at_any_size_with_a_warning(run):
 def test_a_default_that_transformers_cannot_read_is_refused(run):
     tensors, _, said = run(tiny.build("gpt2"))
     assert tensors is None
-    assert re.search("gpt2 is not written .* transformers cannot read", said)
+    assert re.search("gpt2 is not written .* transformers cannot read .* --for narrowgemm$", said)
 
 
 def test_a_refusal_names_the_options_that_lift_it(run):
@@ -104,6 +104,28 @@ def test_a_refusal_names_the_options_that_lift_it(run):
     tensors, _, said = run(tiny.build("moe", 1), "--format", "nvfp4", *options)
     assert "model.layers.0.mlp.experts.3.down_proj" in narrow(tensors)
     assert "warning: narrowgemm runs the experts in model.layers.0.mlp.experts one by one" in said
+
+
+def test_a_refusal_offers_no_reader_that_would_be_refused_next(run):
+    wide = families.build("gpt_oss")
+    _, _, said = run(wide, "--format", "fp8-block")
+    tensors, _, _ = run(wide, "--format", "fp8-block", *said[said.index("--for") :].split())
+    assert "model.layers.0.mlp.experts.down_proj_scale_inv" in tensors
+
+
+def test_a_refusal_keeps_the_other_readers_that_were_asked_for(run):
+    _, _, said = run(tiny.build("moe", 1), "--format=nvfp4", "--for=transformers", "--for=vllm")
+    assert said.endswith("other readers with --for vllm\n")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_transformers_runs_nvfp4_whatever_the_dtype_of_the_input(tmp_path, run, dtype):
+    wide = llava().to(dtype)
+    run(wide, "--format", "nvfp4")
+    theirs = type(wide).from_pretrained(tmp_path / "out")
+    assert tiny.distance(families.logits(theirs), families.logits(wide)) < 0.35
+    run(wide, "--format", "nvfp4", "--for", "vllm", "--overwrite")
+    assert ng.from_pretrained(tmp_path / "out").dtype == dtype
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -79,6 +79,8 @@ class Plan:
         self.warnings = [f"{o}, as in {_wide.some(names)}" for o, names in obstacles.items()]
         self.warnings += self.choice.warnings_of_experts()
         self.jobs = self._find_jobs()
+        # compressed-tensors unpacks NVFP4 to BF16, which a model of another dtype cannot multiply.
+        self.needs_bfloat16 = format == "nvfp4" and "transformers" in readers
 
     def _against_nvfp4(self) -> dict[Obstacle, list[str]]:
         """transformers' loader counts on each layer's `weight`, which packed layers lack."""
@@ -99,8 +101,10 @@ class Plan:
         return {}
 
     def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
-        rest = [name for name in READERS if name in readers and name not in obstacle.readers]
-        options = " ".join(f"--for {name}" for name in rest[1:] or ["narrowgemm"])
+        obstacles = (obstacle, *self.choice.obstacles)
+        dropped = {"narrowgemm", *(name for each in obstacles for name in each.readers)}
+        rest = [name for name in READERS if name in readers and name not in dropped]
+        options = " ".join(f"--for {name}" for name in rest or ["narrowgemm"])
         return (
             f"{self._outline.config.model_type} is not written as {self.choice.format}: "
             f"{obstacle}, as in {_wide.some(names)}. "

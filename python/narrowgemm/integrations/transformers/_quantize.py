@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -90,6 +91,8 @@ class Quantizer:
                 _files.write_json(draft / INDEX, {"metadata": metadata, "weight_map": weight_map})
             config = checkpoint.config | _origin.record(checkpoint, self._source)
             config = _private.without_paths(_schemes.without_schemes(config))
+            if self._plan.needs_bfloat16:
+                config = _in_bfloat16(config) | {"dtype": "bfloat16"}
             config[_schemes.KEY] = self._plan.quantization_config()
             _files.write_json(draft / CONFIG, config)
         return self._report
@@ -157,6 +160,12 @@ class Quantizer:
             for name, state in states.items()
             for role, value in state.items()
         }
+
+
+def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
+    """Change the dtype that a configuration and its parts declare."""
+    parts = {key: _in_bfloat16(part) for key, part in config.items() if isinstance(part, dict)}
+    return config | parts | {key: "bfloat16" for key in ("dtype", "torch_dtype") if config.get(key)}
 
 
 def _matrices(job: Job, tensor: Tensor) -> Iterator[tuple[str, int | None, Tensor]]:

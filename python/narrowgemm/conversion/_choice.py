@@ -208,7 +208,7 @@ class _Survey:
                 return "it computes more than a plain linear layer"
             if name in read:
                 return "another module reads its weight"
-            return None if module.weight.numel() else "it is empty"
+            return None if _wide.weight_of(module).numel() else "it is empty"
 
         return {name: why for name, m in self._layers.items() if (why := reason(name, m))}
 
@@ -240,12 +240,12 @@ class _Survey:
         if format == "nvfp4" and any(w.shape[-1] % NVFP4_BLOCK for w in _wide.weights_of(module)):
             return f"its K is no multiple of {NVFP4_BLOCK}"
         family = self._family_at(name)
-        return family and family.reason_to_stay_wide(name, module, format, self._readers)
+        return family.reason_to_stay_wide(name, module, format, self._readers) if family else None
 
     def _spread(self, wide: Collection[str], format: Format) -> dict[str, str]:
         """Return the layers that a reader cannot tell from those that are wide."""
         others = [name for name in self._layers if name not in wide]
-        found = {}
+        found: dict[str, str] = {}
         if not self._readers.isdisjoint(ENGINES):
             fused = (name for name in others if not self._groups[name].isdisjoint(wide))
             found |= dict.fromkeys(fused, "engines fuse it with a layer that stays wide")

@@ -28,9 +28,10 @@ def read_layers(model: Module) -> set[str]:
     """Return the names of the modules whose weight is read from outside, in inference."""
     found = set()
     for prefix, module in model.named_modules():
+        kind: type = type(module)
         paths = [
             read.path
-            for read in _reads_of(type(module))
+            for read in _reads_of(kind)
             if all(flag != "training" and getattr(module, flag, True) for flag in read.flags)
         ]
         if paths:

@@ -14,8 +14,8 @@ from neighbour_cases import CASES
 
 pytestmark = pytest.mark.hopper
 
-# A programmatic edge from a kernel that releases its successor, one from a kernel that does not,
-# and an ordinary edge.
+# A programmatic edge that lets a kernel start while its predecessor runs, one that lets it start
+# as that exits, and an ordinary edge.
 EARLY, LATE, SERIAL = "early", "late", "serial"
 LAUNCH_COMPLETION_PORT = 2
 CLUSTER_DIMENSION = 4
@@ -37,14 +37,17 @@ class Chain:
         assert (
             self.driver.cuGraphGetEdges_v2(handle, sources, targets, data, ctypes.byref(count)) == 0
         )
-        onward = dict(zip(sources, zip(targets, data, strict=True), strict=True))
+        # Of a node's two edges, the programmatic one leads to the next node.
+        edges = sorted(zip(sources, targets, data, strict=True), key=lambda edge: edge[2][2])
+        onward = {source: (target, kind) for source, target, kind in edges}
         self.nodes, self.edges = list(set(sources) - set(targets)), []
         while self.nodes[-1] in onward:
             node, (port, _, programmatic, *_) = onward[self.nodes[-1]]
             early = programmatic and (port == LAUNCH_COMPLETION_PORT or self.releases(-1))
             self.edges.append(EARLY if early else LATE if programmatic else SERIAL)
             self.nodes.append(node)
-        assert len(self.edges) == count.value
+        places = {node: place for place, node in enumerate(self.nodes)}
+        assert {places[target] - places[source] for source, target, _ in edges} <= {1, 2}
 
     def releases(self, index):
         """The last argument of one of our kernels."""
@@ -84,7 +87,7 @@ def theirs():
 def test_only_pairs_of_our_kernels_overlap(gemm, theirs):
     captured = chain(theirs, gemm, gemm, gemm, theirs, gemm)
     assert captured.edges == [SERIAL, EARLY, EARLY, SERIAL, SERIAL]
-    assert not captured.releases(3) and not captured.releases(5)
+    assert not any(map(captured.releases, (1, 2, 3, 5)))
 
 
 def test_a_call_with_it_off_overlaps_with_neither_neighbour(gemm):

@@ -1,5 +1,7 @@
 """Sizes past the limits in docs/api.md are refused. tests/cpp/limits_test.cpp has the C API's."""
 
+import re
+
 import pytest
 import torch
 
@@ -24,6 +26,15 @@ def valid_calls(operator):
     return (random_call(seed, operator, m=3, n=6, k=16, rank=8) for seed in range(4))
 
 
+def spelt(operator, name):
+    """As an error has it, which names an operand's tensors as its members."""
+    if operator in ("matmul", "moe"):
+        if member := re.fullmatch(r"(x|w|w_gate_up|w_down)(?:_(scale|global_scale))?", name):
+            return rf"{member[1]}\.{member[2] or 'codes'}" + (f"|{name}" if name == "x" else "")
+        return name
+    return name.removeprefix("device_")
+
+
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("extent", [MAX_EXTENT + 1, 2**32 + 3])
 def test_every_extent_has_a_limit(operator, extent):
@@ -31,7 +42,7 @@ def test_every_extent_has_a_limit(operator, extent):
         for name, tensor in call.tensors.items():
             for dim in range(tensor.ndim):
                 shape = [*tensor.shape[:dim], extent, *tensor.shape[dim + 1 :]]
-                blamed = name.removeprefix("device_")
+                blamed = f"({spelt(operator, name)})"
                 with pytest.raises(RuntimeError, match=rf"^{blamed} has shape .* to {MAX_EXTENT}$"):
                     launch(operator, call.arguments | {name: expanded(tensor.dtype, *shape)})
 
@@ -42,7 +53,8 @@ def test_every_count_of_elements_has_a_limit(operator):
         for name, tensor in call.tensors.items():
             if tensor.ndim > 1:
                 vast = expanded(tensor.dtype, *[1] * (tensor.ndim - 2), 2**29, 2**28)
-                with pytest.raises(RuntimeError, match=rf"^{name} has shape .* at most 2\^56$"):
+                words = rf"^({spelt(operator, name)}) has shape .* at most 2\^56$"
+                with pytest.raises(RuntimeError, match=words):
                     launch(operator, call.arguments | {name: vast})
 
 

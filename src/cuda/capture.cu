@@ -1,7 +1,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <unordered_map>
-#include <vector>
 
 #include "cuda/capture.cuh"
 
@@ -11,7 +10,6 @@
 #undef cudaStreamUpdateCaptureDependencies
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
 #define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
-#define cudaGraphNodeGetDependentNodes cudaGraphNodeGetDependentNodes_v2
 #endif
 
 namespace ng::cuda {
@@ -64,11 +62,6 @@ std::unordered_map<cudaStream_t, KernelNode>& latest_nodes(unsigned long long ca
   return nodes;
 }
 
-bool has_no_successor(cudaGraphNode_t node) {
-  size_t count = 1;
-  return succeeds(cudaGraphNodeGetDependentNodes(node, nullptr, nullptr, &count)) && count == 0;
-}
-
 // Qwen3-8B's different GEMMs, back to back on an H200, lose up to 4% by overlapping where they
 // share SMs (M <= 32) and 7% where they are long (M = 1024). They gain up to 5% in between.
 bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
@@ -83,34 +76,9 @@ bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
          std::max(first.gemm_us, second.gemm_us) < kLongGemmUs;
 }
 
-bool set_cluster(const KernelNode& node) {
-  if (node.grid.cluster == 1) return true;
-  cudaLaunchAttributeValue value{};
-  value.clusterDim = {static_cast<unsigned>(node.grid.cluster), 1, 1};
-  return succeeds(
-      cudaGraphKernelNodeSetAttribute(node.handle, cudaLaunchAttributeClusterDimension, &value));
-}
-
-// CUDA does not say that new parameters leave a node's attributes alone. So the cluster is set
-// again, and once beforehand to see that it can be.
-void release_successor(const KernelNode& node) {
-  cudaKernelNodeParams params{};
-  if (!succeeds(cudaGraphKernelNodeGetParams(node.handle, &params)) ||
-      params.kernelParams == nullptr || !set_cluster(node)) {
-    return;
-  }
-  std::vector<void*> arguments(params.kernelParams, params.kernelParams + node.parameters);
-  ptx::Successor successor{1};
-  arguments.back() = &successor;
-  params.func = const_cast<void*>(node.kernel);
-  params.kernelParams = arguments.data();
-  params.extra = nullptr;
-  if (succeeds(cudaGraphKernelNodeSetParams(node.handle, &params))) set_cluster(node);
-}
-
-// TRIAL
-bool attach_by(cudaStream_t stream, cudaGraphNode_t node, const cudaGraphEdgeData& edge) {
-  return succeeds(cudaStreamUpdateCaptureDependencies(stream, &node, &edge, 1,
+bool attach(cudaStream_t stream, cudaGraphNode_t* nodes, const cudaGraphEdgeData* edges,
+            size_t count) {
+  return succeeds(cudaStreamUpdateCaptureDependencies(stream, nodes, edges, count,
                                                       cudaStreamSetCaptureDependencies));
 }
 
@@ -121,39 +89,36 @@ CapturedLaunch::CapturedLaunch(const KernelNode& node, const Launch& launch)
   const std::optional<Tail> tail = find_tail(stream_);
   if (!tail) return;
   capturing_ = true;
-  // After a fork, the earlier kernel has another successor, which may be another library's.
+  node_.before = tail->node;
   const auto latest = latest_nodes(tail->capture).extract(stream_);
-  if (latest && latest.mapped().handle == tail->node && has_no_successor(tail->node)) {
-    predecessor_ = latest.mapped();
-  }
+  if (latest && latest.mapped().handle == tail->node) predecessor_ = latest.mapped();
 }
 
 bool CapturedLaunch::follow_our_kernel() {
   if (!predecessor_) return false;
-  const bool gains =
-      on_trial("always") || gains_from_overlap(*predecessor_, node_, *target_.device);
-  if (!gains || on_trial("late")) return !on_trial("serial");
-  if (on_trial("port")) {
-    // By this port, a kernel may start before its predecessor's predecessor has ended.
-    if (target_.options.constant_weights && predecessor_->started_early) return true;
-    cudaGraphEdgeData edge{};
-    edge.from_port = cudaGraphKernelNodePortLaunchCompletion;
-    edge.type = cudaGraphDependencyTypeProgrammatic;
-    replaced_edge_ = attach_by(stream_, predecessor_->handle, edge);
-    return false;
-  }
-  releases_predecessor_ = true;
-  return true;
+  const KernelNode& earlier = *predecessor_;
+  // A dependent launch without a release starts as the earlier kernel's CTAs exit.
+  if (!gains_from_overlap(earlier, node_, *target_.device)) return true;
+  if (earlier.starts_early && earlier.before == nullptr) return true;
+  if (on_trial("port") && earlier.starts_early && target_.options.constant_weights) return true;
+  // Start once the earlier kernel has started and its own predecessor has ended, as a release
+  // would.
+  cudaGraphNode_t nodes[]{earlier.handle, earlier.before};
+  cudaGraphEdgeData edges[2]{};
+  edges[0].from_port = cudaGraphKernelNodePortLaunchCompletion;
+  edges[0].type = cudaGraphDependencyTypeProgrammatic;
+  const bool both = earlier.starts_early && !on_trial("port");
+  node_.starts_early = attach(stream_, nodes, edges, both ? 2 : 1);
+  return false;
 }
 
-void CapturedLaunch::finish(bool launched) {
-  if (!launched && replaced_edge_) attach_by(stream_, predecessor_->handle, {});
+void CapturedLaunch::finish(bool launched, bool dependent) {
+  if (!launched && node_.starts_early) attach(stream_, &node_.before, nullptr, 1);
   if (!launched || !capturing_) return;
-  if (releases_predecessor_) release_successor(*predecessor_);
   const std::optional<Tail> tail = find_tail(stream_);
   if (!tail || tail->node == nullptr || node_.grid.writes_weights) return;
   node_.handle = tail->node;
-  node_.started_early = predecessor_.has_value();
+  node_.starts_early |= dependent;
   latest_nodes(tail->capture)[stream_] = node_;
 }
 

@@ -1,11 +1,10 @@
 // Dependent launch between two of our calls. Only a graph under capture shows that they are
-// neighbours, and only there can the earlier kernel still be changed. A failed query means no
-// overlap.
+// neighbours. The earlier kernel must not release its successors, since a fork may yet give it one
+// of another library's, so the overlap belongs to the edge. A failed query means no overlap.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <cstddef>
 #include <optional>
 
 #include "cuda/launch.cuh"
@@ -15,10 +14,10 @@ namespace ng::cuda {
 struct KernelNode {
   const void* kernel = nullptr;
   Grid grid;
-  size_t parameters = 0;
   double gemm_us = 0;
   cudaGraphNode_t handle = nullptr;
-  bool started_early = false;
+  bool starts_early = false;
+  cudaGraphNode_t before = nullptr;  // Its one predecessor, if it has only one.
 };
 
 // One launch, in a stream that may be under capture.
@@ -29,7 +28,7 @@ class CapturedLaunch {
   // It comes before the launch, and returns whether that should be a dependent one.
   bool follow_our_kernel();
   // It comes after the launch.
-  void finish(bool launched);
+  void finish(bool launched, bool dependent);
 
  private:
   KernelNode node_;
@@ -37,8 +36,6 @@ class CapturedLaunch {
   const Target& target_;
   bool capturing_ = false;
   std::optional<KernelNode> predecessor_;
-  bool releases_predecessor_ = false;
-  bool replaced_edge_ = false;
 };
 
 }  // namespace ng::cuda

@@ -47,10 +47,10 @@ Status launch_function(const void* kernel, const Grid& grid, const Launch& launc
   if (!options.dependent_launch || always) {
     NG_TRY(enqueue(kernel, grid, launch.stream, arguments, always));
   } else {
-    CapturedLaunch captured({kernel, grid, arguments.size(), launch.gemm_us}, launch);
+    CapturedLaunch captured({kernel, grid, launch.gemm_us}, launch);
     const bool dependent = awaited || captured.follow_our_kernel();
     Status status = enqueue(kernel, grid, launch.stream, arguments, dependent);
-    captured.finish(status.ok());
+    captured.finish(status.ok(), dependent);
     NG_TRY(std::move(status));
   }
   if (promised) awaited_in = launch.stream;

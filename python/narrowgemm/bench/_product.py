@@ -74,7 +74,7 @@ class Product(abc.ABC):
         return Contender(name, lambda i: (self.run(i, kernel),), self.check, setting, label)
 
     def with_constant_weights(self) -> Contender:
-        """Return our GEMM under the promise of constant weights, which acts only with PDL."""
+        """Return our GEMM under the promise of constant weights, with PDL on."""
         return self.ours(CONSTANT + PDL, dependent_launch=True, constant_weights=True)
 
 

@@ -70,8 +70,8 @@ def run(
     options = options or Options()
     harness = Harness(_environment.pick_device(options.device), options.rounds)
     cases = (suite.cases(harness, options) for name, suite in SUITES.items() if name in suites)
-    # By default a graph's calls would overlap, which they do only between kernels of ours.
-    with ng.configure(dependent_launch=False):
+    # The default, whatever the program has set.
+    with ng.configure(dependent_launch="auto"):
         return _record(harness, itertools.chain.from_iterable(cases), path, on_case)
 
 

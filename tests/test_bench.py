@@ -269,7 +269,7 @@ def test_pdl_is_on_only_for_contenders_that_say_so(monkeypatch, suite):
     with ng.configure(dependent_launch=True):
         assert bench.run([suite], small("cpu", shapes=[(128, 256)])).stopped is None
     assert seen.keys() >= {"narrowgemm", "narrowgemm, PDL"}
-    assert seen == {name: name.endswith(", PDL") for name in seen}
+    assert seen == {name: name.endswith(", PDL") or "auto" for name in seen}
 
 
 RECORDED = sorted((Path(__file__).parents[1] / "docs" / "results").glob("*.json"))

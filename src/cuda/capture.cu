@@ -1,5 +1,3 @@
-#include <cstdlib>
-#include <cstring>
 #include <unordered_map>
 
 #include "cuda/capture.cuh"
@@ -17,12 +15,6 @@ namespace {
 
 // Different GEMMs that take longer than this lose by overlapping.
 constexpr double kLongGemmUs = 50;
-
-// TRIAL: a race between the ways decides, and the others go.
-bool on_trial(const char* word) {
-  const char* words = std::getenv("NARROWGEMM_PDL_TRIAL");
-  return words != nullptr && std::strstr(words, word) != nullptr;
-}
 
 bool succeeds(cudaError_t error) {
   if (error != cudaSuccess) cudaGetLastError();
@@ -62,6 +54,11 @@ std::unordered_map<cudaStream_t, KernelNode>& latest_nodes(unsigned long long ca
   return nodes;
 }
 
+bool fit_on_one_sm(const KernelNode& first, const KernelNode& second, const DeviceInfo& device) {
+  return first.grid.shared_bytes + second.grid.shared_bytes + 2 * kReservedSharedBytes <=
+         device.shared_bytes_per_sm;
+}
+
 // Qwen3-8B's different GEMMs, back to back on an H200, lose up to 4% by overlapping where they
 // share SMs (M <= 32) and 7% where they are long (M = 1024). They gain up to 5% in between.
 bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
@@ -71,8 +68,7 @@ bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
   };
   if (!is_gemm(first) || !is_gemm(second)) return true;
   if (first.kernel == second.kernel && first.gemm_us == second.gemm_us) return true;
-  const int shared = first.grid.shared_bytes + second.grid.shared_bytes + 2 * kReservedSharedBytes;
-  return shared > device.shared_bytes_per_sm &&
+  return !fit_on_one_sm(first, second, device) &&
          std::max(first.gemm_us, second.gemm_us) < kLongGemmUs;
 }
 
@@ -99,15 +95,15 @@ bool CapturedLaunch::follow_our_kernel() {
   const KernelNode& earlier = *predecessor_;
   // A dependent launch without a release starts as the earlier kernel's CTAs exit.
   if (!gains_from_overlap(earlier, node_, *target_.device)) return true;
-  if (earlier.starts_early && earlier.before == nullptr) return true;
-  if (on_trial("port") && earlier.starts_early && target_.options.constant_weights) return true;
-  // Start once the earlier kernel has started and its own predecessor has ended, as a release
-  // would.
+  // Start once the earlier kernel has. If that is still waiting, also await its predecessor, which
+  // may be writing constant weights. Without that, small kernels pile up and lose 6 to 16%.
+  const bool both = earlier.starts_early && (target_.options.constant_weights ||
+                                             fit_on_one_sm(earlier, node_, *target_.device));
+  if (both && earlier.before == nullptr) return true;
   cudaGraphNode_t nodes[]{earlier.handle, earlier.before};
   cudaGraphEdgeData edges[2]{};
   edges[0].from_port = cudaGraphKernelNodePortLaunchCompletion;
   edges[0].type = cudaGraphDependencyTypeProgrammatic;
-  const bool both = earlier.starts_early && !on_trial("port");
   node_.starts_early = attach(stream_, nodes, edges, both ? 2 : 1);
   return false;
 }

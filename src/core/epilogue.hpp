@@ -35,14 +35,22 @@ NG_HOST_DEVICE float rounded_sum(float a, float b) {
 #endif
 }
 
+// `alpha_of` in two halves, with one register between them. Without a division the first does not
+// wait for its load, so a kernel can run its loop meanwhile.
+NG_HOST_DEVICE float begin_alpha(const Epilogue& epilogue, int64_t group) {
+  const float factor = epilogue.device_alpha.or_one(group);
+  if (!epilogue.divides()) return factor;
+  return rounded_product(epilogue.alpha, factor) /
+         rounded_product(epilogue.x_global.or_one(group), epilogue.w_global.or_one(group));
+}
+
+NG_HOST_DEVICE float end_alpha(const Epilogue& epilogue, float begun) {
+  return epilogue.divides() ? begun : rounded_product(epilogue.alpha, begun);
+}
+
 // The factor of the "times alpha" step. On a GPU, call it only after the wait for the earlier grid.
 NG_HOST_DEVICE float alpha_of(const Epilogue& epilogue, int64_t group) {
-  const auto or_one = [&](const Matrix& factor) {
-    return factor.present() ? *factor.at<float>(group, 0, 0) : 1.0F;
-  };
-  const float alpha = rounded_product(epilogue.alpha, or_one(epilogue.device_alpha));
-  if (!epilogue.x_global.present() && !epilogue.w_global.present()) return alpha;
-  return alpha / rounded_product(or_one(epilogue.x_global), or_one(epilogue.w_global));
+  return end_alpha(epilogue, begin_alpha(epilogue, group));
 }
 
 // A fragment says where a thread's sum i lies, in tokens and columns from its first. Its first

@@ -22,7 +22,7 @@ inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
   add_to_key(key, x);
   add_to_key(key, w);
   key.add(m, n, k, fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data,
-          device_alpha.present() || x_global.present() || w_global.present());
+          device_alpha.present() || epilogue.divides());
   if (!grouping.present()) return;
   const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
   key.add(layout, groups, index, alignment, zero_gaps, expected_rows);  // A list follows the plan.

@@ -31,6 +31,16 @@ struct Operand {
   }
 };
 
+// One FP32 for each group, or none. It is smaller than a Matrix because a short kernel pays for
+// each line of the constant cache that it reads.
+struct GroupFactors {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  NG_HOST_DEVICE constexpr bool present() const { return data != nullptr; }
+  NG_HOST_DEVICE float or_one(int64_t group) const { return present() ? data[group * stride] : 1; }
+};
+
 // The steps from a finished FP32 sum to an output element, each rounded to FP32, in this order:
 // times w's and then x's scale by row, times `alpha_of`, plus bias, plus addend.
 struct Epilogue {
@@ -38,11 +48,13 @@ struct Epilogue {
   Matrix addend;  // Optional; may be `out` itself.
   Matrix bias;    // Optional; indexed by column.
   float alpha = 1;
-  // Optional, where a format has a global scale: one FP32 for each group. The first multiplies
-  // `alpha`, and the product of the others divides it.
-  Matrix device_alpha{};
-  Matrix x_global{};
-  Matrix w_global{};
+  // Optional, where a format has a global scale. The first multiplies `alpha`, and the product of
+  // the others divides it.
+  GroupFactors device_alpha{};
+  GroupFactors x_global{};
+  GroupFactors w_global{};
+
+  NG_HOST_DEVICE constexpr bool divides() const { return x_global.present() || w_global.present(); }
 };
 
 // Which rows meet which group's weights. Under kBatch and kMasked each group has m rows of its own,

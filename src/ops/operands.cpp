@@ -119,7 +119,7 @@ Status OperandReader::read_block_scales(Operand& operand) const {
   return check_matrices(scale(), wanted, cols, meaning.c_str());
 }
 
-Status OperandReader::read_scales(bool is_weight, Operand& operand, Matrix& global) const {
+Status OperandReader::read_scales(bool is_weight, Operand& operand, GroupFactors& global) const {
   const bool may_be_shard = is_weight && format_.scales_spans();
   NG_TRY(check_offset(names_.row_offset, given_.row_offset, may_be_shard));
   NG_TRY(check_offset(names_.k_offset, given_.k_offset, may_be_shard));
@@ -190,14 +190,14 @@ Status read_byte_scales(Argument argument, NamedLayout layout, const Extents& ex
   return {};
 }
 
-Status read_group_factors(Argument argument, int64_t groups, Matrix& factors) {
+Status read_group_factors(Argument argument, int64_t groups, GroupFactors& factors) {
   if (!argument.present()) return {};
   const ng_tensor& tensor = argument.tensor;
   NG_TRY(check_any_rank(argument, {NG_FLOAT32}));
-  factors = {tensor.data, NG_FLOAT32};
+  factors = {static_cast<const float*>(tensor.data)};
   if (element_count(tensor) == 1) return {};
   NG_TRY(check_shape(argument, {groups}, "one for each matrix, unless there is only one"));
-  factors.group_stride = tensor.strides[0];
+  factors.stride = tensor.strides[0];
   return {};
 }
 

@@ -51,7 +51,7 @@ class OperandReader {
   // Sets the operand's format and codes, and `extents`.
   Status read_codes(Ranks ranks, Operand& operand);
   // Sets all the rest. Only weights may have offsets.
-  Status read_scales(bool is_weight, Operand& operand, Matrix& global) const;
+  Status read_scales(bool is_weight, Operand& operand, GroupFactors& global) const;
 
   // Compares the extents of the codes with what another argument implies.
   Status check_extents(const Extents& wanted, const char* meaning) const;
@@ -90,7 +90,7 @@ Status read_byte_scales(Argument argument, NamedLayout layout, const Extents& ex
                         Matrix& scales);
 
 // An optional FP32 number, or one for each of `groups`.
-Status read_group_factors(Argument argument, int64_t groups, Matrix& factors);
+Status read_group_factors(Argument argument, int64_t groups, GroupFactors& factors);
 
 // The operation whose kernels multiply two formats, if there is one.
 Status find_pairing(const Format& x, const Format& w, const char*& operation);

@@ -76,8 +76,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Adds the parts of a split in their order, and writes the output.
-__global__ void __launch_bounds__(kThreads)
+// Adds the parts of a split in their order, and writes the output. Without the bound on blocks,
+// ptxas keeps to 32 registers by waiting for each load before the next, which costs 0.5 µs on an
+// H200.
+__global__ void __launch_bounds__(kThreads, 1)
     add_parts(const __grid_constant__ GemmProblem problem, const float4* parts, int split,
               bool whole_quads, const ptx::Successor successor) {
   constexpr int kInFlight = 7;

@@ -45,11 +45,11 @@ struct Schedule {
   Divisor clusters;
   Divisor cluster_size;
   Divisor cluster_m;
+  int tile_warps = 0;   // The consumer warps that have work in a full tile.
+  Tuning tuning;        // It ends the two lines of the constant cache that a first load waits for.
+  TokenTileList list;   // Absent from a dense product.
   Divisor group_tiles;  // The token tiles of each group of a batch,
   Divisor group_cols;   // and `item_cols` again.
-  int tile_warps = 0;   // The consumer warps that have work in a full tile.
-  Tuning tuning;
-  TokenTileList list;  // Absent from a dense product.
   Share shares[NG_MAX_CLUSTER];
 
   constexpr Items items_of(int token_tiles) const {

@@ -16,7 +16,7 @@ __device__ __forceinline__ Corner corner_of(const Params& params, const Tile& ti
                                             int col) {
   token += Fragment::first_token(lane_index());
   col += Fragment::first_col(lane_index());
-  const int cols = min(params.schedule.tuning.rows, static_cast<int>(params.problem.n) - tile.col);
+  const int cols = min(params.schedule.tuning.rows, params.schedule.n - tile.col);
   return {tile.tokens.group, tile.tokens.row + token, tile.col + col, tile.tokens.count - token,
           cols - col};
 }

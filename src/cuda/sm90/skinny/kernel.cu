@@ -37,7 +37,8 @@ struct Params {
   Divisor owned_quads;
   Matrix w;
   Matrix x;
-  Epilogue epilogue;
+  Matrix out;  // Not a whole Epilogue: each further line of the constant cache costs a miss.
+  Matrix bias;
 };
 
 // The tile of a block, and its place in the cluster.
@@ -254,8 +255,8 @@ class Finisher {
     const int row = element % kDesign.rows;
     elements_left_ = pinned(row < place.rows ? 4 * quads - thread : 0);
     col_ = place.first_row + row;
-    out_ = pinned(static_cast<uint8_t*>(params.epilogue.out.data) +
-                  params.epilogue.out.offset(0, token, col_) * out_bytes());
+    out_ = pinned(static_cast<uint8_t*>(params.out.data) +
+                  params.out.offset(0, token, col_) * out_bytes());
     barrier_ = pinned(shared_address(layout.barrier));
     if (!splits()) {
       terms_ = pinned(shared_address(kDesign.sum_offset(token, row)));
@@ -281,8 +282,7 @@ class Finisher {
   }
 
   __device__ void load_bias() {
-    const Matrix& bias = params_.epilogue.bias;
-    if (bias.present() && elements_left_ > 0) bias_ = load_float(bias, 0, 0, col_);
+    if (params_.bias.present() && elements_left_ > 0) bias_ = load_float(params_.bias, 0, 0, col_);
   }
 
   __device__ void finish() {
@@ -309,7 +309,7 @@ class Finisher {
   static_assert(kDesign.tokens * kDesign.rows / 4 <= kThreads, "a quad for each thread");
 
   __device__ bool splits() const { return params_.split.value() > 1; }
-  __device__ int out_bytes() const { return params_.epilogue.out.dtype == NG_FLOAT32 ? 4 : 2; }
+  __device__ int out_bytes() const { return params_.out.dtype == NG_FLOAT32 ? 4 : 2; }
 
   __device__ void send_quad() const {
     float4 parts[kWarps];
@@ -326,12 +326,12 @@ class Finisher {
 
   template <class Sum>
   __device__ void store_each(int terms_apart, const Sum& sum) {
-    const Matrix& out = params_.epilogue.out;
+    const Matrix& out = params_.out;
 #pragma unroll 1
     for (; elements_left_ > 0; elements_left_ -= kThreads) {
       float value[] = {sum()};
       // The planner sends no alpha here.
-      apply_epilogue<QuadFragment>(params_.epilogue, 1, value, [&](int) { return bias_; });
+      apply_epilogue<QuadFragment>({out, {}, params_.bias}, 1, value, [&](int) { return bias_; });
       if (out.dtype == NG_FLOAT32) {
         *reinterpret_cast<float*>(out_) = value[0];
       } else {
@@ -396,7 +396,8 @@ Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuni
       .owned_quads = Divisor(layout.owned_quads),
       .w = problem.w.codes,
       .x = problem.x.codes,
-      .epilogue = problem.epilogue,
+      .out = problem.epilogue.out,
+      .bias = problem.epilogue.bias,
   };
   const cuda::Grid grid{blocks, kThreads, layout.total, tuning.split};
   return cuda::with_index<kDesigns.size()>(design, [&](auto index) {

@@ -80,7 +80,7 @@ class OutputBuffers {
   static_assert(4 * kScratchBytes <= kVariant.buffer_bytes());
 
   __device__ __forceinline__ void drain(const Tile& tile) const {
-    if (tile.col >= params_.problem.n) return;
+    if (tile.col >= params_.schedule.n) return;
 #pragma unroll 1
     for (int first = 0; first < kVariant.rows; first += kCols) {
 #pragma unroll 1

@@ -63,7 +63,7 @@ class Consumer {
                                           ptx::Successor successor) {
     const StreamTuning& tuning = params_.tuning;
     ptx::follow_earlier_grid(successor);
-    const float alpha = alpha_of(params_.epilogue, tile_.tokens.group);
+    const float alpha = begin_alpha(params_.epilogue, tile_.tokens.group);
     bool is_full = false;
 #pragma unroll 1
     for (; cursor.stage < place.k_end; cursor.stage += tuning.teams) {
@@ -77,7 +77,7 @@ class Consumer {
     ptx::pin(thread);
     const uint32_t base = kept_[kBarriersEnd] - params_.layout.barrier_bytes - kStageBarriers;
     TileSums<kTokens>(params_, place.rank, base, thread[0])
-        .store(tile_, sums_, kDeficitOf<kDesign>, alpha);
+        .store(tile_, sums_, kDeficitOf<kDesign>, end_alpha(params_.epilogue, alpha));
     if (!params_.drains_ring) return;
     ptx::fence_proxy_async();
     ptx::mbarrier_arrive(base + kTileDoneBarrier);

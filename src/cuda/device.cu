@@ -9,7 +9,6 @@
 
 #include "core/build.hpp"
 #include "core/text.hpp"
-#include "cuda/driver.hpp"
 #include "cuda/launch.cuh"
 
 namespace ng::cuda {
@@ -20,18 +19,11 @@ constexpr int kMaxDevices = 256;
 // A description is never changed or freed, since other threads may be reading it.
 std::array<std::atomic<const Device*>, kMaxDevices> known{};
 
-// Null if the driver is missing.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* address = nullptr;
-  const cudaError_t error =
-      cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
-  return check(error, "to find the driver").ok() ? reinterpret_cast<Function*>(address) : nullptr;
-}
-
 struct Contexts {
-  decltype(&cuCtxGetCurrent) get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  decltype(&cuCtxSetCurrent) set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(&cuCtxGetCurrent) get =
+      reinterpret_cast<decltype(get)>(driver_function("cuCtxGetCurrent"));
+  decltype(&cuCtxSetCurrent) set =
+      reinterpret_cast<decltype(set)>(driver_function("cuCtxSetCurrent"));
 };
 
 const Contexts& contexts() {
@@ -117,6 +109,13 @@ Status query(int ordinal, Device& device) {
 }
 
 }  // namespace
+
+void* driver_function(const char* name) {
+  void* address = nullptr;
+  const cudaError_t error =
+      cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
+  return check(error, "to find the driver").ok() ? address : nullptr;
+}
 
 Status find_device(int ordinal, const Device*& device) {
   static std::mutex mutex;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.hpp"
+#include "core/status.hpp"
 
 namespace ng::cuda {
 
@@ -35,5 +36,13 @@ class DeviceGuard {
   void (*restore_)(void* context) = nullptr;
   void* previous_context_ = nullptr;
 };
+
+// Null if the driver lacks it. Only builds with CUDA define it.
+void* driver_function(const char* name);
+
+// Whether a driver can run this build. Versions are CUDA's own numbers, such as 12080 for 12.8.
+// `driver` is the latest that the driver supports, or 0 if there is no driver. Any driver of the
+// runtime's major version will do.
+Status check_driver(int ordinal, int driver, int runtime);
 
 }  // namespace ng::cuda

@@ -1,4 +1,4 @@
-#include "cuda/driver.hpp"
+#include "cuda/device.hpp"
 
 #include <gtest/gtest.h>
 

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "api_support.hpp"
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/skinny/layout.hpp"
 
 namespace ng::testing {

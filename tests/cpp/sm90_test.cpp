@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/common/schedule.hpp"
-#include "cuda/sm90/common/tunings.hpp"
 
 namespace ng::sm90 {
 namespace {

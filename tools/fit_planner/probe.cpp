@@ -7,9 +7,7 @@
 #include <vector>
 
 #include "core/gemm_support.hpp"
-#include "cuda/sm90/common/cost_model.hpp"
-#include "cuda/sm90/common/tunings.hpp"
-#include "cuda/sm90/gemm_kernels.hpp"
+#include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/ragged/plan.hpp"
 #include "cuda/sm90/skinny/plan.hpp"
 #include "cuda/sm90/w4_stream/plan.hpp"

@@ -14,7 +14,6 @@
 #include "cuda/launch.cuh"
 #include "cuda/lora/operands.cuh"
 #include "cuda/lora/walker.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace ng::portable::lora {
@@ -277,7 +276,7 @@ __global__ __launch_bounds__(kThreads, ExpandLayout::kBlocksPerSm) void expand_k
 }  // namespace
 
 Status expand(const LoraProblem& problem, const Config& config, const Launch& launch) {
-  const ExpandLayout layout = expand_layout(problem, config);
+  const ExpandLayout layout{config.values[0], config.values[1], problem.depth};
   const Access weights = access_to_weights(problem);
   const bool quick =
       weights == Access::kChunks && std::in_range<uint32_t>(2 * problem.weights.row_stride);

@@ -236,14 +236,6 @@ int variant_of(const LoraProblem& problem, const Config& config) {
   return static_cast<int>(found - kShrinkVariants.begin());
 }
 
-ShrinkLayout shrink_layout(const LoraProblem& problem, const Config& config) {
-  return {kShrinkVariants.at(variant_of(problem, config)), config.values[3], problem.depth};
-}
-
-ExpandLayout expand_layout(const LoraProblem& problem, const Config& config) {
-  return {config.values[0], config.values[1], problem.depth};
-}
-
 Schedule shrink_schedule(const LoraProblem& problem, const ShrinkLayout& layout,
                          const Target& target) {
   return schedule_of(problem, block_of(layout), target);

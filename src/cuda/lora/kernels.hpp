@@ -42,9 +42,6 @@ struct Schedule {
   Probe offsets;
 };
 
-ShrinkLayout shrink_layout(const LoraProblem& problem, const Config& config);
-ExpandLayout expand_layout(const LoraProblem& problem, const Config& config);
-
 Schedule shrink_schedule(const LoraProblem& problem, const ShrinkLayout& layout,
                          const Target& target);
 Schedule expand_schedule(const LoraProblem& problem, const ExpandLayout& layout,

@@ -14,7 +14,6 @@
 #include "cuda/lora/operands.cuh"
 #include "cuda/lora/walker.cuh"
 #include "cuda/ptx/cluster.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -335,7 +334,8 @@ __global__ __launch_bounds__(kThreads, kShrinkVariants[kIndex].blocks_per_sm) vo
 }  // namespace
 
 Status shrink(const LoraProblem& problem, const Config& config, const Launch& launch) {
-  const ShrinkLayout layout = shrink_layout(problem, config);
+  const int variant = variant_of(problem, config);
+  const ShrinkLayout layout{kShrinkVariants.at(variant), config.values[3], problem.depth};
   const Params params{.schedule = shrink_schedule(problem, layout, launch.target),
                       .k_each = layout.k_each(),
                       .split_shift = std::countr_zero(static_cast<unsigned>(layout.split)),
@@ -346,7 +346,7 @@ Status shrink(const LoraProblem& problem, const Config& config, const Launch& la
                       .problem = problem};
   const cuda::Grid grid{params.schedule.teams * layout.split, kThreads, layout.bytes(),
                         layout.split};
-  return cuda::with_index<kShrinkVariants.size()>(variant_of(problem, config), [&](auto index) {
+  return cuda::with_index<kShrinkVariants.size()>(variant, [&](auto index) {
     return problem.x.dtype == NG_BFLOAT16
                ? cuda::launch_kernel<shrink_kernel<NG_BFLOAT16, index>>(grid, launch, params)
                : cuda::launch_kernel<shrink_kernel<NG_FLOAT16, index>>(grid, launch, params);

@@ -17,7 +17,6 @@
 #include "cuda/portable/mma_layout.hpp"
 #include "cuda/portable/tile_order.hpp"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace ng::portable {

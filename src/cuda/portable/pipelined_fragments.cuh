@@ -10,7 +10,6 @@
 #include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/access.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace ng::portable {

@@ -13,9 +13,9 @@
 #include "cuda/portable/pipelined_fragments.cuh"
 #include "cuda/portable/pipelined_loader.cuh"
 #include "cuda/portable/quad_writer.cuh"
-#include "cuda/ptx/flag.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/waits.cuh"
 
 namespace ng::portable {
 namespace {

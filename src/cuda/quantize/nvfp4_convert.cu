@@ -4,7 +4,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quantize/chunk.cuh"
-#include "cuda/quantize/nvfp4_kernels.hpp"
+#include "cuda/quantize/kernels.hpp"
 
 namespace ng::portable {
 namespace {

@@ -15,7 +15,7 @@
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm120/layout.hpp"
 
 namespace ng::sm120 {
@@ -24,11 +24,12 @@ namespace ng::sm120 {
 template <int kTileIndex, int kFirst, int kRows>
 class Loader {
  public:
-  __device__ Loader(const Matrix& codes, const Matrix& scales, ScaleLayout layout, int64_t group,
-                    int64_t first_row, int rows, int k)
-      : rows_(rows), k_(k), pitch_(codes.row_stride) {
-    codes_ = codes.at<uint8_t>(group, first_row, 0);
-    scales_ = scale_address(scales, layout, group, first_row + min(scale_row(), rows - 1), 0);
+  __device__ Loader(const Operand& operand, int64_t group, int64_t first_row, int rows, int k)
+      : rows_(rows), k_(k), pitch_(operand.codes.row_stride) {
+    const ScaleLayout layout = operand.scale_layout;
+    codes_ = operand.codes.at<uint8_t>(group, first_row, 0);
+    scales_ =
+        scale_address(operand.scales, layout, group, first_row + min(scale_row(), rows - 1), 0);
     scale_step_ = static_cast<int>(scale_offset(layout, 0, 0, 4));
   }
 
@@ -152,12 +153,9 @@ __global__ void __launch_bounds__(kThreads<kTileIndex>, 1)
        next += gridDim.x) {
     OutputTile tile = tiles[next % tiles.count()];
     tile.group = next / tiles.count();
-    const Loader<kTileIndex, 0, kTile.tokens> x(problem.x.codes, problem.x.scales,
-                                                problem.x.scale_layout, tile.group, tile.row,
-                                                tile.rows, k);
-    const Loader<kTileIndex, kTile.tokens, kTile.cols> w(problem.w.codes, problem.w.scales,
-                                                         problem.w.scale_layout, tile.group,
-                                                         tile.col, tile.cols, k);
+    const Loader<kTileIndex, 0, kTile.tokens> x(problem.x, tile.group, tile.row, tile.rows, k);
+    const Loader<kTileIndex, kTile.tokens, kTile.cols> w(problem.w, tile.group, tile.col, tile.cols,
+                                                         k);
     const auto request = [&](int index) {
       if (index < k_stages) {
         x.copy(stage(index), index);

@@ -1,11 +1,7 @@
-#include "cuda/sm90/gemm_kernels.hpp"
+#include "cuda/sm90/common/plan.hpp"
 
-#include "cuda/sm90/common/cost_model.hpp"
-#include "cuda/sm90/common/launch_gemm.hpp"
 #include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/common/planning.hpp"
-#include "cuda/sm90/common/scratch.hpp"
-#include "cuda/sm90/common/tunings.hpp"
 
 namespace ng::sm90 {
 namespace {
@@ -22,7 +18,6 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
                       std::vector<Config>& configs) {
   if (const char* reason = recipe_refusal(problem, variant.recipe())) return reason;
   const auto fields = parameter_fields(variant);
-  const size_t before = configs.size();
   for (const Tuning& tuning : tunings_for(problem, variant, target)) {
     if (tiling_of(problem, variant, tuning).items() > kMaxItems) continue;
     Config config{.estimated_us = estimate_us(problem, variant, tuning, target),
@@ -33,7 +28,7 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
     }
     configs.push_back(config);
   }
-  return configs.size() > before ? nullptr : "none of its configurations fits the problem";
+  return nullptr;
 }
 
 Tuning tuning_of(const Variant& variant, const Config& config) {

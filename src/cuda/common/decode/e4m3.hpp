@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cuda/common/decode/decoder.hpp"
-#include "cuda/ptx/lop3.cuh"
-#include "cuda/ptx/prmt.cuh"
+#include "cuda/ptx/bits.cuh"
 
 namespace ng::decode {
 

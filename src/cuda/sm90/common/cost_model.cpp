@@ -1,15 +1,14 @@
 // A launch is bound by its busiest SM, by L2, by memory, or by the card's power. Each gives a time,
 // and they are blended so that two near bounds cost more than either. Start and finish come on top.
-#include "cuda/sm90/common/cost_model.hpp"
+#include "cuda/sm90/common/plan.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
 
 #include "core/grouping.hpp"
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/common/planning.hpp"
-#include "cuda/sm90/common/tunings.hpp"
 #include "cuda/sm90/ragged/costs.hpp"
 #include "cuda/sm90/ragged/layout.hpp"
 #include "cuda/sm90/stream/costs.hpp"

@@ -1,4 +1,4 @@
-#include "cuda/sm90/common/launch_gemm.hpp"
+#include "cuda/sm90/common/plan.hpp"
 
 #include "core/formats.hpp"
 #include "cuda/common/token_tiles.hpp"
@@ -6,9 +6,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/common/params.cuh"
-#include "cuda/sm90/common/scratch.hpp"
 #include "cuda/sm90/common/tensor_map.cuh"
-#include "cuda/sm90/common/tunings.hpp"
 
 namespace ng::sm90 {
 namespace {
@@ -48,12 +46,7 @@ Status encode_maps(const Variant& variant, Params& params) {
   const int64_t groups = problem.grouping.groups;
   NG_TRY(encode_tensor_map(problem.w.codes, {groups, problem.n, problem.k},
                            tuning.rows / tuning.cluster_m, stage_cols, params.w_map));
-  for (int box = 0; box < kTokenBoxes; ++box) {
-    const int rows = params.x_box_rows[box];
-    if (box_for(params.x_box_rows, rows) != box) continue;
-    NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, problem.k}, rows, stage_cols,
-                             params.x_maps[box]));
-  }
+  NG_TRY(params.encode_x_maps(problem.k, stage_cols));
   if (!params.stores_by_tma) return {};
   return encode_tensor_map(problem.epilogue.out, {groups, problem.m, problem.n}, kSlab,
                            variant.box_cols(), params.out_map);
@@ -89,9 +82,7 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
       make_schedule(problem, variant, tuning, cluster_capacity(variant, tuning, launch.target));
   params.layout = shared_layout(variant, tuning);
   params.x_box_rows = token_box_heights(problem, params.schedule);
-  if (options.dependent_launch) {
-    params.early_stages = options.constant_weights ? tuning.stages : 0;
-  }
+  params.early_stages = options.dependent_launch && options.constant_weights ? tuning.stages : 0;
   params.w_layers = problem.w.codes.group_stride != 0;
   params.x_layers = problem.x.codes.group_stride != 0;
   // They are read once, or else make way for tokens that outweigh the output.

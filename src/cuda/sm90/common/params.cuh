@@ -1,12 +1,11 @@
 // The one argument of both loops.
 #pragma once
 
-#include <cuda.h>
-
 #include "core/gemm_problem.hpp"
 #include "cuda/common/with_index.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/sm90/common/schedule.hpp"
+#include "cuda/sm90/common/tensor_map.cuh"
 
 namespace ng::sm90 {
 
@@ -29,6 +28,15 @@ struct Params {
   bool zeroes_rows;    // Tile: the storing warp fills those of no group, beside the product.
   bool paired_output;  // Neighbouring columns can be stored together.
   GemmProblem problem;
+
+  Status encode_x_maps(int64_t k, int box_cols) {
+    const Extents extents{problem.grouping.groups, problem.m, k};
+    for (int box = 0; box < kTokenBoxes; ++box) {
+      if (box_for(x_box_rows, x_box_rows[box]) != box) continue;
+      NG_TRY(encode_tensor_map(problem.x.codes, extents, x_box_rows[box], box_cols, x_maps[box]));
+    }
+    return {};
+  }
 
   cuda::Grid grid(int threads) const {
     const int cluster = schedule.cluster_size.value();

@@ -13,7 +13,7 @@
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
-#include "cuda/ptx/named_barrier.cuh"
+#include "cuda/ptx/waits.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/common/params.cuh"
 

@@ -5,7 +5,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/zero_rows.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/ldmatrix.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/common/ring.cuh"
 
 namespace ng::sm90 {

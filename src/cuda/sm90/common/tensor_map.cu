@@ -1,19 +1,11 @@
 #include "cuda/sm90/common/tensor_map.cuh"
 
 #include <cudaTypedefs.h>
-#include <cuda_runtime.h>
+
+#include "cuda/device.hpp"
 
 namespace ng::sm90 {
 namespace {
-
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found{};
-  const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                             12000, cudaEnableDefault, &found);
-  if (error != cudaSuccess || found != cudaDriverEntryPointSuccess) return nullptr;
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 CUtensorMapDataType integer_of(int bytes) {
   if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -24,7 +16,8 @@ CUtensorMapDataType integer_of(int bytes) {
 
 Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_rows, int box_cols,
                          CUtensorMap& map, bool reads_ahead) {
-  static const auto encoder = find_encoder();
+  static const auto encoder = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
+      cuda::driver_function("cuTensorMapEncodeTiled"));
   if (encoder == nullptr) return runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
 
   const int bytes = element_bytes(matrix.dtype);

@@ -1,10 +1,10 @@
-#include "cuda/sm90/common/tunings.hpp"
+#include "cuda/sm90/common/plan.hpp"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
 
 namespace ng::sm90 {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "core/nvfp4.hpp"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/flag.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/waits.cuh"
 #include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/tensor_map.cuh"
 #include "cuda/sm90/common/w4_stage.hpp"

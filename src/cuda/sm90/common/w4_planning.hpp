@@ -5,9 +5,8 @@
 #include <string>
 
 #include "core/kernel.hpp"
-#include "cuda/sm90/common/cost_model.hpp"
+#include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/common/planning.hpp"
-#include "cuda/sm90/common/scratch.hpp"
 #include "cuda/sm90/common/w4_stage.hpp"
 
 namespace ng::sm90::w4 {

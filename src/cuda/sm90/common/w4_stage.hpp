@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cuda/common/decode/decoder.hpp"
-#include "cuda/ptx/prmt.cuh"
+#include "cuda/ptx/bits.cuh"
 #include "cuda/sm90/common/layout.hpp"
 
 namespace ng::sm90::w4 {

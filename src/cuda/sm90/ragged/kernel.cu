@@ -13,11 +13,9 @@
 // It has no epilogue, and leaves a call with one to the tile loop: every step would be compiled for
 // each height, and the consumers would have to keep a tile's place in registers.
 #include "cuda/launch.cuh"
-#include "cuda/sm90/common/launch_gemm.hpp"
 #include "cuda/sm90/common/limits.hpp"
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/common/schedule.hpp"
-#include "cuda/sm90/common/scratch.hpp"
 #include "cuda/sm90/common/tensor_map.cuh"
 #include "cuda/sm90/ragged/loaders.cuh"
 #include "cuda/sm90/ragged/output.cuh"

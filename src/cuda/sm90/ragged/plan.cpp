@@ -1,9 +1,8 @@
 #include "cuda/sm90/ragged/plan.hpp"
 
-#include "cuda/sm90/common/cost_model.hpp"
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
+#include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/common/planning.hpp"
-#include "cuda/sm90/common/scratch.hpp"
 #include "cuda/sm90/ragged/layout.hpp"
 
 namespace ng::sm90::ragged {
@@ -18,7 +17,6 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
   if (!has_plain_output(problem)) {
     return "it only writes 16-bit rows of aligned 16-byte vectors, with no bias, alpha or addend";
   }
-  const size_t before = configs.size();
   const int blocks = resident_blocks(kSharedBytes, 1, *target.device);
   for (const int size : {1, 2}) {
     if (resident_clusters(size, blocks, target) == 0 || size > ceil_div(problem.n, variant.rows) ||
@@ -30,7 +28,7 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
                        .scratch_bytes = scratch_layout(problem, variant.tokens).total,
                        .tile_tokens = variant.tokens});
   }
-  return configs.size() > before ? nullptr : "none of its configurations fits the problem";
+  return nullptr;
 }
 
 KernelInfo describe(const Variant& variant) {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "cuda/sm90/common/limits.hpp"
-#include "cuda/sm90/common/occupancy.hpp"
 #include "cuda/sm90/common/planning.hpp"
 #include "cuda/sm90/skinny/costs.hpp"
 

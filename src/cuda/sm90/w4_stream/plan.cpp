@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/w4_stream/costs.hpp"
 
 namespace ng::sm90::w4 {

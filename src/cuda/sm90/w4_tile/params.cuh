@@ -11,9 +11,6 @@ struct LoopParams : Params {
   bool swapped;  // `problem` is the transpose of the caller's, but for the epilogue.
 };
 
-// `design` indexes kDesigns.
-Status launch_loop(size_t design, const LoopParams& params, const Launch& launch);
-
 // Writes `layers` matrices of NVFP4 tokens to `wide` as permuted FP16, in rows of whole stages.
 Status widen_tokens(const GemmProblem& problem, int64_t layers, void* wide, const Launch& launch);
 

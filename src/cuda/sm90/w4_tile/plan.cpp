@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/sm90/common/occupancy.hpp"
+#include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/w4_tile/costs.hpp"
 
 namespace ng::sm90::w4 {
@@ -89,7 +89,6 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
       widened_layers(problem) * problem.m > kMaxExtent / ceil_div(problem.k, kStageK)) {
     return "it counts the stages of x in 32 bits";
   }
-  const size_t before = configs.size();
   const int rows = design.shape.rows;
   const int max_split = design.can_split() && !target.options.batch_invariant ? NG_MAX_CLUSTER : 1;
   for (int split = 1; split <= max_split; ++split) {
@@ -98,7 +97,7 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
   if (may_swap(problem, design, target)) {
     add_configs(with_roles_swapped(problem), design, {.rows = rows}, true, target, configs);
   }
-  return configs.size() > before ? nullptr : "none of its configurations fits the problem";
+  return nullptr;
 }
 
 KernelInfo describe_tile(const Design& design) {

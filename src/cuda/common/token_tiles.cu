@@ -167,9 +167,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 int row_vectors(const Matrix& out, int64_t n) {
   const int width = 16 / element_bytes(out.dtype);
-  const bool whole = out.col_stride == 1 && n % width == 0 && out.row_stride % width == 0 &&
-                     is_aligned(out.data, 16);
-  return whole ? static_cast<int>(n / width) : 0;
+  return has_whole_vectors(out, n, width) ? static_cast<int>(n / width) : 0;
 }
 
 }  // namespace

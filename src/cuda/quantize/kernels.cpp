@@ -5,11 +5,15 @@
 namespace ng::portable {
 namespace {
 
+bool rows_are_aligned(const auto& problem, Matrix matrix, int bytes) {
+  if (problem.rows == 1) matrix.row_stride = 0;
+  return has_aligned_rows(matrix, bytes);
+}
+
 bool moves_whole_chunks(const QuantProblem& problem) {
   const auto aligned = [&](Matrix matrix) {
-    if (problem.rows == 1) matrix.row_stride = 0;
     if (problem.groups == 1) matrix.group_stride = 0;
-    return has_aligned_rows(matrix, std::min(kChunk * element_bytes(matrix.dtype), 16));
+    return rows_are_aligned(problem, matrix, std::min(kChunk * element_bytes(matrix.dtype), 16));
   };
   return problem.cols % kChunk == 0 && aligned(problem.values) && aligned(problem.codes);
 }
@@ -70,11 +74,6 @@ const char* configure_tensor(const QuantProblem& problem, const Target& target,
     configs[index].scratch_bytes = kMaxPartials * sizeof(uint32_t);
   }
   return nullptr;
-}
-
-bool rows_are_aligned(const Nvfp4Problem& problem, Matrix matrix, int bytes) {
-  if (problem.rows == 1) matrix.row_stride = 0;
-  return has_aligned_rows(matrix, bytes);
 }
 
 // A launch, a thread's serial work, and the traffic, which a thread's own set-up slows down.

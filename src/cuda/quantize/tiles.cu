@@ -93,26 +93,22 @@ Status launch_tiles(const QuantProblem& problem, const Teams& teams, int threads
       teams, rounds, stashed);
 }
 
-template <ng_dtype kType>
-Status launch_typed(const QuantProblem& problem, const Config& config, const Launch& launch) {
-  const int chunks = config.values[kQuantChunks];
-  const Teams teams = form_teams(scale_tiles(problem), chunks);
-  auto* launcher = launch_tiles<kType, 1, Mode::kOneRound>;
-  if (chunks == 2) launcher = launch_tiles<kType, 2, Mode::kOneRound>;
-  if (chunks == 4) launcher = launch_tiles<kType, 4, Mode::kOneRound>;
-  if (chunks == 8) launcher = launch_tiles<kType, 8, Mode::kOneRound>;
-  if (teams.chunks_each() > chunks)
-    launcher = launch_tiles<kType, round_chunks(kType), Mode::kRounds>;
-  if (config.values[kQuantVector] == 0)
-    launcher = launch_tiles<kType, kScalarChunks, Mode::kScalar>;
-  return launcher(problem, teams, config.values[kQuantThreads], launch);
-}
-
 }  // namespace
 
 Status quantize_tiles(const QuantProblem& problem, const Config& config, const Launch& launch) {
+  const int chunks = config.values[kQuantChunks];
+  const Teams teams = form_teams(scale_tiles(problem), chunks);
   return with_value_type(problem.values.dtype, [&](auto type) {
-    return launch_typed<decltype(type)::value>(problem, config, launch);
+    constexpr ng_dtype kType = decltype(type)::value;
+    auto* launcher = launch_tiles<kType, 1, Mode::kOneRound>;
+    if (chunks == 2) launcher = launch_tiles<kType, 2, Mode::kOneRound>;
+    if (chunks == 4) launcher = launch_tiles<kType, 4, Mode::kOneRound>;
+    if (chunks == 8) launcher = launch_tiles<kType, 8, Mode::kOneRound>;
+    if (teams.chunks_each() > chunks)
+      launcher = launch_tiles<kType, round_chunks(kType), Mode::kRounds>;
+    if (config.values[kQuantVector] == 0)
+      launcher = launch_tiles<kType, kScalarChunks, Mode::kScalar>;
+    return launcher(problem, teams, config.values[kQuantThreads], launch);
   });
 }
 

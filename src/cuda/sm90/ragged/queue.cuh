@@ -5,13 +5,35 @@
 // which every other warp reads. So none of those waits for the list.
 #pragma once
 
+#include <cuda.h>
 #include <bit>
 
+#include "core/divisor.hpp"
+#include "core/gemm_problem.hpp"
 #include "cuda/sm90/common/ring.cuh"
+#include "cuda/sm90/ragged/layout.hpp"
 #include "cuda/sm90/ragged/order.hpp"
-#include "cuda/sm90/ragged/params.cuh"
 
 namespace ng::sm90::ragged {
+
+// The loop's one argument.
+struct Params {
+  CUtensorMap w_map;
+  CUtensorMap x_maps[kTokenBoxes];
+  CUtensorMap x_scale_map;  // Set if `boxed_scales` is.
+  CUtensorMap out_map;
+  int m;
+  int n;
+  int k_blocks;
+  int cluster_size;  // 2 if neighbours along N share their tokens.
+  int clusters;
+  Divisor item_cols;
+  int band_tiles;  // At most.
+  bool boxed_scales;
+  bool evict_weights;   // L2 drops them first.
+  bool zeroes_rows;     // Those of no group.
+  GemmProblem problem;  // With its list.
+};
 
 // A job without tokens ends the block's work. One whose column is past N is computed from whatever
 // the ring holds, and not stored.

@@ -4,9 +4,16 @@
 // themselves, takes an arrival from each: racecheck does not follow a warp's elected one.
 #pragma once
 
-#include "cuda/sm90/w4_tile/params.cuh"
+#include "cuda/sm90/common/w4_operand.cuh"
+#include "cuda/sm90/w4_tile/layout.hpp"
 
 namespace ng::sm90::w4 {
+
+// The loop's one argument.
+struct LoopParams : Params {
+  MappedOperand w;
+  bool swapped;  // `problem` is the transpose of the caller's, but for the epilogue.
+};
 
 inline constexpr int kTokenBarriers = kStageBarriers + kMaxSlots * kPairBytes;
 

@@ -24,6 +24,9 @@ constexpr size_t widened_offset(const GemmProblem& problem, const Design& design
 Schedule schedule_of(const GemmProblem& problem, const Design& design, const Tuning& tuning,
                      const Target& target);
 
+// Writes `layers` matrices of NVFP4 tokens to `wide` as permuted FP16, in rows of whole stages.
+Status widen_tokens(const GemmProblem& problem, int64_t layers, void* wide, const Launch& launch);
+
 // `design` indexes kDesigns.
 Status launch_gemm(const GemmProblem& problem, size_t design, const Tuning& tuning, bool swapped,
                    const Launch& launch);

@@ -3,9 +3,10 @@
 // Sixteen lanes take a stage of a row. A quad reads one block of each span, and each of its lanes
 // writes its own pair of both words, so that every store fills whole sectors.
 #include "core/divisor.hpp"
+#include "core/nvfp4.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/sm90/w4_tile/params.cuh"
+#include "cuda/sm90/w4_tile/plan.hpp"
 
 namespace ng::sm90::w4 {
 namespace {

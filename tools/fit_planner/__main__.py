@@ -35,12 +35,22 @@ def _fit(arguments: argparse.Namespace) -> None:
         raise SystemExit("There are no timings in a model's order: run `measure` and `keep` first.")
     every_table = tables.find()
     chosen = [table for table in every_table if table.variable in arguments.tables]
+    free = [
+        (table.variable, index)
+        for table in chosen
+        for index, name in enumerate(table.values)
+        if not arguments.only or any(word in name for word in arguments.only)
+    ]
+    if not free:
+        raise SystemExit(
+            f"No constant of those tables has {' or '.join(arguments.only)} in its name."
+        )
     races = timings.every_race()
     problems = [race.problem for race in races]
     with tempfile.TemporaryDirectory() as folder:
         planner = fit.Planner(probe.Probe(probe.build(Path(folder)), every_table, timings.CARD))
     old = planner.ranking(problems)
-    fit.fit(planner, races, [table.variable for table in chosen])
+    fit.fit(planner, races, free)
     new = planner.ranking(problems)
     print(judge.report(races, {"old": old, "new": new}))
     if objections := judge.objections(races, old, new):
@@ -74,6 +84,9 @@ def main() -> None:
     keep.add_argument("run", type=Path, help="what `measure` wrote")
     names = [table.variable for table in tables.find()]
     fit.add_argument("--tables", nargs="+", choices=names, default=names, help="default: all")
+    fit.add_argument(
+        "--only", nargs="+", metavar="WORD", help="fit the constants with one of these in the name"
+    )
     arguments = parser.parse_args()
     arguments.command(arguments)
 

@@ -1,8 +1,8 @@
 """Fits the tables of costs to the races of the training shapes.
 
-What counts is the order of a problem's candidates. So the largest terms of the objective are the
+What counts is the order of a problem's candidates. So the main terms of the objective are the
 time that a choice loses, and each estimate's error apart from what its problem's have in common.
-Small terms keep the estimates near the true times, and the constants near where they were.
+A small term keeps the constants near where they were.
 """
 
 import functools
@@ -17,16 +17,20 @@ from tools.fit_planner.problems import Problem
 from tools.fit_planner.tables import literal
 from tools.fit_planner.timings import AFTER_ITSELF, IN_ORDER, WITH_PDL, Race
 
-_ORDER_WEIGHTS = {IN_ORDER: 1.0, AFTER_ITSELF: 0.3, WITH_PDL: 0.5}
+_ORDER_WEIGHTS = {IN_ORDER: 1.0, AFTER_ITSELF: 0.3, WITH_PDL: 2.0}  # The last has few races.
 _CONTENTION = 0.15  # A candidate that loses this much counts 1 / e as much as the fastest.
 _SOFTNESS = 0.01  # Estimates that differ by this share are nearly a tie.
 _SMALL_LOSS = 0.01  # Below it a loss counts by its square, and above it by itself.
+_UNTIMED_LOSS = 0.08
+_RIVALS = 32  # So many of a problem's first candidates take part even without a time.
 _LOSS_WEIGHT = 0.2
-_LEVEL_WEIGHT = 0.05
-_PRIOR_WEIGHT = 5e-6
+_PRIOR_WEIGHT = 3e-5
 _REACH = np.log(30)  # Of a constant in one fit.
 _STEP = 1e-5
 _EVALUATIONS = 40
+
+Free = Sequence[tuple[str, int]]
+"""The constants to fit, each as its table's variable and its index there."""
 
 
 class Planner:
@@ -49,11 +53,11 @@ class Planner:
 class _Estimates:
     """The logarithms of some candidates' estimates, as a function of those of the constants."""
 
-    def __init__(self, probe: Probe, names: Sequence[str], numbers: Numbers) -> None:
+    def __init__(self, probe: Probe, free: Free, numbers: Numbers) -> None:
         self._probe, self._numbers = probe, numbers
         # A constant of 0 switches its term off, and stays.
-        tables = [probe.constants[name] for name in names]
-        self._places = [(table, i) for table in tables for i in np.flatnonzero(table)]
+        places = [(probe.constants[name], i) for name, i in free]
+        self._places = [(table, i) for table, i in places if table[i]]
         self.start = np.log([table[i] for table, i in self._places])
         before = self(self.start)
         nudged = self.start + np.diag(np.full(len(self.start), 0.5))
@@ -72,27 +76,32 @@ class _Estimates:
         return slopes
 
 
+def _us(race: Race, label: str) -> float:
+    """Return a candidate's time. One without is taken to be slow, so that no fit drifts to it."""
+    return race.us.get(label) or min(race.us.values()) * (1 + _UNTIMED_LOSS)
+
+
 class _Objective:
     """The residuals and their Jacobian. An entry is one candidate's time in one race."""
 
-    def __init__(self, planner: Planner, races: Sequence[Race], names: Sequence[str]) -> None:
+    def __init__(self, planner: Planner, races: Sequence[Race], free: Free) -> None:
+        ranking = planner.ranking([race.problem for race in races])
         entries = [
-            (index, planner.numbers(race.problem)[label], np.log(us))
+            (index, planner.numbers(race.problem)[label], label in race.us, _us(race, label))
             for index, race in enumerate(races)
-            for label, us in race.us.items()
-            if label in planner.numbers(race.problem)
+            for rank, label in enumerate(ranking(race.problem))
+            if label in race.us or rank < _RIVALS
         ]
-        self._race, numbers, self._log_us = map(np.array, zip(*entries, strict=True))
+        self._race, numbers, timed, us = map(np.array, zip(*entries, strict=True))
+        self._log_us = np.log(us)
         distinct, self._candidate = np.unique(numbers, return_inverse=True)
-        self.estimates = _Estimates(planner.probe, names, distinct)
+        self.estimates = _Estimates(planner.probe, free, distinct)
         self._starts = np.flatnonzero(np.diff(self._race, prepend=-1))
         self._loss = self._above_least(self._log_us)
-        share = self._normalised(np.exp(-self._loss / _CONTENTION))
+        share = self._normalised(timed * np.exp(-self._loss / _CONTENTION))
         self._mean = self._sums(share)
         weight = np.array([_ORDER_WEIGHTS[race.order] for race in races]) / len(races)
-        in_order = np.array([race.order == IN_ORDER for race in races])
         self._error_scale = np.sqrt(weight[self._race] * share)
-        self._level_scale = np.sqrt(weight * in_order * _LEVEL_WEIGHT)
         self._loss_scale = np.sqrt(weight * _LOSS_WEIGHT)
         self._prior_scale = np.sqrt(_PRIOR_WEIGHT)
 
@@ -120,7 +129,6 @@ class _Objective:
         return np.concatenate(
             [
                 self._error_scale * (error - level[self._race]),
-                self._level_scale * level,
                 self._loss_scale * loss / np.sqrt(loss + _SMALL_LOSS),
                 self._prior_scale * (logs - self.estimates.start),
             ]
@@ -135,16 +143,15 @@ class _Objective:
         return np.vstack(
             [
                 self._error_scale[:, None] * (slopes - level[self._race]),
-                self._level_scale[:, None] * level,
                 (self._loss_scale * outer)[:, None] * of_loss,
                 self._prior_scale * np.eye(len(logs)),
             ]
         )
 
 
-def fit(planner: Planner, races: Sequence[Race], names: Sequence[str]) -> None:
-    """Change the named tables in the planner's probe to the constants that fit best."""
-    objective = _Objective(planner, [race for race in races if not race.held_out], names)
+def fit(planner: Planner, races: Sequence[Race], free: Free) -> None:
+    """Change those constants in the planner's probe to the values that fit best."""
+    objective = _Objective(planner, [race for race in races if not race.held_out], free)
     start = objective.estimates.start
     result = optimize.least_squares(
         objective.residuals,
@@ -155,6 +162,6 @@ def fit(planner: Planner, races: Sequence[Race], names: Sequence[str]) -> None:
         max_nfev=_EVALUATIONS,
     )
     objective.estimates(result.x)
-    for name in names:
+    for name, i in free:
         table = planner.probe.constants[name]
-        table[:] = [float(literal(value)) for value in table]
+        table[i] = float(literal(table[i]))

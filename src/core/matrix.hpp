@@ -46,7 +46,7 @@ struct Matrix {
 
 // Whether every row is contiguous, and starts on a multiple of `bytes`.
 inline bool has_aligned_rows(const Matrix& matrix, int bytes) {
-  const int elements = bytes / element_bytes(matrix.dtype);
+  const int elements = ceil_div(bytes, element_bytes(matrix.dtype));
   return matrix.col_stride == 1 && matrix.row_stride % elements == 0 &&
          matrix.group_stride % elements == 0 && is_aligned(matrix.data, bytes);
 }

@@ -6,12 +6,12 @@
 namespace ng::sm90 {
 
 struct StreamCosts {
-  double launch = 1.53;
-  double crowded_launch = 0.405;  // More, if the next launch's blocks cannot start beside these.
-  double split = 0.313;
-  double split_per_block = 0.0192;
-  double split_per_output = 2.41e-5;     // Of a tile, which each block writes out.
-  double split_per_received = 0.000154;  // Of those that the busiest block receives.
+  double launch = 1.63;
+  double crowded_launch = 0.375;  // More, if the next launch's blocks cannot start beside these.
+  double split = 0.293;
+  double split_per_block = 0.0196;
+  double split_per_output = 2.31e-5;     // Of a tile, which each block writes out.
+  double split_per_received = 0.000141;  // Of those that the busiest block receives.
 
   double chain = 0.0245;  // One stage of a warpgroup, apart from:
   double per_warpgroup = 0.0495;
@@ -24,7 +24,7 @@ struct StreamCosts {
   double epilogue = 0.618;  // Of each tile, apart from:
   double epilogue_per_output = 2.85e-5;
   double shared_epilogue = 0.0813;   // The share of another block's that delays this one.
-  double tail_per_output = 4.32e-5;  // The last tile's, which nothing hides.
+  double tail_per_output = 5.13e-5;  // The last tile's, which nothing hides.
 
   double l2_per_byte = 1.16e-7;  // Of weights. Neighbours' requests for tokens are merged.
   double memory_efficiency = 0.926;

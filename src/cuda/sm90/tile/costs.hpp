@@ -6,12 +6,12 @@
 namespace ng::sm90 {
 
 struct TileCosts {
-  double launch = 1.97;
-  double multicast_launch = 0.497;  // More, with multicast.
-  double split = 0.366;
-  double split_per_block = 0.0242;
-  double split_per_output = 4.05e-5;
-  double split_per_received = 0.000145;
+  double launch = 1.93;
+  double multicast_launch = 0.453;  // More, with multicast.
+  double split = 0.54;
+  double split_per_block = 0.0252;
+  double split_per_output = 3.13e-5;
+  double split_per_received = 0.000144;
 
   double tensor_per_output = 1.25e-5;  // One stage, with the tensor cores never idle.
   double tensor_per_slab = 0.0438;     // More, for each slab of tokens.
@@ -26,7 +26,7 @@ struct TileCosts {
 
   double epilogue = 0.696;
   double epilogue_per_output = 2.26e-5;
-  double tail_per_output = 8.69e-5;
+  double tail_per_output = 2.43e-5;
 
   double l2_per_byte = 1.16e-7;
   double memory_efficiency = 0.926;

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+from narrowgemm.nn._wide import EXPERT_PARTS
 
 
 def describe(
@@ -24,7 +24,7 @@ def describe(
             f"{name}.{expert}.{part}"
             for name, (count, parts) in experts.items()
             for expert in range(count)[:most]
-            for part in {*_EXPERT_PARTS, *parts}
+            for part in {*EXPERT_PARTS, *parts}
         }
 
     # transformers tries each entry on each module, so its lists name only the first expert.

@@ -25,7 +25,7 @@ _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|head|score|classifier)(\.|$)")
 _ROUTER = re.compile(r"(^|\.)(gate|router|(moe|v)_router|(shared_expert|image|audio)_gate)(\.|$)")
 _ADAPTER = re.compile(r"\.lora_[AB]\.")
 _SHARED_EXPERT = re.compile(r"(.*)\.shared_experts?\.\w+")
-_PARTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+_PARTS = {*_wide.STACKS, *_wide.EXPERT_PARTS}
 # Block FP8 is the more accurate, so it is the default unless it covers clearly fewer weights.
 _NEARLY_ALL = 0.97
 

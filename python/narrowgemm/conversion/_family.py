@@ -11,7 +11,7 @@ from transformers.integrations import replace_with_fp8_linear
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowgemm.conversion import _engines
-from narrowgemm.conversion._names import EXPERT_PARTS, StoredNames
+from narrowgemm.conversion._names import StoredNames
 from narrowgemm.conversion._readers import ENGINES, Obstacle
 from narrowgemm.nn import _wide
 from narrowgemm.nn._block_linear import BLOCK
@@ -63,7 +63,7 @@ class Family:
     def expert_parts(self, name: str, module: Module, format: Format) -> tuple[str, ...] | None:
         """Return the names under which transformers reads these experts singly in a format."""
         if is_built_singly(module, format):
-            return EXPERT_PARTS
+            return _wide.EXPERT_PARTS
         return self._names.expert_parts(name.removeprefix(self._prefix))
 
     def reason_to_stay_wide(

@@ -7,10 +7,11 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from narrowgemm.nn._wide import EXPERT_PARTS
+
 _PREFIXES = (("model.language_model.", "model."), ("model.", "model.language_model."))
 
-# The names of one expert's gate, up and down projections.
-EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+# Mixtral's names for `EXPERT_PARTS`.
 NUMBERED_PARTS = ("w1", "w3", "w2")
 
 

@@ -18,6 +18,8 @@ from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
 from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
 
 STACKS = ("gate_up_proj", "down_proj")
+# The names of one expert's gate, up and down projections, where a checkpoint holds them apart.
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 _EXPERT_TENSORS = {*STACKS, *(f"{name}_bias" for name in STACKS)}
 
 

@@ -20,7 +20,7 @@ from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import Fp8Experts, LinearExperts, _wide, shard
 from narrowgemm.nn._convert import install
 
-_HALVES = ("gate_proj", "up_proj")
+_HALVES = _wide.EXPERT_PARTS[:2]
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _log = getLogger("narrowgemm")
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from narrowgemm.checkpoints._files import Checkpoint
-from narrowgemm.conversion._names import EXPERT_PARTS, NUMBERED_PARTS, StoredNames
+from narrowgemm.conversion._names import NUMBERED_PARTS, StoredNames
 from narrowgemm.integrations.transformers._config import empty_model, read_config
 from narrowgemm.nn import _wide
 
 _EXPERT_PART = re.compile(r"(.*experts)\.(?:(\d+)\.)?(\w+)")
-_PARTS = dict(zip(NUMBERED_PARTS, EXPERT_PARTS, strict=True))
+_PARTS = dict(zip(NUMBERED_PARTS, _wide.EXPERT_PARTS, strict=True))
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 

@@ -13,7 +13,6 @@ from narrowgemm.checkpoints._describe import describe
 from narrowgemm.checkpoints._files import CONFIG, Checkpoint
 from narrowgemm.conversion._choice import choose
 from narrowgemm.conversion._family import is_built_singly
-from narrowgemm.conversion._names import EXPERT_PARTS
 from narrowgemm.conversion._readers import READERS, Obstacle
 from narrowgemm.integrations.transformers._config import empty_model
 from narrowgemm.integrations.transformers._outline import Outline, Place
@@ -68,7 +67,8 @@ class Plan:
         if not self.choice.modules:
             raise ValueError(f"{checkpoint.folder} {self.choice.why_empty()}")
         obstacles = self.choice.obstacles
-        if format == "nvfp4" and "transformers" in readers:
+        is_nvfp4_for_transformers = format == "nvfp4" and "transformers" in readers
+        if is_nvfp4_for_transformers:
             obstacles = obstacles or self._against_nvfp4()
         for obstacle, names in obstacles.items():
             if obstacle.is_fatal or (format is None and "transformers" in obstacle.readers):
@@ -80,7 +80,7 @@ class Plan:
         self.warnings += self.choice.warnings_of_experts()
         self.jobs = self._find_jobs()
         # compressed-tensors unpacks NVFP4 to BF16, which a model of another dtype cannot multiply.
-        self.needs_bfloat16 = format == "nvfp4" and "transformers" in readers
+        self.needs_bfloat16 = is_nvfp4_for_transformers
 
     def _against_nvfp4(self) -> dict[Obstacle, list[str]]:
         """transformers' loader counts on each layer's `weight`, which packed layers lack."""
@@ -133,7 +133,7 @@ class Plan:
         job = Job(layer, place, _wide.is_conv1d(module))
         if job.is_stack:
             upright = all(self._fits(other, self._places[other]) for other in self._stored[name])
-            parts = self._outline.names.expert_parts(name) or EXPERT_PARTS
+            parts = self._outline.names.expert_parts(name) or _wide.EXPERT_PARTS
             parts = parts[:2] if place.part == "gate_up_proj" else parts[2:]
             job = Job(layer, place, not upright, is_wide, parts * _wide.has_single_form(module))
         if not self._fits(layer, place, job.transposed):
@@ -157,7 +157,7 @@ class Plan:
         return [
             x
             for x, key in keys
-            if len(shapes[key]) > 1 and not self._outline.find(key) and x not in self._places
+            if len(shapes[key]) > 1 and x not in self._places and not self._outline.find(key)
         ]
 
     def quantization_config(self) -> dict[str, Any]:

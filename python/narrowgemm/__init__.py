@@ -5,6 +5,7 @@ from narrowgemm._errors import InvalidArgumentError, LaunchError, UnsupportedErr
 from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
 from narrowgemm._explain import Candidate, Explanation, explain
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
+from narrowgemm._linear import linear
 from narrowgemm._log import PerformanceWarning
 from narrowgemm._lora import LoraPlan, LoraPool
 from narrowgemm._matmul import matmul, moe
@@ -49,6 +50,7 @@ __all__ = [
     "from_pretrained",
     "gemm",
     "kernels",
+    "linear",
     "matmul",
     "moe",
     "nn",

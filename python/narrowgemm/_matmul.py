@@ -131,7 +131,9 @@ def moe(
     gate_up: Operand | Tensor,
     down: Operand | Tensor,
     *,
+    expert_map: Tensor | None = None,
     first_expert: int = 0,
+    scale: float = 1.0,
     expected_rows: int = 0,
     out: Tensor | None = None,
     kernel: str | None = None,
@@ -165,6 +167,13 @@ def moe(
         UnsupportedError: No kernel takes this pair of formats.
     """
     require_tensor("x", x)
+    if expert_map is not None:
+        known = (expert_ids >= 0) & (expert_ids < len(expert_map))
+        expert_ids = torch.where(known, expert_map[torch.where(known, expert_ids, 0)], -1)
+    if scale != 1:
+        expert_weights = expert_weights.float() * scale
+    if out is x:
+        x = x.clone()
     if out is None and any_autocast():
         x, gate_up, down = autocast(x), _autocast(gate_up), _autocast(down)
     first, second = _format_of("gate_up", gate_up), _format_of("down", down)

@@ -53,7 +53,7 @@ def run(
             status = _child.run(command, {**environment, _environment.RECORD: record})
         finally:
             Path(record).unlink(missing_ok=True)
-        served = sorted(set(file.read().split()))
+        served = sorted(set(file.read().splitlines()))
     if served:
         typer.echo(f"narrowgemm: this run used {', '.join(served)}", err=True)
     else:

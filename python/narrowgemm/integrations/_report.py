@@ -26,16 +26,19 @@ def logger() -> logging.Logger:
     return own
 
 
+def record(name: str) -> None:
+    """Tell `narrowgemm run` what is ours. Now and not at exit, because engines kill workers."""
+    if path := os.environ.get(_environment.RECORD):
+        with contextlib.suppress(OSError), Path(path).open("a") as file:
+            print(name, file=file)
+
+
 def served(name: str) -> None:
     """Note that our kernels ran the function `name`."""
-    if name in _served:
-        return
-    _served.add(name)
-    logger().info("%s runs on narrowgemm", name)
-    # Now and not at exit, because engines kill their workers.
-    if record := os.environ.get(_environment.RECORD):
-        with contextlib.suppress(OSError), Path(record).open("a") as file:
-            print(name, file=file)
+    if name not in _served:
+        _served.add(name)
+        logger().info("%s runs on narrowgemm", name)
+        record(name)
 
 
 def handed_back(name: str, why: str, detail: object) -> None:

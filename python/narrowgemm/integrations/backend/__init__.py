@@ -1,0 +1,20 @@
+"""What the engines' adapters share. An adapter describes a layer, and this package does the rest.
+
+A description names the module's tensors and holds none. So a layer follows whatever the engine
+later does to them: reloading, offloading, or sleeping and waking.
+"""
+
+from narrowgemm.integrations.backend._hooks import hooks_are_in_place
+from narrowgemm.integrations.backend._layers import Experts, ExpertsCall, Linear, LinearCall
+from narrowgemm.integrations.backend._summary import Summary
+from narrowgemm.integrations.backend._weights import Weights
+
+__all__ = [
+    "Experts",
+    "ExpertsCall",
+    "Linear",
+    "LinearCall",
+    "Summary",
+    "Weights",
+    "hooks_are_in_place",
+]

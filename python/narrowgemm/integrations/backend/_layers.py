@@ -1,0 +1,202 @@
+"""Decides whether we serve a layer that an adapter describes, and runs it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from narrowgemm._errors import REFUSALS, UnsupportedError
+from narrowgemm._formats import PLAIN, formats_that_meet
+from narrowgemm._linear import linear
+from narrowgemm._matmul import moe
+from narrowgemm._options import Options
+from narrowgemm._registry import Device
+from narrowgemm.integrations import _environment, _routing
+from narrowgemm.integrations.backend._tuning import require_tuned
+from narrowgemm.integrations.backend._weights import Prepared, Weights, store
+
+# How the checkpoint quantises a layer's input. None keeps it in 16 bits.
+Activations = Literal["dynamic", "static"] | None
+
+_MOST_EXPERTS = 4096
+# An engine writes weights only between its steps, or behind an event of another stream.
+_OPTIONS = Options(constant_weights=True)
+
+
+def _require_served(
+    module: Module,
+    weights: Weights,
+    activations: Activations,
+    dtype: torch.dtype,
+    device: Device | None,
+) -> None:
+    outline = weights.outline(module)
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise UnsupportedError(f"the model runs in {dtype}")
+    if activations is None and PLAIN not in formats_that_meet(outline.format):
+        raise UnsupportedError("the checkpoint keeps activations in 16 bits")
+    if activations == "static" and outline.format == "fp8-block":
+        raise UnsupportedError("the activations have static scales")
+    place = getattr(module, weights.codes).device if device is None else device
+    require_tuned(outline, dtype, place)
+
+
+def _follow_determinism() -> None:
+    if cause := _environment.deterministic_setting():
+        _routing.become_batch_invariant(cause)
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """Runs a linear layer that is prepared. `torch.compile` can trace it."""
+
+    weights: Prepared
+    input_scale: str | None
+
+    def __call__(self, module: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits."""
+        w = self.weights.operand(module)
+        if self.input_scale is None:
+            return linear(x, w, bias=bias, options=_OPTIONS)
+        scale = getattr(module, self.input_scale)
+        return linear(
+            x, w, bias=bias, activations="fp8-tensor", input_scale=scale, options=_OPTIONS
+        )
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One rank's shard of a linear layer.
+
+    Attributes:
+        weights: Its `[N, K]` weights.
+        dtype: Of its input and output.
+        activations: NVFP4 weights meet 16-bit activations whatever this is, as in the engines
+            on Hopper. Dynamic scales are for each token, or each 128 of a token.
+        input_scale: The name of the static scales, one for each fused part or for all.
+    """
+
+    weights: Weights
+    dtype: torch.dtype
+    activations: Activations = "dynamic"
+    input_scale: str = "input_scale"
+
+    def kind(self, module: Module) -> str:
+        """What a `Summary` calls such layers."""
+        return f"{self.weights.format(module)} linear"
+
+    def refusal(self, module: Module, device: Device | None = None) -> str | None:
+        """Why the engine should keep this layer, if it should. Nothing is changed.
+
+        `device` is where the layer will run, if its weights are elsewhere.
+        """
+        try:
+            _require_served(module, self.weights, self.activations, self.dtype, device)
+        except REFUSALS as error:
+            return str(error)
+        return None
+
+    def prepare(self, module: Module) -> LinearCall:
+        """Take the layer, in place of the engine's own work on freshly loaded weights."""
+        _follow_determinism()
+        weights = self.weights.prepare(module)
+        if self.activations != "static" or PLAIN in formats_that_meet(weights.format):
+            return LinearCall(weights, None)
+        store(module, self.input_scale, getattr(module, self.input_scale).data.max().float())
+        return LinearCall(weights, self.input_scale)
+
+
+@dataclass(frozen=True)
+class ExpertsCall:
+    """Runs an expert layer that is prepared."""
+
+    gate_up: Prepared
+    down: Prepared
+    global_experts: int | None
+
+    def __call__(
+        self,
+        module: Module,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        *,
+        expert_map: Tensor | None = None,
+        scale: float = 1.0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`moe` on the module's weights."""
+        gate_up, down = self.gate_up.operand(module), self.down.operand(module)
+        is_shard = self.global_experts is not None and self.global_experts > len(gate_up)
+        return moe(
+            x,
+            expert_ids,
+            expert_weights,
+            gate_up,
+            down,
+            expert_map=expert_map,
+            scale=scale,
+            expected_rows=-(-expert_ids.numel() // self.global_experts) if is_shard else 0,
+            out=out,
+            options=_OPTIONS,
+        )
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One rank's shard of an expert layer. The methods are those of `Linear`.
+
+    Attributes:
+        gate_up: `[E, 2 * I, H]`, the gate's rows first.
+        down: `[E, H, I]`.
+        dtype: Of its input and output.
+        activations: As for `Linear`.
+        global_experts: The experts of all ranks together, under expert parallelism.
+        activation: The gate's function. A layer without a gate has another name than "silu".
+        has_biases: Whether the experts add biases.
+        is_clamped: Whether the activation has a limit, or a factor or an offset of its own.
+        weighs_input: Whether the router's weights multiply the tokens, and not the results.
+    """
+
+    gate_up: Weights
+    down: Weights
+    dtype: torch.dtype
+    activations: Activations = "dynamic"
+    global_experts: int | None = None
+    activation: str = "silu"
+    has_biases: bool = False
+    is_clamped: bool = False
+    weighs_input: bool = False
+
+    def kind(self, module: Module) -> str:
+        """What a `Summary` calls such layers."""
+        return f"{self.gate_up.format(module)} expert"
+
+    def refusal(self, module: Module, device: Device | None = None) -> str | None:
+        """Why the engine should keep this layer, if it should. Nothing is changed."""
+        count = len(getattr(module, self.gate_up.codes))
+        is_fp8 = self.gate_up.global_scale is None
+        for applies, reason in (
+            (self.activation != "silu", f"the activation is {self.activation}"),
+            (self.is_clamped, "the activation is clamped or scaled"),
+            (self.has_biases, "the experts have biases"),
+            (self.weighs_input, "the router's weights multiply the input"),
+            (self.activations == "static" and is_fp8, "the activations have static scales"),
+            (not 0 < count <= _MOST_EXPERTS, f"this rank has {count} experts"),
+        ):
+            if applies:
+                return reason
+        try:
+            for weights in (self.gate_up, self.down):
+                _require_served(module, weights, self.activations, self.dtype, device)
+        except REFUSALS as error:
+            return str(error)
+        return None
+
+    def prepare(self, module: Module) -> ExpertsCall:
+        """Take the layer, in place of the engine's own work on freshly loaded weights."""
+        _follow_determinism()
+        gate_up, down = self.gate_up.prepare(module), self.down.prepare(module)
+        return ExpertsCall(gate_up, down, self.global_experts)

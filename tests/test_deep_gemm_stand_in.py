@@ -13,7 +13,7 @@ import narrowgemm as ng
 from front_support import assert_product, product
 from narrowgemm._checker import FP32_SUMS, Reference
 from narrowgemm.compat.deep_gemm.utils import layout
-from narrowgemm.integrations import _deep_gemm, _report, _routing, _vllm
+from narrowgemm.integrations import _deep_gemm, _environment, _report, _routing
 
 UE8M0 = "VLLM_USE_DEEP_GEMM_E8M0"  # vLLM requantises weights for DeepGEMM unless this is 0.
 REAL_NAMES = (
@@ -137,7 +137,7 @@ def test_the_real_one_gets_what_is_outside_our_scope(over, caplog, outside, comp
     module.set_compile_mode(compile_mode)
     args, options = {
         "dtype": ((a, (b[0].view(torch.int8), b[1]), d), {}),
-        "recipe": ((a, b, d), {"recipe": (1, 1, 32)}),
+        "recipe": ((a, b, d), {"recipe": (1, 1, 64)}),
         "keyword": ((a, b, d), {"alpha": 2.0}),
         "operand": ((a[0], b[0], d), {}),
     }[outside]
@@ -206,7 +206,7 @@ def test_the_copy_inside_vllm_is_the_real_one(monkeypatch):
     vendored, real = recorder("vllm.third_party.deep_gemm")
     monkeypatch.setitem(sys.modules, "vllm", ModuleType("vllm"))
     monkeypatch.setitem(sys.modules, vendored.__name__, vendored)
-    _vllm.attach(SimpleNamespace())
+    _deep_gemm.reconsider()
     assert "deep_gemm" not in sys.modules
     assert imported() is vendored
     assert vendored.fp8_gemm_nt is not real.fp8_gemm_nt
@@ -222,15 +222,12 @@ def test_the_stand_in_does_not_make_vllm_requantise(monkeypatch, given, expected
     assert os.environ[UE8M0] == expected
 
 
-@pytest.mark.parametrize(
-    ("nvcc", "version", "expected"),
-    [(None, None, "0"), ("nvcc", (12, 8), "0"), ("nvcc", (12, 9), None), ("nvcc", None, None)],
-)
-def test_lifting_the_check_for_nvcc_does_not_make_vllm_requantise(nvcc, version, expected):
-    wrapper = SimpleNamespace(_deep_gemm_nvcc_path=lambda: nvcc, _nvcc_version=lambda _: version)
-    _vllm.attach(wrapper)
-    assert wrapper._deep_gemm_nvcc_path() is not None
-    assert os.environ.get(UE8M0) == expected
+def test_an_engine_that_we_do_not_know_keeps_its_own(over):
+    module, real = over
+    os.environ[_environment.STOOD_ASIDE] = "1"
+    module.fp8_gemm_nt(*arguments())
+    assert real.fp8_gemm_nt.call_count == 1
+    assert not _deep_gemm.replace(None)
 
 
 def test_an_engine_is_not_lured_onto_untuned_kernels(monkeypatch):

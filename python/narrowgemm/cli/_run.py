@@ -58,7 +58,6 @@ def run(
         typer.echo(f"narrowgemm: this run used {', '.join(served)}", err=True)
     else:
         typer.echo(
-            "narrowgemm: this run made no call of ours through deep_gemm, SGLang or tokenspeed",
-            err=True,
+            "narrowgemm: this run made no call of ours through an engine or deep_gemm", err=True
         )
     return status

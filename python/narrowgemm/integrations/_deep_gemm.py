@@ -30,7 +30,11 @@ _VENDORED = "vllm.third_party.deep_gemm"
 _ORIGINALS = "_narrowgemm_originals"  # Marks a module as done, and holds what we replaced in it.
 
 _PRODUCTS: dict[str, Function] = {
-    **{name: getattr(ours, name) for name in ours.__all__ if "_gemm_" in name},
+    **{
+        name: getattr(ours, name)
+        for name in ours.__all__
+        if name.startswith(("fp8_", "m_grouped_"))
+    },
     "bf16_gemm_nt": _bf16_gemm.bf16_gemm_nt,
 }
 
@@ -88,6 +92,12 @@ def _warm_up(name: str, original: Function | None, *args: Any, **kwargs: Any) ->
     original(*args, **kwargs)
 
 
+def _has_small_blocks(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a recipe has a scale for each 32 of K, which only our general kernel takes."""
+    recipes = (*args[4:], *(kwargs.get(name) for name in ("recipe", "recipe_a", "recipe_b")))
+    return any(isinstance(recipe, (tuple, list)) and 32 in recipe for recipe in recipes)
+
+
 def _product(name: str, module: Any) -> Function:
     original = getattr(module, name, None)
     suits = _bf16_gemm.suits if name == "bf16_gemm_nt" else None
@@ -99,6 +109,13 @@ def _product(name: str, module: Any) -> Function:
 
     @functools.wraps(original or _PRODUCTS[name])
     def product(*args: Any, **kwargs: Any) -> Any:
+        if original is not None and _has_small_blocks(args, kwargs):
+            try:
+                return original(*args, **kwargs)
+            except RuntimeError as error:
+                # A build that lacks the recipe refuses it on the host.
+                if "Assertion error" not in str(error):
+                    raise
         if _compile_mode and (original is None or suits is None or suits(*args, **kwargs)):
             return _warm_up(name, original, *args, **kwargs)
         if alignment is not None and isinstance(rows := alignment(), int):
@@ -215,7 +232,7 @@ def _would_round_sglang_weights() -> bool:
     return torch.cuda.get_device_capability()[0] >= 10
 
 
-def keep_vllm_weights() -> None:
+def _keep_vllm_weights() -> None:
     """For when vLLM calls DeepGEMM only because of us. It would then requantise to UE8M0 scales."""
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
 
@@ -233,6 +250,8 @@ def _forget() -> None:
 
 def replace(failure: Exception | None) -> bool:
     """Provide `deep_gemm`, which is absent or raised `failure`. Return whether that was done."""
+    if _environment.has_stood_aside():
+        return False
     if failure is not None:
         _report.logger().warning("the installed deep_gemm does not import: %s", failure)
     module = _vendored()
@@ -245,7 +264,7 @@ def replace(failure: Exception | None) -> bool:
         _report.handed_back(_NAME, "this card", "SGLang would requantise the weights to UE8M0")
         return False
     elif "vllm" in sys.modules:
-        keep_vllm_weights()
+        _keep_vllm_weights()
     source = ours if module is None else module
     module = module or _stand_alone()
     _forget()

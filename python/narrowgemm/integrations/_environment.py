@@ -2,11 +2,13 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 
 ENGINES = "NARROWGEMM_ENGINES"
 LOG_LEVEL = "NARROWGEMM_LOG_LEVEL"
 RECORD = "_NARROWGEMM_RECORD"  # A file in which each process notes the functions that it has run.
+STOOD_ASIDE = "_NARROWGEMM_STOOD_ASIDE"  # This process or a parent found an engine's hooks moved.
 
 STARTUP = Path(__file__).with_name("_startup")
 
@@ -33,6 +35,16 @@ def is_active() -> bool:
 def is_forced() -> bool:
     """Whether devices without tuned kernels are ours too."""
     return _mode() == "force"
+
+
+def replaces_deep_gemm() -> bool:
+    """Whether this process runs under `narrowgemm run`, and not only with the plugins on."""
+    return str(STARTUP) in sys.path
+
+
+def has_stood_aside() -> bool:
+    """Whether the engine is a release that we leave wholly as it is."""
+    return STOOD_ASIDE in os.environ
 
 
 def log_level() -> int:

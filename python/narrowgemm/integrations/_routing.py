@@ -37,6 +37,8 @@ _is_ours: dict[tuple[str, torch.device, bool], bool] = {}
 
 
 def _decide(name: str, device: torch.device, has_original: bool) -> bool:
+    if has_original and _environment.has_stood_aside():
+        return False
     # As late as a function's first call, because engines set these while they start.
     if cause := _environment.deterministic_setting():
         become_batch_invariant(cause)

@@ -23,7 +23,7 @@ _WATCHED = {
     _DEEP_GEMM: "_deep_gemm",
     "sglang.srt.plugins.hook_registry": "_sglang",
     "tokenspeed_kernel.ops.gemm": "_tokenspeed",
-    "vllm.utils.deep_gemm": "_vllm",
+    "vllm.plugins": "vllm",
 }
 
 

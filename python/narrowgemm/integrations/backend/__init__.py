@@ -5,11 +5,18 @@ later does to them: reloading, offloading, or sleeping and waking.
 """
 
 from narrowgemm.integrations.backend._hooks import hooks_are_in_place
-from narrowgemm.integrations.backend._layers import Experts, ExpertsCall, Linear, LinearCall
+from narrowgemm.integrations.backend._layers import (
+    Activations,
+    Experts,
+    ExpertsCall,
+    Linear,
+    LinearCall,
+)
 from narrowgemm.integrations.backend._summary import Summary
 from narrowgemm.integrations.backend._weights import Weights
 
 __all__ = [
+    "Activations",
     "Experts",
     "ExpertsCall",
     "Linear",

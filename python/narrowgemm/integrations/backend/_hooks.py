@@ -1,10 +1,11 @@
 """Checks that an engine still has all that its adapter relies on."""
 
 import inspect
+import os
 import pkgutil
 from collections.abc import Iterable, Mapping
 
-from narrowgemm.integrations import _report
+from narrowgemm.integrations import _environment, _report
 
 
 def _fault(target: str, members: Iterable[str]) -> str | None:
@@ -28,7 +29,10 @@ def hooks_are_in_place(engine: str, hooks: Mapping[str, Iterable[str]]) -> bool:
         hooks: For each "module:name", the parameters that a function must have, or the members
             that a class or a module must.
     """
+    if _environment.has_stood_aside():
+        return False
     fault = next(filter(None, (_fault(*hook) for hook in hooks.items())), None)
     if fault is not None:
         _report.logger().warning("%s keeps all its layers, because %s", engine, fault)
+        os.environ[_environment.STOOD_ASIDE] = "1"  # So the engine's workers say nothing more.
     return fault is None

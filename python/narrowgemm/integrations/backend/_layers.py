@@ -1,10 +1,12 @@
 """Decides whether we serve a layer that an adapter describes, and runs it."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from narrowgemm._errors import REFUSALS, UnsupportedError
@@ -15,7 +17,7 @@ from narrowgemm._options import Options
 from narrowgemm._registry import Device
 from narrowgemm.integrations import _environment, _routing
 from narrowgemm.integrations.backend._tuning import require_tuned
-from narrowgemm.integrations.backend._weights import Prepared, Weights, store
+from narrowgemm.integrations.backend._weights import Prepared, Store, Weights, store_parameter
 
 # How the checkpoint quantises a layer's input. None keeps it in 16 bits.
 Activations = Literal["dynamic", "static"] | None
@@ -39,13 +41,10 @@ def _require_served(
         raise UnsupportedError("the checkpoint keeps activations in 16 bits")
     if activations == "static" and outline.format == "fp8-block":
         raise UnsupportedError("the activations have static scales")
-    place = getattr(module, weights.codes).device if device is None else device
-    require_tuned(outline, dtype, place)
-
-
-def _follow_determinism() -> None:
     if cause := _environment.deterministic_setting():
         _routing.become_batch_invariant(cause)
+    place = getattr(module, weights.codes).device if device is None else device
+    require_tuned(outline, dtype, place)
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Linear:
         return f"{self.weights.format(module)} linear"
 
     def refusal(self, module: Module, device: Device | None = None) -> str | None:
-        """Why the engine should keep this layer, if it should. Nothing is changed.
+        """Why the engine should keep this layer, if it should. The module stays as it is.
 
         `device` is where the layer will run, if its weights are elsewhere.
         """
@@ -98,10 +97,9 @@ class Linear:
             return str(error)
         return None
 
-    def prepare(self, module: Module) -> LinearCall:
+    def prepare(self, module: Module, store: Store = store_parameter) -> LinearCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
-        _follow_determinism()
-        weights = self.weights.prepare(module)
+        weights = self.weights.prepare(module, store)
         if self.activations != "static" or PLAIN in formats_that_meet(weights.format):
             return LinearCall(weights, None)
         store(module, self.input_scale, getattr(module, self.input_scale).data.max().float())
@@ -129,7 +127,10 @@ class ExpertsCall:
     ) -> Tensor:
         """`moe` on the module's weights."""
         gate_up, down = self.gate_up.operand(module), self.down.operand(module)
-        is_shard = self.global_experts is not None and self.global_experts > len(gate_up)
+        expected_rows = 0
+        # A compiler would fix the number of tokens to give this hint to the planner.
+        if self.global_experts and self.global_experts > len(gate_up) and not is_compiling():
+            expected_rows = math.ceil(expert_ids.numel() / self.global_experts)
         return moe(
             x,
             expert_ids,
@@ -138,7 +139,7 @@ class ExpertsCall:
             down,
             expert_map=expert_map,
             scale=scale,
-            expected_rows=-(-expert_ids.numel() // self.global_experts) if is_shard else 0,
+            expected_rows=expected_rows,
             out=out,
             options=_OPTIONS,
         )
@@ -175,7 +176,7 @@ class Experts:
         return f"{self.gate_up.format(module)} expert"
 
     def refusal(self, module: Module, device: Device | None = None) -> str | None:
-        """Why the engine should keep this layer, if it should. Nothing is changed."""
+        """Why the engine should keep this layer, if it should. The module stays as it is."""
         count = len(getattr(module, self.gate_up.codes))
         is_fp8 = self.gate_up.global_scale is None
         for applies, reason in (
@@ -195,8 +196,7 @@ class Experts:
             return str(error)
         return None
 
-    def prepare(self, module: Module) -> ExpertsCall:
+    def prepare(self, module: Module, store: Store = store_parameter) -> ExpertsCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
-        _follow_determinism()
-        gate_up, down = self.gate_up.prepare(module), self.down.prepare(module)
+        gate_up, down = self.gate_up.prepare(module, store), self.down.prepare(module, store)
         return ExpertsCall(gate_up, down, self.global_experts)

@@ -1,10 +1,12 @@
 """Finds the format of weights as an engine has loaded them, and makes operands of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module, Parameter
 
 from narrowgemm._errors import UnsupportedError
@@ -12,14 +14,25 @@ from narrowgemm._formats import FORMATS
 from narrowgemm._operand import Operand, assemble
 
 _BLOCK = FORMATS["fp8-block"].extent
+_UNLOADED = torch.finfo(torch.float32).min  # What the engines fill scales with before loading.
+_E4M3_NAN = 0x7F
+
+# Replaces a module's parameter, given its name.
+Store = Callable[[Module, str, Tensor], None]
 
 
-def store(module: Module, name: str, tensor: Tensor) -> None:
+def store_parameter(module: Module, name: str, tensor: Tensor) -> None:
     """Make `tensor` a plain parameter. It keeps the loader of the one that it replaces."""
     parameter = Parameter(tensor.data, requires_grad=False)
     if (loader := getattr(getattr(module, name), "weight_loader", None)) is not None:
         parameter.weight_loader = loader  # type: ignore[attr-defined]
     setattr(module, name, parameter)
+
+
+def _read(module: Module, name: str) -> Tensor:
+    """An engine's subclass of `Parameter` would send eager calls the slow way."""
+    tensor: Tensor = getattr(module, name)
+    return tensor if is_compiling() or type(tensor) is Parameter else tensor.data
 
 
 @dataclass(frozen=True)
@@ -33,10 +46,10 @@ class Prepared:
 
     def operand(self, module: Module) -> Operand:
         """Wrap the tensors that the module holds at this moment."""
-        codes, scale = getattr(module, self.codes), getattr(module, self.scale)
+        codes, scale = _read(module, self.codes), _read(module, self.scale)
         if self.global_scale is None:
             return assemble((self.format, None, (0, 0)), codes, scale)
-        global_scale = getattr(module, self.global_scale)
+        global_scale = _read(module, self.global_scale)
         return assemble((self.format, "128x4", (0, 0)), codes, scale, global_scale)
 
 
@@ -82,7 +95,7 @@ class Weights:
         self._check(module)
         return self._operand(module, torch.device("meta"))
 
-    def prepare(self, module: Module) -> Prepared:
+    def prepare(self, module: Module, store: Store) -> Prepared:
         """Rearrange the scales in the module as the kernels read them. The codes stay."""
         operand = self._operand(module, getattr(module, self.codes).device)
         store(module, self.codes, operand.codes)
@@ -101,9 +114,11 @@ class Weights:
             raise UnsupportedError("a fused part ends inside a scale block")
         if self.global_scale is not None:
             stack = getattr(module, self.codes).shape[:-2]
-            scales = getattr(module, self.global_scale).reshape(*stack, -1)
+            scales = getattr(module, self.global_scale).data.reshape(*stack, -1)
             if (scales != scales[..., :1]).any():
                 raise UnsupportedError("the fused parts have different global scales")
+            if (getattr(module, self.scale).data.view(torch.uint8) == _E4M3_NAN).any():
+                raise UnsupportedError("some scales are NaN")
 
     def _operand(self, module: Module, device: torch.device) -> Operand:
         codes, scale = (getattr(module, name).data.to(device) for name in (self.codes, self.scale))
@@ -116,12 +131,15 @@ class Weights:
             return stored.to_layout("128x4")
         scale = scale.float()
         if format == "fp8-block":
-            return Operand(codes, scale, format)
+            # ModelOpt gives each block two dimensions of its own.
+            return Operand(codes, scale.squeeze((-3, -1)) if scale.ndim == 4 else scale, format)
         scale = scale.reshape(*stack, -1, 1)
         if scale.shape[-2] == 1:
             return Operand(codes, scale, "fp8-tensor")
         if format == "fp8-tensor" and scale.shape[-2] == len(self.parts):
-            # The engines round the parts again, to the largest of their scales.
+            # Parts that the checkpoint has fused share one scale, which fills only one place.
+            scale = torch.where(scale == _UNLOADED, scale.amax(-2, keepdim=True), scale)
+            # A scale for each row spares the parts a second rounding, to their largest scale.
             each = zip(scale.split(1, -2), self.parts, strict=True)
             scale = torch.cat([one.expand(*stack, rows, 1) for one, rows in each], -2)
         return Operand(codes, scale, "fp8-channel")

@@ -1,0 +1,65 @@
+"""Under --force, lets vLLM build layers for which it has no kernel of its own, as on the CPU.
+
+Its error then waits until it is clear that we do not take the layer.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+_PACKAGE = "vllm.model_executor.layers.quantization"
+_COMPRESSED = "compressed_tensors.{}.compressed_tensors_{}"
+_MODULES = (
+    "fp8",
+    "modelopt",
+    _COMPRESSED.format("schemes", "w8a8_fp8"),
+    _COMPRESSED.format("schemes", "w4a4_nvfp4"),
+    _COMPRESSED.format("compressed_tensors_moe", "moe_w8a8_fp8"),
+    _COMPRESSED.format("compressed_tensors_moe", "moe_w4a4_nvfp4"),
+)
+_LINEAR_CHOOSERS = ("init_fp8_linear_kernel", "init_nvfp4_linear_kernel")
+_EXPERT_CHOOSERS = ("select_fp8_moe_backend", "select_nvfp4_moe_backend")
+
+
+class Absent:
+    """Stands for a linear kernel, or for a class of experts."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def input_quant_key(self) -> None:
+        return None
+
+    def is_monolithic(self) -> bool:
+        return False
+
+    def fail(self, refusal: str) -> NoReturn:
+        raise type(self.error)(f"{self.error}\nnarrowgemm cannot take the layer: {refusal}")
+
+
+def _deferring(choose: Callable[..., Any], gives_pair: bool) -> Callable[..., Any]:
+    @functools.wraps(choose)
+    def choose_or_defer(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return choose(*args, **kwargs)
+        except (ValueError, NotImplementedError) as error:
+            return (None, Absent(error)) if gives_pair else Absent(error)
+
+    return choose_or_defer
+
+
+def install() -> None:
+    """Wrap vLLM's choice of kernel in the methods that we know."""
+    for name in _MODULES:
+        module = importlib.import_module(f"{_PACKAGE}.{name}")
+        for chooser in (*_LINEAR_CHOOSERS, *_EXPERT_CHOOSERS):
+            if choose := getattr(module, chooser, None):
+                setattr(module, chooser, _deferring(choose, chooser in _EXPERT_CHOOSERS))
+
+
+def require_kernel(method: object, refusal: str) -> None:
+    """Raise vLLM's error, if it has no kernel for a layer that we leave to it."""
+    for value in vars(method).values():
+        if isinstance(value, Absent):
+            value.fail(refusal)

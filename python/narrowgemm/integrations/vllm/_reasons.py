@@ -1,0 +1,82 @@
+"""vLLM's own reasons to keep a layer: its user's choices, and features that need its kernels."""
+
+import os
+from typing import Any
+
+from vllm.model_executor import utils
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from narrowgemm.integrations.backend import Experts, Linear
+
+# Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
+_CHOOSING_VARIABLES = {
+    "VLLM_DISABLED_KERNELS": "linear",
+    "VLLM_USE_DEEP_GEMM": "fp8-block",
+    "VLLM_MOE_USE_DEEP_GEMM": "fp8-block expert",
+    "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "fp8-block linear",
+    "VLLM_TEST_FORCE_FP8_MARLIN": "fp8",
+    "VLLM_MARLIN_INPUT_DTYPE": "nvfp4",
+}
+# The models of `vllm.models` bring kernels of their own. These reach weights only through methods.
+_PLAIN_MODELS = ("common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5")
+
+
+def _first(*reasons: tuple[object, str]) -> str | None:
+    return next((reason for applies, reason in reasons if applies), None)
+
+
+def of_model(model: Any) -> str | None:
+    """A reason that holds for every layer."""
+    homes = {each.__module__ for module in model.modules() for each in type(module).__mro__}
+    packages = {home.split(".")[2] for home in homes if home.startswith("vllm.models.")}
+    is_repacked = getattr(utils, "is_weights_pre_processed", bool)()
+    return _first(
+        (packages.difference(_PLAIN_MODELS), "this model's own kernels read the weights"),
+        (is_repacked, "the weights come already repacked for vLLM's kernels"),
+    )
+
+
+def of_kind(kind: str) -> str | None:
+    """A variable by which the user has chosen among vLLM's kernels for such layers."""
+    return _first(
+        *(
+            (
+                os.environ.get(name) and (kind.startswith(part) or kind.endswith(part)),
+                f"{name} is set",
+            )
+            for name, part in _CHOOSING_VARIABLES.items()
+        )
+    )
+
+
+def of_linear(layer: Any, description: Linear, config: Any) -> str | None:
+    """`config` is the `VllmConfig`."""
+    backend = config.kernel_config.linear_backend
+    is_read = getattr(layer, "is_bmm", False) or getattr(layer, "_retain_weight_for_gather", False)
+    # MLA recovers these weights by multiplying the identity, which a static scale would round.
+    is_absorbed = layer.prefix.endswith("kv_b_proj") and description.weights.global_scale is None
+    return _first(
+        (backend != "auto", f"--linear-backend is {backend}"),
+        (
+            getattr(config.kernel_config, "linear_backend_per_quant", None),
+            "linear_backend_per_quant is set",
+        ),
+        (
+            is_read or (is_absorbed and description.activations == "static"),
+            "the model reads these weights itself",
+        ),
+    )
+
+
+def of_experts(layer: Any, description: Experts, config: Any) -> str | None:
+    """`config` is the `VllmConfig`."""
+    moe = layer.moe_config
+    is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
+    is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
+    return _first(
+        (moe.moe_backend != "auto", f"--moe-backend is {moe.moe_backend}"),
+        (moe.is_lora_enabled or config.lora_config, "LoRA needs vLLM's expert kernels"),
+        (moe.moe_parallel_config.enable_eplb, "EPLB moves the experts"),
+        (is_exchanged or config.parallel_config.enable_elastic_ep, "the ranks exchange tokens"),
+        (is_altered or getattr(moe, "qat_activation_key", None), "the model alters the experts"),
+    )

@@ -6,14 +6,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Module
 
 from narrowgemm._errors import REFUSALS, UnsupportedError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._linear import linear
 from narrowgemm._matmul import moe
-from narrowgemm._options import Options
+from narrowgemm._options import DependentLaunch, Options
 from narrowgemm._registry import Device
 from narrowgemm.integrations import _environment, _routing
 from narrowgemm.integrations.backend._tuning import require_tuned
@@ -23,8 +22,11 @@ from narrowgemm.integrations.backend._weights import Prepared, Store, Weights, s
 Activations = Literal["dynamic", "static"] | None
 
 _MOST_EXPERTS = 4096
-# An engine writes weights only between its steps, or behind an event of another stream.
-_OPTIONS = Options(constant_weights=True)
+
+
+def _options(dependent_launch: DependentLaunch | None) -> Options:
+    # An engine writes weights only between its steps, or behind an event of another stream.
+    return Options(constant_weights=True, dependent_launch=dependent_launch)
 
 
 def _require_served(
@@ -53,15 +55,16 @@ class LinearCall:
 
     weights: Prepared
     input_scale: str | None
+    options: Options
 
     def __call__(self, module: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits."""
         w = self.weights.operand(module)
         if self.input_scale is None:
-            return linear(x, w, bias=bias, options=_OPTIONS)
+            return linear(x, w, bias=bias, options=self.options)
         scale = getattr(module, self.input_scale)
         return linear(
-            x, w, bias=bias, activations="fp8-tensor", input_scale=scale, options=_OPTIONS
+            x, w, bias=bias, activations="fp8-tensor", input_scale=scale, options=self.options
         )
 
 
@@ -75,12 +78,14 @@ class Linear:
         activations: NVFP4 weights meet 16-bit activations whatever this is, as in the engines
             on Hopper. Dynamic scales are for each token, or each 128 of a token.
         input_scale: The name of the static scales, one for each fused part or for all.
+        dependent_launch: As in `Options`.
     """
 
     weights: Weights
     dtype: torch.dtype
     activations: Activations = "dynamic"
     input_scale: str = "input_scale"
+    dependent_launch: DependentLaunch | None = None
 
     def kind(self, module: Module) -> str:
         """What a `Summary` calls such layers."""
@@ -99,11 +104,11 @@ class Linear:
 
     def prepare(self, module: Module, store: Store = store_parameter) -> LinearCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
-        weights = self.weights.prepare(module, store)
+        weights, options = self.weights.prepare(module, store), _options(self.dependent_launch)
         if self.activations != "static" or PLAIN in formats_that_meet(weights.format):
-            return LinearCall(weights, None)
+            return LinearCall(weights, None, options)
         store(module, self.input_scale, getattr(module, self.input_scale).data.max().float())
-        return LinearCall(weights, self.input_scale)
+        return LinearCall(weights, self.input_scale, options)
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,7 @@ class ExpertsCall:
     gate_up: Prepared
     down: Prepared
     global_experts: int | None
+    options: Options
 
     def __call__(
         self,
@@ -128,8 +134,7 @@ class ExpertsCall:
         """`moe` on the module's weights."""
         gate_up, down = self.gate_up.operand(module), self.down.operand(module)
         expected_rows = 0
-        # A compiler would fix the number of tokens to give this hint to the planner.
-        if self.global_experts and self.global_experts > len(gate_up) and not is_compiling():
+        if self.global_experts and self.global_experts > len(gate_up):
             expected_rows = math.ceil(expert_ids.numel() / self.global_experts)
         return moe(
             x,
@@ -141,7 +146,7 @@ class ExpertsCall:
             scale=scale,
             expected_rows=expected_rows,
             out=out,
-            options=_OPTIONS,
+            options=self.options,
         )
 
 
@@ -154,11 +159,13 @@ class Experts:
         down: `[E, H, I]`.
         dtype: Of its input and output.
         activations: As for `Linear`.
-        global_experts: The experts of all ranks together, under expert parallelism.
+        global_experts: The experts of all ranks together, if the engine gives local ids and
+            no `expert_map`.
         activation: The gate's function. A layer without a gate has another name than "silu".
         has_biases: Whether the experts add biases.
         is_clamped: Whether the activation has a limit, or a factor or an offset of its own.
         weighs_input: Whether the router's weights multiply the tokens, and not the results.
+        dependent_launch: As in `Options`.
     """
 
     gate_up: Weights
@@ -170,6 +177,7 @@ class Experts:
     has_biases: bool = False
     is_clamped: bool = False
     weighs_input: bool = False
+    dependent_launch: DependentLaunch | None = None
 
     def kind(self, module: Module) -> str:
         """What a `Summary` calls such layers."""
@@ -199,4 +207,4 @@ class Experts:
     def prepare(self, module: Module, store: Store = store_parameter) -> ExpertsCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
         gate_up, down = self.gate_up.prepare(module, store), self.down.prepare(module, store)
-        return ExpertsCall(gate_up, down, self.global_experts)
+        return ExpertsCall(gate_up, down, self.global_experts, _options(self.dependent_launch))

@@ -5,7 +5,11 @@ Methods are known by their exact class, since a subclass may store or compute so
 
 from typing import Any
 
+from narrowgemm._settings import settings
 from narrowgemm.integrations.backend import Activations, Experts, Linear, Weights
+
+# As it is before vLLM turns on DeepGEMM's PDL, which is ours too under `narrowgemm run`.
+_DEPENDENT_LAUNCH = settings().dependent_launch
 
 _LINEAR_METHODS = (
     "Fp8LinearMethod",
@@ -71,7 +75,7 @@ def describe_linear(layer: Any) -> Linear | None:
         activations = None if method.spec.activation is None else activations
     block = getattr(layer, "weight_block_size", None)
     weights = _weights(layer, "weight", tuple(layer.logical_widths), block)
-    return Linear(weights, layer.params_dtype, activations)
+    return Linear(weights, layer.params_dtype, activations, dependent_launch=_DEPENDENT_LAUNCH)
 
 
 def describe_experts(layer: Any) -> Experts | None:
@@ -87,9 +91,9 @@ def describe_experts(layer: Any) -> Experts | None:
         down=_weights(layer, "w2_weight", (), block),
         dtype=config.in_dtype,
         activations=_activations(layer, "w13_input_scale"),
-        global_experts=layer.global_num_experts,
         activation=layer.activation.value,
         has_biases=config.has_bias,
         is_clamped=bool(_first(layer, *tunings) or _first(config, *tunings)),
         weighs_input=layer.apply_router_weight_on_input,
+        dependent_launch=_DEPENDENT_LAUNCH,
     )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from narrowgemm.bench._results import Results
 from narrowgemm.bench._run import SUITES
 from narrowgemm.bench._tables import Table, describe
+from narrowgemm.bench.server import _tables as _server
 
 _LISTED_FAILURES = 30
 
@@ -31,7 +32,11 @@ def _failures(results: Results) -> Table:
 def tables(results: Results) -> list[Table]:
     """Return every table that has rows."""
     found = [table for suite in SUITES.values() for table in suite.tables(results.cases)]
-    return [table for table in (*found, _failures(results)) if table.rows]
+    return [
+        table
+        for table in (*found, *_server.tables(results.cases), _failures(results))
+        if table.rows
+    ]
 
 
 def markdown(results: Results) -> str:

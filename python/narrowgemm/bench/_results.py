@@ -36,6 +36,8 @@ class Case:
     times: dict[str, Timing] = field(default_factory=dict)
     variants: list[Timing] = field(default_factory=list)
     """A quick time for each of our configurations that was tried."""
+    details: dict[str, Any] | None = None
+    """What else each contender gave, such as its profile."""
 
     def us(self, name: str) -> float | None:
         """Return a contender's time, if it ran and was right."""
@@ -72,6 +74,7 @@ class Results:
                     case["problem"],
                     {name: Timing(**timing) for name, timing in case.get("times", {}).items()},
                     [Timing(**timing) for timing in case.get("variants", [])],
+                    case.get("details"),
                 )
                 for case in data["cases"]
             ]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import narrowgemm as ng
-from narrowgemm.cli._bench import bench
+from narrowgemm.cli._bench import BenchCommand, bench
 from narrowgemm.cli._demo import demo
 from narrowgemm.cli._eval import evaluate
 from narrowgemm.cli._inspect import explain, info
@@ -24,8 +24,10 @@ _MODEL_PACKAGES = ("transformers", "huggingface_hub", "filelock", "regex")
 _INTERRUPTED = 130
 
 _app = typer.Typer(help="Low-precision matrix products for LLM inference.", add_completion=False)
-for _command in (demo, info, selftest, explain, bench, quantize):
+for _command in (demo, info, selftest, explain):
     _app.command()(_command)
+_app.command(cls=BenchCommand)(bench)
+_app.command()(quantize)
 _app.command("eval")(evaluate)
 _app.command(context_settings=CONTEXT)(run)
 

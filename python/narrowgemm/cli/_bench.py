@@ -1,22 +1,38 @@
 """`narrowgemm bench`."""
 
 import importlib.util
-import re
-import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+import typer.core
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
-from narrowgemm.bench import Case, Options, Results, _report, run
+from narrowgemm.bench import Case, Options, Results, run
 from narrowgemm.bench._run import SUITES
 from narrowgemm.bench._tables import describe
-from narrowgemm.cli._output import DeviceOption, show
-from narrowgemm.cli._plain import say
+from narrowgemm.cli import _bench_common as common
+from narrowgemm.cli._bench_common import COUNT, split
+from narrowgemm.cli._bench_server import bench_server
+from narrowgemm.cli._output import DeviceOption
 
-_COUNT = "[1-9][0-9]*"
+_SERVER = "server"
+
+
+class BenchCommand(typer.core.TyperCommand):
+    """Hands `bench server`, which has arguments and options of its own, to its command."""
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+    ) -> Any:
+        """Parse the arguments, as those of the command that they are for."""
+        if args[:1] != [_SERVER]:
+            return super().make_context(info_name, args, parent, **extra)
+        app = typer.Typer(add_completion=False)
+        app.command()(bench_server)
+        command = typer.main.get_command(app)
+        return command.make_context(f"{info_name} {_SERVER}", args[1:], parent, **extra)
 
 
 def bench(
@@ -39,10 +55,13 @@ def bench(
     markdown: Annotated[Path | None, typer.Option(help="Also write the tables here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Plot time against M to a PNG or SVG.")] = None,
 ) -> None:
-    """Race our kernels against each peer that can be imported."""
-    for option, path in (("--json", json), ("--markdown", markdown), ("--plot", plot)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise ValueError(f"{option} is {path}; it should be a file in a folder that exists")
+    """Race our kernels against each peer that can be imported.
+
+    `bench server` races whole engines, and has its own --help.
+    """
+    if _SERVER in (suites or ()):
+        raise ValueError("server has options of its own, and comes first: narrowgemm bench server")
+    common.check_outputs({"--json": json, "--markdown": markdown, "--plot": plot})
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib; install narrowgemm[plots]")
     if load:
@@ -50,10 +69,10 @@ def bench(
     else:
         options = Options(
             device=device,
-            tokens=[int(m) for m in _split("--tokens", tokens, _COUNT, "1,16,4096")],
+            tokens=[int(m) for m in split("--tokens", tokens, COUNT, "1,16,4096")],
             shapes=[
                 (int(shape.partition("x")[0]), int(shape.partition("x")[2]))
-                for shape in _split("--shapes", shapes, f"{_COUNT}x{_COUNT}", "576x7168,7168x2048")
+                for shape in split("--shapes", shapes, f"{COUNT}x{COUNT}", "576x7168,7168x2048")
             ],
             variants=variants,
             limit=limit,
@@ -61,26 +80,11 @@ def bench(
         )
         results = _run_with_progress(suites or ["dense"], options, json)
 
-    say(_report.headline(results))
-    for table in _report.tables(results):
-        show(table)
-    if markdown:
-        markdown.write_text(_report.markdown(results), encoding="utf-8")
-    if not load:
-        say(f"\nWrote {json} after {results.environment['seconds']} s.")
-        if results.stopped:
-            raise RuntimeError(f"the run stopped early: {results.stopped}")
+    common.show_results(results, markdown, written=None if load else json)
     if plot:
         from narrowgemm.bench._plot import plot as draw  # Matplotlib is optional.
 
         draw(results, plot)
-
-
-def _split(option: str, text: str, pattern: str, example: str) -> list[str]:
-    items = text.replace(",", " ").split()
-    if not all(re.fullmatch(pattern, item) for item in items):
-        raise ValueError(f"{option} is {text!r}; it should be positive sizes, such as {example}")
-    return items
 
 
 def _run_with_progress(suites: list[str], options: Options, path: Path) -> Results:
@@ -100,10 +104,5 @@ def _run_with_progress(suites: list[str], options: Options, path: Path) -> Resul
     def advance(case: Case) -> None:
         progress.update(task, advance=1, description=f"{case.suite} {describe(case)}", refresh=True)
 
-    # Being ended by `timeout` or a scheduler should keep the results, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with progress:
-            return run(suites, options, path=path, on_case=advance)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with common.interrupted_by_sigterm(), progress:
+        return run(suites, options, path=path, on_case=advance)

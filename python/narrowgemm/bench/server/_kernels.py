@@ -1,0 +1,30 @@
+"""Tells from a kernel's name whose it is and what it does."""
+
+import re
+from typing import Any
+
+_LONGEST_NAME = 160
+# The first pattern that is found in a name gives its kind.
+_KINDS = {
+    "attention": r"flash::|flash_fwd|attn|attention|fmha|\bmla|_mla|reshape_and_cache",
+    "quantised GEMM": (
+        r"deep_gemm|fp8_gemm|fused_moe_kernel|marlin|humming|matmul_ogs|scaled_mm|w8a8"
+        r"|cutlass.*(e4m3|fp8|e2m1)|^ng::.*(tile_|stream_|ragged|gemm|add_parts)"
+        r"|^narrowgemm::\w*(linear|moe|matmul|gemm)"
+    ),
+    "16-bit GEMM": r"nvjet|gemm|gemv|splitk|cublas|aten::(add)?mm|^ng::.*skinny",
+    "routing": r"topk|moe_align|count_and_sort|moe_sum|permute|^ng::.*(list_|combine|route)",
+    "norm and RoPE": r"norm|rsqrt|rotary|rope",
+    "activation": r"silu|gelu|swiglu|act_and_mul|^ng::.*activate",
+    "quantiser": r"quant|scale_1x128|^ng::.*(amax|encode|widen|unpack_scales)",
+    "copy": r"memcpy|memset",
+}
+
+
+def annotate(kernel: dict[str, Any]) -> dict[str, Any]:
+    """Shorten a profiled kernel's name, and add its `kind` and whether it is `ours`."""
+    name = kernel["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = name.partition("(")[0].strip()
+    kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name, re.I)), "other")
+    is_ours = name.startswith(("ng::", "narrowgemm::"))  # On a CPU, the second: our operators.
+    return kernel | {"name": name[:_LONGEST_NAME], "kind": kind, "ours": is_ours}

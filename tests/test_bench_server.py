@@ -243,6 +243,8 @@ def test_a_profile_counts_launches(device):
         ("ng::portable::(anonymous namespace)::combine_kernel(ng::Steps)", "routing", True),
         ("void vllm::moe::topkGating<8, 128>(float const*)", "routing", False),
         ("void cutlass::device_kernel<flash::FlashAttnFwdSm90<>>(P)", "attention", False),
+        ("void fp8_blockscale_gemm::scale_1x128_kernel<int>(int)", "quantiser", False),
+        ("triton_red_fused_marlin_gemm_rms_norm_2", "norm and RoPE", False),
         ("nvjet_tst_384x8_64x4_2x1_v_bz_TNT", "16-bit GEMM", False),
         ("void sampling::argmax(ng::Params)", "other", False),
     ],

@@ -4,6 +4,9 @@ import re
 from typing import Any
 
 _LONGEST_NAME = 160
+# Inductor's names include neighbours' too, and FlashInfer keeps a quantiser among its GEMMs.
+_NO_PRODUCT = re.compile(r"^triton_(poi|red|per)_|scale_1x128")
+_PRODUCTS = ("attention", "quantised GEMM", "16-bit GEMM")
 # The first pattern that is found in a name gives its kind.
 _KINDS = {
     "attention": r"flash::|flash_fwd|attn|attention|fmha|\bmla|_mla|reshape_and_cache",
@@ -25,6 +28,7 @@ def annotate(kernel: dict[str, Any]) -> dict[str, Any]:
     """Shorten a profiled kernel's name, and add its `kind` and whether it is `ours`."""
     name = kernel["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
     name = name.partition("(")[0].strip()
-    kind = next((k for k, pattern in _KINDS.items() if re.search(pattern, name, re.I)), "other")
+    kinds = [kind for kind in _KINDS if not (kind in _PRODUCTS and _NO_PRODUCT.search(name))]
+    kind = next((kind for kind in kinds if re.search(_KINDS[kind], name, re.I)), "other")
     is_ours = name.startswith(("ng::", "narrowgemm::"))  # On a CPU, the second: our operators.
     return kernel | {"name": name[:_LONGEST_NAME], "kind": kind, "ours": is_ours}

@@ -160,7 +160,10 @@ class Engine:
         """Rely on vLLM reporting log-probabilities from before it masks the other tokens."""
         sampling = [_greedy(times, logprobs=0, allowed_token_ids=prompt[:1]) for prompt in prompts]
         answers = [answer.outputs[0] for answer in self._generate(prompts, sampling)]
-        return [_values(answer.token_ids, answer.logprobs) for answer in answers]
+        return [
+            _values(prompt[:1] * times, answer.logprobs)
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
 
     def start_profile(self) -> None:
         """See `engine.Engine`."""
@@ -172,4 +175,4 @@ class Engine:
 
 
 def _values(tokens: Tokens, entries: Any) -> list[float]:
-    return [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
+    return [round(entry[token].logprob, 4) for token, entry in zip(tokens, entries, strict=True)]

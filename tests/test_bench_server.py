@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import json
+import os
 import re
+import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from narrowgemm.bench.server import Contender, _kernels
 from narrowgemm.bench.server._verdict import distance
 from narrowgemm.bench.server._worker.profile import Profile, exclusive_times
 from narrowgemm.cli import main
+from narrowgemm.cli._bench_common import interrupted_by_sigterm
 
 MODEL = server.load_model("qwen3-8b", layers=1)
 FAKE = {"engine": "fake_engine", "sequences": [2], "prefill": 32, "rounds": 2, "cpu": True}
@@ -154,11 +158,13 @@ def test_the_command_fails_if_the_engine_makes_no_call_of_ours(monkeypatch, caps
 
 def test_an_interrupted_run_keeps_its_figures_and_ends_its_engines():
     def interrupt(event):
-        if event == "round 2 of 2":
+        if event == "comparing log-probabilities":
             assert case_of(Results.load(Path("run.json")), "decode").us("a")
-            raise KeyboardInterrupt
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
 
-    results = race(fake("a"), on_event=interrupt)
+    with interrupted_by_sigterm():
+        results = race(fake("a", hang="score"), on_event=interrupt)
+    assert not errors(results)
     assert results.stopped == Results.load(Path("run.json")).stopped == "interrupted"
     assert "decode step, 2 sequences" in _report.markdown(results)
     assert_nothing_is_left()

@@ -109,6 +109,7 @@ class _Race:
     ) -> None:
         self._options, self._record, self._work, self._logs = options, record, work, logs
         self._say = say
+        self._is_over = False
         self._processes: list[Process] = []
         self._timed: list[Measure] = [(DECODE, n) for n in options.sequences]
         self._timed.append((PREFILL, options.prefill))
@@ -136,6 +137,7 @@ class _Race:
             self._measure(engines)
 
     def kill(self) -> None:
+        self._is_over = True
         for process in self._processes:
             process.kill()
 
@@ -231,8 +233,9 @@ class _Race:
         try:
             return engine.process.ask(*request, timeout=timeout or self._options.timeout)
         except EngineError as error:
-            self._record.fail(engine.model.name, measure, engine.contender.name, str(error))
-            self._say(f"{engine}: {error}")
+            if not self._is_over:
+                self._record.fail(engine.model.name, measure, engine.contender.name, str(error))
+                self._say(f"{engine}: {error}")
             return None
 
     def _note(self, engine: _Engine, measure: Measure, **details: Any) -> None:

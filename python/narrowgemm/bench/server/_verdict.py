@@ -30,7 +30,9 @@ def judge(record: Record, contenders: Sequence[Contender]) -> None:
         for contender in (each for each in contenders if not each.unquantised):
             name = contender.name
             kernels = [k for details in own for k in details.get(name, {}).get("kernels", ())]
-            if contender.run is not None and kernels and not any(k["ours"] for k in kernels):
+            # Without a profile, the layers' methods have to tell.
+            evidence = kernels or facts.get(name, {}).get("layers")
+            if contender.run is not None and evidence and not any(x["ours"] for x in evidence):
                 error = "the engine made no call of ours; its log says why"
                 record.fail(model, (ENGINE, None), name, error)
             if len({facts.get(each, {}).get("weights") for each in (first, name)} - {None}) > 1:

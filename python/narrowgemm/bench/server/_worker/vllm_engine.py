@@ -134,7 +134,8 @@ class Engine:
         for prompt in prompts:
             kind = RequestOutputKind["DELTA" if prompt is prompts[-1] else "FINAL_ONLY"]
             sampling = _greedy(tokens, output_kind=kind)
-            engine.add_request(next(self._names), {"prompt_token_ids": prompt}, sampling)
+            (rendered,) = engine.renderer.render_cmpl([{"prompt_token_ids": prompt}])
+            engine.add_request(next(self._names), rendered, sampling)
         seen, was_whole = 0, True
         while engine.has_unfinished_requests():
             for answer in engine.step():

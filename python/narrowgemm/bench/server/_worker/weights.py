@@ -41,6 +41,7 @@ def fill(model: nn.Module, shard_of: Callable[[nn.Module], int]) -> int:
         for parameter in own.values():
             sample = parameter.reshape(-1)[::_SAMPLE_STRIDE].float()
             checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)
+    torch.cuda.empty_cache()  # Other engines may be starting on this GPU.
     return checksum
 
 
@@ -121,9 +122,10 @@ def _scale_blocks(values: Tensor, scales: Tensor, most: float) -> Tensor:
         size if count == 1 else 2 ** math.ceil(math.log2(size / count))
         for size, count in ((n, rows), (k, columns))
     )
-    padded = nn.functional.pad(values, (0, columns * width - k, 0, rows * height - n))
+    padding = (0, columns * width - k, 0, rows * height - n)
+    padded = nn.functional.pad(values, padding) if any(padding) else values
     blocks = padded.unflatten(-1, (columns, width)).unflatten(-3, (rows, height))
-    wanted = (blocks.abs().amax((-3, -1)) / most).clamp_(min=1e-30)
+    wanted = (torch.linalg.vector_norm(blocks, math.inf, (-3, -1)) / most).clamp_(min=1e-30)
     if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
         scales, wanted = scales.view(torch.float8_e8m0fnu), wanted.log2().ceil().exp2()
     scales.copy_(wanted)

@@ -1,5 +1,7 @@
 """The server benchmark's weights, in modules that hold them as an engine does while it loads."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -107,20 +109,36 @@ def test_integer_weights_are_refused():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_model_is_well_conditioned(tied):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 32, "vocab_size": 512, "head_dim": 32}
-    counts = {"num_hidden_layers": 6, "num_attention_heads": 4, "num_experts": 16}
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 16, "vocab_size": 512, "head_dim": 32}
+    counts = {"num_hidden_layers": 24, "num_attention_heads": 4, "num_experts": 32}
     config = transformers.AutoConfig.for_model(
-        "qwen3_moe", **sizes, **counts, num_experts_per_tok=2, tie_word_embeddings=tied
+        "qwen3_moe",
+        **sizes,
+        **counts,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        tie_word_embeddings=tied,
     )
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     model.lm_head.num_embeddings = 512  # As in an engine, whose head is an embedding.
     fill(model, lambda module: 0)
-    tokens = torch.randint(512, (32, 16), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(512, (1, 256), generator=torch.Generator().manual_seed(0))
     out = model(tokens, output_router_logits=True)
     assert out.logits.std() == pytest.approx(2, rel=0.1)
     assert (out.logits.argmax(-1) == tokens).float().mean() < 0.1
-    loads = out.router_logits[-1].topk(2).indices.flatten().bincount(minlength=16)
-    assert 0 < loads.min() <= loads.max() < 3 * loads.float().mean()
+    loads = out.router_logits[-1].topk(8).indices.flatten().bincount(minlength=32)
+    assert 0 < loads.min() <= loads.max() < 2.5 * loads.float().mean()
+
+    def distance_after(pattern, change):
+        other = copy.deepcopy(model)
+        for name, parameter in other.named_parameters():
+            if pattern in name:
+                parameter.copy_(change(parameter))
+        return (other(tokens).logits - out.logits).std() / out.logits.std()
+
+    assert distance_after("proj", lambda x: (x * 256).to(E4M3).float() / 256) < 0.2
+    assert distance_after("down_proj", lambda x: x.roll(1, 0)) > 0.6
+    assert distance_after("o_proj", lambda x: x.roll(1, 0)) > 0.3
 
 
 def test_layers_are_counted_by_what_runs_them():

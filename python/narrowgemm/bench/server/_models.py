@@ -118,7 +118,7 @@ def load_model(source: str, *, format: str | None = None, layers: int | None = N
 
     `format` replaces the configuration's quantisation, and `layers` keeps only the first layers.
     """
-    name = ", ".join(filter(None, (source, format, layers and f"{layers} layers")))
+    name = ", ".join(filter(None, (source, format, f"{layers} layers" if layers else "")))
     if source in BUILT_IN:
         config, modelopt, format = dict(BUILT_IN[source]), None, format or "fp8-block"
     else:

@@ -8,7 +8,7 @@ from narrowgemm.bench.server._options import Contender
 from narrowgemm.bench.server._record import ENGINE, LOGPROBS, Record
 
 # Unrelated models are √2 apart. Rounding weights or activations again moves one by far less.
-_MOST_DISTANCE = 0.7
+_MOST_DISTANCE = 0.6
 
 
 def distance(values: Sequence[float], reference: Sequence[float]) -> float:
@@ -30,9 +30,9 @@ def judge(record: Record, contenders: Sequence[Contender]) -> None:
         for contender in (each for each in contenders if not each.unquantised):
             name = contender.name
             kernels = [k for details in own for k in details.get(name, {}).get("kernels", ())]
-            # Without a profile, the layers' methods have to tell.
-            evidence = kernels or facts.get(name, {}).get("layers")
-            if contender.run is not None and evidence and not any(x["ours"] for x in evidence):
+            layers = facts.get(name, {}).get("layers")  # A CPU's profile misses our eager calls.
+            is_idle = layers is not None and not any(x["ours"] for x in (*kernels, *layers))
+            if contender.run is not None and is_idle:
                 error = "the engine made no call of ours; its log says why"
                 record.fail(model, (ENGINE, None), name, error)
             if len({facts.get(each, {}).get("weights") for each in (first, name)} - {None}) > 1:

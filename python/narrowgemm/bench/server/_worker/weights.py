@@ -1,8 +1,7 @@
 """Fills a model with seeded Gaussians, quantised as a checkpoint of its format would store them.
 
-A matrix keeps its input's variance, so each layer adds about as much to the residual stream as
-the embedding does, and a router spreads tokens over all its experts. A layer's Gaussians depend on
-its name and shape alone, so every format rounds the same model.
+A matrix keeps its input's variance, unless it writes to the residual stream. A layer's Gaussians
+depend on its name and shape alone, so every format rounds the same model.
 """
 
 import math
@@ -13,6 +12,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+# The gains of the projections into the residual stream, times the root of the number of layers.
+# With more from attention, a sequence's tokens grow alike and all choose the same experts. With
+# more from the experts, one changed choice causes others, until answers are unrelated.
+_GAINS = {
+    r"\b(o_proj|out_proj|wo|(self_)?(attn|attention)\.(dense|c_proj))\b": 1.4,
+    r"\b(down_proj|w2|w2_weight\w*|fc2|dense_4h_to_h|mlp\.c_proj)\b": 2.8,
+}
 _LOGIT_STD = 2.0
 _BIAS_STD = 0.02
 _MOST_SIGMAS = 7.0  # Bounds the Gaussians where one scale serves a whole tensor.
@@ -28,6 +34,8 @@ def fill(model: nn.Module, shard_of: Callable[[nn.Module], int]) -> int:
 
     `shard_of` gives the rank for a module that is split among ranks, and otherwise 0.
     """
+    numbers = (re.search(r"\.(\d+)\b", path) for path, _ in model.named_modules())
+    depth = 1 + max((int(number[1]) for number in numbers if number), default=0)
     checksum = 0
     for path, module in model.named_modules():
         own = {name: each.data for name, each in module.named_parameters(recurse=False)}
@@ -37,7 +45,8 @@ def fill(model: nn.Module, shard_of: Callable[[nn.Module], int]) -> int:
             shard = shard_of(module) if parameter.ndim > 1 else 0
             seed = f"{path}.{name.removesuffix('_packed')}/{shard}"
             seeded = torch.Generator(parameter.device).manual_seed(zlib.crc32(seed.encode()))
-            _fill_parameter(path, module, name, own, seeded)
+            gains = (g for pattern, g in _GAINS.items() if re.search(pattern, f"{path}.{name}"))
+            _fill_parameter(path, module, name, own, seeded, next(gains, depth**0.5) / depth**0.5)
         for parameter in own.values():
             sample = parameter.reshape(-1)[::_SAMPLE_STRIDE].float()
             checksum = zlib.crc32(sample.cpu().numpy().tobytes(), checksum)
@@ -46,7 +55,12 @@ def fill(model: nn.Module, shard_of: Callable[[nn.Module], int]) -> int:
 
 
 def _fill_parameter(
-    path: str, module: nn.Module, name: str, own: dict[str, Tensor], seeded: torch.Generator
+    path: str,
+    module: nn.Module,
+    name: str,
+    own: dict[str, Tensor],
+    seeded: torch.Generator,
+    gain: float,
 ) -> None:
     parameter = own[name]
 
@@ -58,8 +72,8 @@ def _fill_parameter(
     if "Norm" in type(module).__name__:
         if name == "weight" and not re.search(r"\.\d+\.", path):
             # Without random signs in the last norm, a tied head would only echo its input token.
-            gain = gaussians(1, *parameter.shape).sign() * _LOGIT_STD / parameter.numel() ** 0.5
-            parameter.copy_(parameter + (gain - 1))  # Some families store the gain less one.
+            signed = gaussians(1, *parameter.shape).sign() * _LOGIT_STD / parameter.numel() ** 0.5
+            parameter.copy_(parameter + (signed - 1))  # Some families store a weight less one.
         return
     is_matrix = parameter.ndim > 1 and "bias" not in name
     is_packed = is_matrix and parameter.dtype == torch.uint8
@@ -72,7 +86,7 @@ def _fill_parameter(
     else:
         columns = parameter.shape[-1] * (2 if is_packed else 1)
         is_table = hasattr(module, "num_embeddings")
-        std = 1.0 if is_table else getattr(module, "input_size", columns) ** -0.5
+        std = 1.0 if is_table else gain / getattr(module, "input_size", columns) ** 0.5
         values = gaussians(std, *parameter.shape[:-1], columns)
         if parameter.element_size() == 1:
             values = _quantise(values, std, is_packed, name.removesuffix("_packed"), own)

@@ -26,7 +26,11 @@ typedef enum ng_format {
   /* Likewise, with ceil((row_offset + R)/128) rows of scales. */
   NG_FORMAT_FP8_128X128 = 3,
   /* codes: [R, K/2], UINT8, and scales in `scale_layout`, as nvfp4.h describes them. */
-  NG_FORMAT_NVFP4 = 4
+  NG_FORMAT_NVFP4 = 4,
+  /* As FP8_1X128, with ceil(K/32) scales in a row and no offsets. With UE8M0 scales it is MXFP8. */
+  NG_FORMAT_FP8_1X32 = 5,
+  /* Likewise, with ceil(R/32) rows of scales. */
+  NG_FORMAT_FP8_32X32 = 6
 } ng_format;
 
 /* A matrix, or a stack of them, whose element means code * scale / global_scale. */
@@ -37,7 +41,7 @@ typedef struct ng_operand {
   ng_tensor global_scale;
   int32_t format;       /* An ng_format. */
   int32_t scale_layout; /* NVFP4 only: an ng_scale_layout. */
-  /* Where a shard of block-scaled FP8 weights starts within its first scale block: 0 or 64. */
+  /* Where a shard of FP8 weights starts within its first scale block of 128: 0 or 64. */
   int32_t row_offset;
   int32_t k_offset;
 } ng_operand;
@@ -51,6 +55,7 @@ typedef struct ng_operand {
  *   16BIT                      16BIT, of the same dtype   "gemm"
  *   FP8_ROW                    FP8_ROW                    "fp8_scaled_gemm"
  *   FP8_1X128 or FP8_128X128   FP8_1X128                  "fp8_block_gemm"
+ *   FP8_1X32 or FP8_32X32      FP8_1X32                   "fp8_block_gemm"
  *   NVFP4                      NVFP4 or 16BIT             "nvfp4_gemm"
  *
  * At most one of `offsets`, `counts` and `indices` says which rows meet which of G weights. They
@@ -95,7 +100,7 @@ NG_API ng_status ng_matmul_plan(const ng_matmul_args* args, const ng_call* call,
  * Block-scaled FP8 weights meet their input quantised to FP8 in groups of 128, and FP8_ROW weights
  * meet it quantised by row; both GEMMs then round their result to BFLOAT16. With other weights,
  * inputs and results are 16-bit: of the dtype of 16-bit weights, or for NVFP4 weights FLOAT16 if x
- * is, and otherwise BFLOAT16.
+ * is, and otherwise BFLOAT16. Weights with a scale for each 32 of K are NG_UNSUPPORTED.
  *
  * A forced kernel runs both GEMMs. A plan names the first one's, and has the whole scratch. */
 typedef struct ng_moe_args {

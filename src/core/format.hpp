@@ -11,6 +11,8 @@ namespace ng {
 
 // The K extent of an FP8 scale block, and the N extent of a weight's.
 inline constexpr int kScaleBlock = 128;
+// Likewise in the formats that only the CPU and the general portable kernel take.
+inline constexpr int kSmallBlock = 32;
 
 enum class Element : uint8_t { kBf16, kF16, kE4m3, kE2m1 };
 
@@ -32,7 +34,7 @@ struct Format {
   uint8_t id = NG_FORMAT_16BIT;
   Element element = Element::kBf16;
   ScaleType scale_type = ScaleType::kNone;
-  uint8_t scale_rows = 1;  // The elements that share a scale: 1 or kScaleBlock rows,
+  uint8_t scale_rows = 1;  // The elements that share a scale: a row, or a square,
   int16_t scale_cols = 0;  // and this much of K.
   bool has_global_scale = false;
 
@@ -49,7 +51,9 @@ struct Format {
 
   // What a scale multiplies: the finished sum, the sum of a span of K, or each element (exactly).
   NG_HOST_DEVICE constexpr bool scales_sum() const { return scale_cols == kWholeRow; }
-  NG_HOST_DEVICE constexpr bool scales_spans() const { return scale_cols == kScaleBlock; }
+  NG_HOST_DEVICE constexpr bool scales_spans() const {
+    return scale_type == ScaleType::kFloat32OrUe8m0;
+  }
   NG_HOST_DEVICE constexpr bool scales_elements() const { return scale_type == ScaleType::kUe4m3; }
 
   constexpr bool operator==(const Format& other) const {
@@ -61,12 +65,14 @@ namespace formats {
 
 // clang-format off
 inline constexpr Format
-  kBf16    {NG_FORMAT_16BIT,       Element::kBf16},
-  kF16     {NG_FORMAT_16BIT,       Element::kF16},
-  kFp8Row  {NG_FORMAT_FP8_ROW,     Element::kE4m3, ScaleType::kFloat32,        1,   kWholeRow},
-  kFp8Group{NG_FORMAT_FP8_1X128,   Element::kE4m3, ScaleType::kFloat32OrUe8m0, 1,   128},
-  kFp8Block{NG_FORMAT_FP8_128X128, Element::kE4m3, ScaleType::kFloat32OrUe8m0, 128, 128},
-  kNvfp4   {NG_FORMAT_NVFP4,       Element::kE2m1, ScaleType::kUe4m3,          1,   16, true};
+  kBf16      {NG_FORMAT_16BIT,       Element::kBf16},
+  kF16       {NG_FORMAT_16BIT,       Element::kF16},
+  kFp8Row    {NG_FORMAT_FP8_ROW,     Element::kE4m3, ScaleType::kFloat32,        1,   kWholeRow},
+  kFp8Group  {NG_FORMAT_FP8_1X128,   Element::kE4m3, ScaleType::kFloat32OrUe8m0, 1,   128},
+  kFp8Block  {NG_FORMAT_FP8_128X128, Element::kE4m3, ScaleType::kFloat32OrUe8m0, 128, 128},
+  kNvfp4     {NG_FORMAT_NVFP4,       Element::kE2m1, ScaleType::kUe4m3,          1,   16, true},
+  kFp8Group32{NG_FORMAT_FP8_1X32,    Element::kE4m3, ScaleType::kFloat32OrUe8m0, 1,   32},
+  kFp8Block32{NG_FORMAT_FP8_32X32,   Element::kE4m3, ScaleType::kFloat32OrUe8m0, 32,  32};
 // clang-format on
 
 }  // namespace formats
@@ -84,6 +90,8 @@ inline constexpr std::array kFormats{
     NamedFormat{formats::kFp8Group, "FP8 1x128"},
     NamedFormat{formats::kFp8Block, "FP8 128x128"},
     NamedFormat{formats::kNvfp4, "NVFP4"},
+    NamedFormat{formats::kFp8Group32, "FP8 1x32"},
+    NamedFormat{formats::kFp8Block32, "FP8 32x32"},
 };
 
 constexpr const char* format_name(const Format& wanted) {
@@ -113,6 +121,8 @@ inline constexpr std::array kPairings{
     Pairing{formats::kFp8Row, formats::kFp8Row, kScaledGemm},
     Pairing{formats::kFp8Group, formats::kFp8Group, kBlockGemm},
     Pairing{formats::kFp8Block, formats::kFp8Group, kBlockGemm},
+    Pairing{formats::kFp8Group32, formats::kFp8Group32, kBlockGemm},
+    Pairing{formats::kFp8Block32, formats::kFp8Group32, kBlockGemm},
     Pairing{formats::kNvfp4, formats::kBf16, kNvfp4Gemm},
     Pairing{formats::kNvfp4, formats::kF16, kNvfp4Gemm},
     Pairing{formats::kNvfp4, formats::kNvfp4, kNvfp4Gemm},

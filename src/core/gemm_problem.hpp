@@ -26,8 +26,14 @@ struct Operand {
   int row_offset = 0;  // Where a shard of weights starts in its first scale block: 0 or 64.
   int k_offset = 0;
 
+  // For a kernel that takes blocks of one size only.
+  template <int kBlock>
+  NG_HOST_DEVICE constexpr int64_t scale_row_in(int64_t row) const {
+    return format.scale_rows == 1 ? row : (row + row_offset) / kBlock;
+  }
   NG_HOST_DEVICE constexpr int64_t scale_row(int64_t row) const {
-    return format.scale_rows == 1 ? row : (row + row_offset) / kScaleBlock;
+    return format.scale_cols == kSmallBlock ? scale_row_in<kSmallBlock>(row)
+                                            : scale_row_in<kScaleBlock>(row);
   }
 };
 
@@ -91,6 +97,7 @@ struct GemmProblem {
   Grouping grouping{};
 
   NG_HOST_DEVICE constexpr int64_t w_scale_rows() const { return w.scale_row(n - 1) + 1; }
+  // These two count blocks of kScaleBlock.
   NG_HOST_DEVICE constexpr int64_t w_scale_cols() const {
     return k == 0 ? 0 : ceil_div(k + w.k_offset, kScaleBlock);
   }

@@ -20,9 +20,13 @@ struct Span {
   int depth = 0;  // The length in whole chunks of any level. What is added counts as zeros.
 };
 
+inline int span_depth(const GemmProblem& problem, int length) {
+  return problem.w.format.scales_elements() ? 128 : round_up(length, 64);
+}
+
 inline Span span_at(const GemmProblem& problem, int64_t start) {
   const int length = piece_length(problem.k, start, scale_span(problem));
-  return {start, length, problem.w.format.scales_elements() ? 128 : round_up(length, 64)};
+  return {start, length, span_depth(problem, length)};
 }
 
 // A row's codes from some k on, and if they are E2M1 their scales.

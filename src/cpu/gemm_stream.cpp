@@ -23,15 +23,16 @@ class StreamTile {
         w_(problem.w, tile.group),
         step_(scale_span(problem)),
         spans_(ceil_div(problem.k, step_)),
+        slot_(span_depth(problem, step_)),
         // The odd line keeps the tokens out of each other's cache sets.
-        x_pitch_(spans_ * step_ + 16),
+        x_pitch_(spans_ * slot_ + 16),
         x_(tile.rows * x_pitch_),
         x_scales_(static_cast<size_t>(spans_ * tile.rows)),
         w_scales_(static_cast<size_t>(spans_ * kBlock), 1) {
     const OperandRows x(problem.x, tile.group);
     float* scale = x_scales_.data();
     for (int64_t start = 0; start < problem.k; start += step_) {
-      const WideRows rows{tile.row, tile.rows, x_.data() + start, x_pitch_};
+      const WideRows rows{tile.row, tile.rows, x_.data() + start / step_ * slot_, x_pitch_};
       widen_activations(x, w_, span_at(problem, start), rows, level);
       for (int row = 0; row < tile.rows; ++row) {
         *scale++ = x_block_scale(problem, tile.group, tile.row + row, start);
@@ -69,7 +70,7 @@ class StreamTile {
       const int64_t end = whole ? problem_.k / step_ : index + 1;
       Codes codes[kCols];
       for (int j = 0; j < kCols; ++j) codes[j] = w_.read(w_rows_[first + j], span, spare[j]);
-      const float* x = x_.data() + row * x_pitch_ + span.start;
+      const float* x = x_.data() + row * x_pitch_ + index * slot_;
       for (uint64_t k = 0; index < end; ++index, k += span.depth) {
         add_span<Isa, kElement>(codes, x, k, span.depth, &x_scales_[index * tile_.rows + row],
                                 &w_scales_[index * kBlock + first], totals);
@@ -137,6 +138,7 @@ class StreamTile {
   OperandRows w_;
   int step_;
   int64_t spans_;
+  int slot_;  // What a span takes of a widened token.
   int64_t x_pitch_;
   Floats x_;
   std::vector<float> x_scales_;  // By span, then by token.

@@ -67,6 +67,10 @@ Format input_format(const Format& w, int32_t x_dtype) {
 
 Status read_weights(OperandReader& w, const Args& args, GemmProblem& gemm) {
   NG_TRY(w.read_codes({3, 3}, gemm.w));
+  if (gemm.w.format.scale_cols == kSmallBlock) {
+    return unsupported("%s is %s; the expert layer takes no scale for each 32 of K", w.codes().name,
+                       format_name(gemm.w.format));
+  }
   gemm.n = w.extents().rows;
   gemm.k = w.extents().k;
   gemm.x.format = input_format(gemm.w.format, args.x.dtype);

@@ -30,7 +30,7 @@ Status check_absent(Argument argument, const Format& format) {
 Status check_offset(const char* name, int32_t offset, bool allowed) {
   if (offset == 0 || (allowed && offset == kScaleBlock / 2)) return {};
   return invalid_argument("%s is %d; it should be %s", name, offset,
-                          allowed ? "0 or 64" : "0, except for block-scaled FP8 weights");
+                          allowed ? "0 or 64" : "0, except for FP8 weights in blocks of 128");
 }
 
 // One scale for each row, for each matrix, or for all. A row vector is refused: beside a square
@@ -103,7 +103,8 @@ Status OperandReader::read_block_scales(Operand& operand) const {
   NG_TRY(check_tensor(scale(), {NG_FLOAT32, NG_INT32}, given_.codes.ndim));
   operand.scales = as_matrix(given_.scale);
   const bool packed = given_.scale.dtype == NG_INT32;
-  const int64_t blocks = extents_.k == 0 ? 0 : ceil_div(extents_.k + operand.k_offset, kScaleBlock);
+  const int64_t blocks =
+      extents_.k == 0 ? 0 : ceil_div(extents_.k + operand.k_offset, int{format_.scale_cols});
   const int64_t cols = packed ? ceil_div(blocks, 4) : blocks;
   Extents wanted = extents_;
   if (wanted.rows > 0) wanted.rows = operand.scale_row(wanted.rows - 1) + 1;
@@ -120,7 +121,7 @@ Status OperandReader::read_block_scales(Operand& operand) const {
 }
 
 Status OperandReader::read_scales(bool is_weight, Operand& operand, GroupFactors& global) const {
-  const bool may_be_shard = is_weight && format_.scales_spans();
+  const bool may_be_shard = is_weight && format_.scale_cols == kScaleBlock;
   NG_TRY(check_offset(names_.row_offset, given_.row_offset, may_be_shard));
   NG_TRY(check_offset(names_.k_offset, given_.k_offset, may_be_shard));
   operand.row_offset = given_.row_offset;

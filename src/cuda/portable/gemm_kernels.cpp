@@ -8,13 +8,12 @@ namespace ng::portable {
 namespace {
 
 constexpr const char* kEveryOperation = "fp8_block_gemm fp8_scaled_gemm gemm nvfp4_gemm";
-constexpr const char* kEveryFormat = "e4m3, bf16, f16 and nvfp4, with any scales";
 
 Kernel<GemmProblem> any_layout_kernel() {
   Kernel<GemmProblem> kernel;
   kernel.info = {.name = "portable_mma",
                  .operation = kEveryOperation,
-                 .formats = kEveryFormat,
+                 .formats = "e4m3, bf16, f16 and nvfp4, with any scales",
                  .requirements = "none",
                  .tags = "portable batch_invariant",
                  .min_capability = 80,
@@ -47,7 +46,8 @@ Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures
   // Each kernel has its own bits and its own priority, so no change of M moves a call to another.
   kernel.info = {.name = fp8 ? "portable_sm89" : "portable_sm80",
                  .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryOperation,
-                 .formats = fp8 ? "e4m3, with any scales" : kEveryFormat,
+                 .formats = fp8 ? "e4m3, with scales per row or 128 of K"
+                                : "bf16, f16, nvfp4, and e4m3 with scales per row or 128 of K",
                  .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
                  .tags = "portable cp.async mma.sync",
                  .min_capability = fp8 ? 89 : 80,

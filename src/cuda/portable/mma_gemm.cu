@@ -45,18 +45,24 @@ struct Window {
   int depth;
 };
 
+// kBlock is the K extent of a block of scales.
+template <int kBlock>
 struct Stage {
+  static constexpr int kBlocks = kTileDepth / kBlock;
+  // A small block is one span. A large one is two if w starts in the middle of it.
+  static constexpr int kSpans = kBlock == kSmallBlock ? kBlocks : 2;
   alignas(16) OperandTile x;
   alignas(16) OperandTile w;
-  float x_scale[kTile];
-  float w_scale[2][kTile];  // For each span: there are two if w starts in the middle of a block.
+  float x_scale[kBlocks][kTile];
+  float w_scale[kSpans][kTile];
 };
 
+template <int kBlock>
 union Shared {
-  Stage stage;
+  Stage<kBlock> stage;
   float sums[kTile][kTile + 1];  // With an odd pitch, neither rows nor columns share a bank.
 };
-static_assert(sizeof(Shared) <= 48 * 1024);
+static_assert(sizeof(Shared<kSmallBlock>) <= 48 * 1024);
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 
@@ -137,23 +143,31 @@ __device__ __forceinline__ void load_operand(const Operand& operand, const Windo
 }
 
 // Half of the threads serve a row of x each, and the others a row of w.
+template <int kBlock>
 __device__ __forceinline__ void load_scales(const GemmProblem& problem, const OutputTile& tile,
-                                            int k, int depth, Stage& stage) {
+                                            int k, int depth, Stage<kBlock>& stage) {
+  using Scales = BlockScales<kBlock>;
   static_assert(kBlockThreads == 2 * kTile);
   const int i = thread_index() % kTile;
   if (thread_index() < kTile) {
-    stage.x_scale[i] = i < tile.rows ? x_block_scale(problem, tile.group, tile.row + i, k) : 0;
+#pragma unroll
+    for (int block = 0; block < Stage<kBlock>::kBlocks; ++block) {
+      const bool inside = i < tile.rows && (block == 0 || block * kBlock < depth);
+      stage.x_scale[block][i] =
+          inside ? Scales::of_x(problem, tile.group, tile.row + i, k + block * kBlock) : 0;
+    }
     return;
   }
-  for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
+  for (int span = 0, start = 0; start < depth; ++span, start += Scales::span(problem)) {
     stage.w_scale[span][i] =
-        i < tile.cols ? w_block_scale(problem, tile.group, tile.col + i, k + start) : 0;
+        i < tile.cols ? Scales::of_w(problem, tile.group, tile.col + i, k + start) : 0;
   }
 }
 
 // Adds the product over [start, end) of the stage's K to the warp's `partial`.
-template <bool kBf16>
-__device__ __forceinline__ void multiply(const Stage& stage, int start, int end, Sums& partial) {
+template <bool kBf16, int kBlock>
+__device__ __forceinline__ void multiply(const Stage<kBlock>& stage, int start, int end,
+                                         Sums& partial) {
   for (int k = start; k < end; k += kMmaDepth) {
     uint32_t a[kRowFragments][4];
 #pragma unroll
@@ -190,10 +204,11 @@ __device__ __forceinline__ void for_each_sum(Visitor visit) {
   }
 }
 
-template <bool kBf16>
+template <bool kBf16, int kBlock>
 __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const OutputTile& tile,
-                                             Shared& shared) {
-  Stage& stage = shared.stage;
+                                             Shared<kBlock>& shared) {
+  using Scales = BlockScales<kBlock>;
+  Stage<kBlock>& stage = shared.stage;
   Sums sums = {};
   for (int k = 0; k < problem.k; k += kTileDepth) {
     const int depth = piece_length(problem.k, k, kTileDepth);
@@ -202,11 +217,12 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
     load_operand<kBf16>(problem.w, {tile.group, tile.col, tile.cols, k, depth}, stage.w);
     __syncthreads();
 
-    for (int span = 0, start = 0; start < depth; ++span, start += scale_span(problem)) {
+    for (int span = 0, start = 0; start < depth; ++span, start += Scales::span(problem)) {
+      const int block = kBlock == kSmallBlock ? span : 0;
       Sums partial = {};
-      multiply<kBf16>(stage, start, min(start + scale_span(problem), depth), partial);
+      multiply<kBf16>(stage, start, min(start + Scales::span(problem), depth), partial);
       for_each_sum([&](int i, int j, int index, Position at) {
-        const float scale = stage.x_scale[at.row] * stage.w_scale[span][at.col];
+        const float scale = stage.x_scale[block][at.row] * stage.w_scale[span][at.col];
         sums[i][j][index] = fmaf(scale, partial[i][j][index], sums[i][j][index]);
       });
     }
@@ -227,12 +243,12 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
   __syncthreads();
 }
 
-template <bool kBf16>
+template <bool kBf16, int kBlock>
 __global__ void __launch_bounds__(kBlockThreads)
     mma_gemm(const __grid_constant__ GemmProblem problem,
              const __grid_constant__ TokenTileList list, const ptx::Successor successor) {
   ptx::follow_earlier_grid(successor);
-  __shared__ Shared shared;
+  __shared__ Shared<kBlock> shared;
   const TileOrder<kTile, kTile> tiles(problem, list);
   for (int64_t index = blockIdx.x; index < tiles.count(); index += gridDim.x) {
     compute_tile<kBf16>(problem, tiles[index], shared);
@@ -248,9 +264,12 @@ Status launch_mma_gemm(const GemmProblem& problem, const Config& /*config*/, con
   const int64_t blocks = blocks_wanted(problem, kTile, kTile, kBlocksPerSm * launch.target.sms());
   const cuda::Grid grid{.blocks = cuda::blocks_for(blocks, launch.target),
                         .threads = kBlockThreads};
+  if (has_small_blocks(problem)) {
+    return cuda::launch_kernel<mma_gemm<false, kSmallBlock>>(grid, launch, problem, list);
+  }
   return problem.x.codes.dtype == NG_BFLOAT16
-             ? cuda::launch_kernel<mma_gemm<true>>(grid, launch, problem, list)
-             : cuda::launch_kernel<mma_gemm<false>>(grid, launch, problem, list);
+             ? cuda::launch_kernel<mma_gemm<true, kScaleBlock>>(grid, launch, problem, list)
+             : cuda::launch_kernel<mma_gemm<false, kScaleBlock>>(grid, launch, problem, list);
 }
 
 }  // namespace ng::portable

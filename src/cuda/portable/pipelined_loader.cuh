@@ -97,14 +97,15 @@ class StageLoader {
     x_ = X(problem.x.codes, tile.group, tile.row, k_ * x_stride(params), thread);
 
     const auto block_scales = [&](const Matrix& scales, int64_t row) -> const void* {
-      return problem.w.format.scales_spans() ? scales.at<float>(tile.group, row, 0) : &kUnitScale;
+      return problem.w.format.scale_cols == kScaleBlock ? scales.at<float>(tile.group, row, 0)
+                                                        : &kUnitScale;
     };
     const int64_t w_row = tile.col + min(thread, tile.cols - 1);
     if constexpr (kVariant.nvfp4()) {
       w_words_ = scale_address(problem.w.scales, problem.w.scale_layout, tile.group, w_row, 0);
     }
     if constexpr (kVariant.fp8()) {
-      w_words_ = block_scales(problem.w.scales, problem.w.scale_row(w_row));
+      w_words_ = block_scales(problem.w.scales, problem.w.scale_row_in<kScaleBlock>(w_row));
       const int64_t x_row = tile.row + min(thread, tile.rows - 1);
       x_words_ =
           block_scales(problem.x.scales,

@@ -31,6 +31,11 @@ def block_gemm(m, n, k):
     return functools.partial(ng.fp8_block_gemm, *fp8(m, k), *fp8(n, k, rows_per_scale=128))
 
 
+def linear(m, n, k):
+    w = ng.Operand(*fp8(n, k, rows_per_scale=128), "fp8-block")
+    return functools.partial(ng.linear, wide(m, k), w)
+
+
 def gemm(m, n, k):
     return functools.partial(ng.gemm, wide(m, k), wide(n, k))
 
@@ -126,6 +131,7 @@ CASES = {
     "stream_split": Case(block_gemm, (8, 64, 2**18), "sm90_stream", ("split=2",), 2),
     "tile": Case(block_gemm, (256, 4096, 4096), "sm90_tile"),
     "tile_multicast": Case(block_gemm, (256, 4096, 4096), "sm90_tile", ("cluster_n=2",), 2),
+    "linear": Case(linear, (8, 4096, 4096), "sm90_stream"),
     "ragged": Case(grouped_gemm, (512, 2048, 4096), "sm90_ragged"),
     "skinny": Case(gemm, (8, 16, 2**19), "sm90_skinny"),
     "portable_stream": Case(gemm, (8, 2048, 4096), "portable_sm80", ("tokens=8", "split=1")),

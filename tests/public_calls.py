@@ -84,6 +84,9 @@ def _calls(device):
         w = ng.Operand(codes, scale, "nvfp4", global_scale=global_scale, scale_layout="128x4")
         return ng.matmul(x, w)
 
+    def on_wide_input(x, w, w_scale, **rest):
+        return ng.linear(x, ng.Operand(w, w_scale, "fp8-block"), **rest)
+
     def round_trip(x):
         return ng.quantize(x, "nvfp4").dequantize()
 
@@ -109,6 +112,7 @@ def _calls(device):
         "matmul": (ng.matmul, {"x": x, "w": draw(N, K, dtype=BF16), "bias": bias}),
         "matmul-grouped": (on_operands, grouped | {"offsets": offsets, "out": out}),
         "matmul-w4a16": (on_four_bits, {"x": x} | w4),
+        "linear": (on_wide_input, {"x": x, "bias": bias, "addend": out} | fp8("w", "block", N, K)),
         "moe": (ng.moe, routed | {name: each.to(BF16) for name, each in wide_stacks.items()}),
         "quantize": (round_trip, {"x": x}),
         "fp8_block_gemm": (ng.fp8_block_gemm, block | {"bias": bias.to(BF16), "addend": out}),

@@ -131,11 +131,11 @@ def test_a_compiled_graph_holds_the_options(device, made_inside):
     assert held == [OFF + SEVEN_SMS]
 
 
-def test_a_module_tells_its_quantiser_that_the_gemm_follows():
+def test_a_module_is_one_call_that_promises_nothing():
     layer = ng.nn.Fp8BlockLinear(*product("cpu")[2:])
     with Seen() as seen:
         layer(torch.randn(3, 384))
-    assert seen.options == [FOLLOWED, 0]
+    assert seen.options == [0]
 
 
 def test_flashinfers_flag_belongs_to_its_call():

@@ -118,6 +118,15 @@ def test_a_modules_gemm_overlaps_with_its_quantiser(theirs):
     assert not captured.releases(2)
 
 
+def test_a_linear_layer_overlaps_with_the_next_unless_it_is_off():
+    w = ng.Operand(*product("cuda", 8, 1024, 1024)[2:], "fp8-block")
+    layer = functools.partial(ng.linear, torch.randn(8, 1024, device="cuda").bfloat16(), w)
+    captured = chain(layer, layer)
+    assert captured.edges[::2] == [EARLY, EARLY] and captured.edges[1] != SERIAL
+    alone = chain(functools.partial(layer, options=ng.Options(dependent_launch=False)))
+    assert alone.edges == [SERIAL] and not alone.releases(0)
+
+
 def test_converted_scales_are_complete_before_a_gemm_starts(gemm):
     scales = torch.zeros(128, 16, dtype=torch.uint8, device="cuda")
     convert = functools.partial(ng.convert_nvfp4_scales, scales, (128, 256), "linear", "128x4")

@@ -232,10 +232,10 @@ def test_a_wrong_argument_is_named(name, change, message):
         layer.run(**{name: change(vars(layer)[name])})
 
 
-def test_the_output_may_not_be_the_input():
+def test_the_output_may_be_the_input():
     layer = make("cpu", 4)
-    with pytest.raises(RuntimeError, match="out overlaps x"):
-        layer.run(out=layer.x)
+    expected = layer.run()
+    assert layer.run(out=layer.x) is layer.x and torch.equal(layer.x, expected)
 
 
 @pytest.mark.parametrize("variants", [False, True])

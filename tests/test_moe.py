@@ -171,6 +171,98 @@ def test_shards_of_the_experts_add_up(device, pair):
     layer.assert_right(sum(parts))
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("pair", KINDS)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_map_of_any_values_gives_the_bits_of_local_ids(device, pair, dtype):
+    layer, limits = make(device, pair, 40), torch.iinfo(dtype)
+    places = [3, -1, 0, limits.max, 4, 5, 3, limits.min, 1, -2, 2]
+    strangers = [-1, len(places), limits.min, limits.max, limits.max // 2 + 3]
+    choices = torch.tensor([*range(len(places)), *strangers], dtype=dtype)
+    ids = choices[torch.randint(len(choices), (40, 3), generator=torch.Generator().manual_seed(0))]
+    local = dict(enumerate(places))
+    layer.ids = torch.tensor([[local.get(id, -1) for id in row] for row in ids.tolist()]).to(device)
+    expected = layer.run(expected_rows=9)
+    layer.assert_right(expected)
+
+    # Its neighbours in memory would send a token to expert 0.
+    expert_map = torch.zeros(2 * len(places) + 3, dtype=dtype, device=device)[2:-1:2]
+    expert_map.copy_(torch.tensor(places))
+    layer.ids = ids.to(device)
+    assert torch.equal(layer.run(expert_map=expert_map, expected_rows=9), expected)
+    assert not layer.run(expert_map=expert_map[:0]).any()
+
+
+def test_a_replay_follows_the_new_map(device):
+    layer = make(device, "block", 700, hidden=128, width=32)
+    ids, expert_map = layer.ids.clamp(0, 4), torch.arange(5, dtype=torch.int32, device=device)
+    mapped, out = dataclasses.replace(layer, ids=ids), layer.run()
+    replay = capture(lambda: mapped.run(expert_map=expert_map, out=out), device)
+    for places in ([4, -1, 2, -1, 0], [-1] * 5, [1] * 5):
+        expert_map.copy_(torch.tensor(places))
+        replay()
+        dataclasses.replace(layer, ids=expert_map[ids]).assert_right(out)
+
+
+def test_a_map_tells_the_planner_how_few_rows_are_local():
+    layer = make("cpu", "block", 512, top_k=8, experts=4, hidden=256, width=128)
+    expert_map = torch.zeros(256, dtype=torch.int32)
+
+    def plan(**keywords):
+        return ng.explain(layer.run, device="h100", **keywords).candidates
+
+    assert plan(expert_map=expert_map) == plan(expected_rows=512 * 8 // 256) != plan()
+
+
+@pytest.mark.parametrize("pair", ["block", "w4_bf16"])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_the_scale_comes_before_the_rounding(device, pair, dtype):
+    layer = make(device, pair, 9)
+    layer.weights = layer.weights.to(dtype)
+    sums = layer.run(out=torch.empty_like(layer.x, dtype=FP32))
+    layer.assert_right(sums)
+    assert torch.equal(layer.run(scale=2.7), (sums * 2.7).to(BF16))
+    assert torch.equal(layer.run(scale=-2), (sums * -2).to(BF16))
+
+
+@pytest.mark.parametrize("pair", KINDS)
+def test_the_output_may_be_the_input(device, pair):
+    layer = make(device, pair, 200 if device == "cuda" else 12)
+    x, expected = layer.x.clone(), layer.run()
+    assert torch.equal(layer.run(out=layer.x[:]), expected)
+
+    routed = [each.unflatten(0, (2, -1)) for each in (layer.ids, layer.weights)]
+    x = x.unflatten(0, (2, -1)).transpose(0, 1).contiguous().transpose(0, 1)
+    assert ng.moe(x, *routed, *layer.stacks, out=x) is x
+    assert torch.equal(x.flatten(0, 1), expected)
+
+
+def test_a_map_a_scale_and_an_output_in_place_compile(device):
+    layer = make(device, "block", 6)
+    keywords = {"expert_map": torch.tensor([4, -1, 0, 1], device=device), "scale": 2.5}
+    expected = layer.run(**keywords)
+    compiled = torch.compile(ng.moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(layer.x, layer.ids, layer.weights, *layer.stacks, **keywords, out=layer.x)
+    assert torch.equal(layer.x, expected)
+
+
+def test_a_wrong_map_scale_or_overlap_is_named():
+    layer, expert_map = make("cpu", "block", 4), torch.arange(5)
+    rows = torch.cat([layer.x, layer.x])
+    layer.x = rows[:4]
+    for message, keywords in {
+        "with expert_map it should be 0": {"expert_map": expert_map, "first_expert": 1},
+        "expert_map has dtype float32": {"expert_map": expert_map.float()},
+        "expert_map has 2 dimensions": {"expert_map": expert_map[None]},
+        "scale is a tensor": {"scale": torch.ones(1)},
+        "out overlaps x": {"out": rows[1:5]},
+    }.items():
+        with pytest.raises(ng.InvalidArgumentError, match=message):
+            layer.run(**keywords)
+    with pytest.raises(ng.InvalidArgumentError, match="out overlaps x"):
+        layer.run(out=layer.x.view(FP16))
+
+
 @pytest.mark.parametrize("pair", KINDS)
 def test_a_token_has_the_same_bits_in_any_batch(device, pair):
     ng.configure(batch_invariant=True)

@@ -52,7 +52,7 @@ typedef struct ng_fp8_experts_args {
   ng_tensor w_gate_up_scale; /* [E, ceil(2I/128) or 2I, ceil(H/128)]. */
   ng_tensor w_down;          /* [E, H, I], FLOAT8_E4M3. */
   ng_tensor w_down_scale;    /* [E, ceil(H/128) or H, ceil(I/128)]. */
-  ng_tensor out;             /* [T, H], FLOAT32, FLOAT16 or BFLOAT16. */
+  ng_tensor out;             /* [T, H], FLOAT32, FLOAT16 or BFLOAT16. It may be `x` itself. */
   int32_t first_expert;      /* The id of the expert whose weights come first. */
   int32_t expected_rows;     /* Tokens of an expert; a hint. 0 assumes that every id is local. */
 } ng_fp8_experts_args;

@@ -13,6 +13,7 @@
 #include "narrowgemm/base.h"
 #include "narrowgemm/experts.h"
 #include "narrowgemm/gemm.h"
+#include "narrowgemm/linear.h"
 #include "narrowgemm/lora.h"
 #include "narrowgemm/matmul.h"
 #include "narrowgemm/nvfp4.h"

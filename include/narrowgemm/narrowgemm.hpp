@@ -72,6 +72,8 @@ struct Operation;
 template <>
 struct Operation<ng_matmul_args> : Functions<ng_matmul, ng_matmul_plan> {};
 template <>
+struct Operation<ng_linear_args> : Functions<ng_linear, ng_linear_plan> {};
+template <>
 struct Operation<ng_moe_args> : Functions<ng_moe, ng_moe_plan> {};
 template <>
 struct Operation<ng_fp8_block_gemm_args> : Functions<ng_fp8_block_gemm, ng_fp8_block_gemm_plan> {};

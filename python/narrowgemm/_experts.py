@@ -105,7 +105,7 @@ def fp8_experts(
         first_expert: The id of the expert whose weights come first, under expert parallelism.
         expected_rows: A typical expert's tokens, for the planner only. 0 assumes that every id is
             local.
-        out: `[T, H]`, to write into.
+        out: `[T, H]`, to write into. It may be `x` itself.
         kernel: Forces a kernel of `fp8_block_gemm` on both products.
         options: Settings for this call alone.
 
@@ -120,7 +120,8 @@ def fp8_experts(
     weights = (w_gate_up, w_gate_up_scale, w_down, w_down_scale)
     if x.ndim != 2:
         leading = leading_shape("x", x)
-        inputs = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
+        inputs = {"expert_ids": expert_ids, "expert_weights": expert_weights}
+        inputs |= {} if out is x else {"x": x}
         rows = fp8_experts(
             merge("x", x, leading),
             merge("expert_ids", expert_ids, leading),

@@ -1,18 +1,17 @@
 """The GEMM and the expert layer, for operands of any format."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowgemm._arguments import autocast_plain, format_of, members, named_tensors, word
 from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError, UnsupportedError
-from narrowgemm._formats import FORMATS, PLAIN, either, formats_that_meet
+from narrowgemm._formats import either, formats_that_meet
 from narrowgemm._gemm import _output
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._nvfp4_check import check_on_first_use
-from narrowgemm._nvfp4_layouts import layout_code
 from narrowgemm._operand import Operand, assemble, describe
 from narrowgemm._operand_checks import require_tensor
 from narrowgemm._operation import operation
@@ -73,11 +72,11 @@ def matmul(
         UnsupportedError: No kernel takes this pair of formats.
     """
     if out is None and out_dtype is None and any_autocast():
-        x, w = _autocast(x), _autocast(w)
-    x_format, w_format = _format_of("x", x), _format_of("w", w)
+        x, w = autocast_plain(x), autocast_plain(w)
+    x_format, w_format = format_of("x", x), format_of("w", w)
     if x_format not in formats_that_meet(w_format):
         raise UnsupportedError(
-            f"no kernel multiplies x in {_word(x)} by w in {_word(w)}; with that w, x should be "
+            f"no kernel multiplies x in {word(x)} by w in {word(w)}; with that w, x should be "
             f"{either(formats_that_meet(w_format))}"
         )
     if isinstance(x, Operand) and x.offset != (0, 0):
@@ -91,7 +90,7 @@ def matmul(
     if x.ndim != kept + 1 and offsets is None and counts is None and indices is None:
         leading = _leading(x, w, kept)
         if out is not None:
-            out = merge_output("out", out, leading, _named(x=x, w=w, bias=bias), kept)
+            out = merge_output("out", out, leading, named_tensors(x=x, w=w, bias=bias), kept)
         if addend is not None:
             addend = out if addend is whole else merge("addend", addend, leading, kept)
         if w.ndim > 2:
@@ -100,7 +99,7 @@ def matmul(
                 bias = merge("bias", bias, leading)
         x = _merge("x", x, leading, kept)
 
-    tokens, weights = _arguments(x), _arguments(w)
+    tokens, weights = members(x), members(w)
     if out is None or out_dtype is not None:
         default = torch.float16 if tokens[0].dtype == torch.float16 else torch.bfloat16
         out = _output(tokens[0], weights[0], out, out_dtype, default)
@@ -152,10 +151,13 @@ def moe(
         expert_weights: `[T, top_k]`, of any type that `x` may have.
         gate_up: `[E, 2 * I, H]`, the gate's rows first: an `Operand`, or a 16-bit tensor.
         down: `[E, H, I]`, in a format that meets the same activations.
-        first_expert: The id of the expert whose weights come first, under expert parallelism.
-        expected_rows: A typical expert's tokens, for the planner only. 0 assumes that every id is
-            local.
-        out: `[T, H]`, to write into.
+        expert_map: Under expert parallelism, each id's place in the weights, or -1: int32 or int64,
+            with an element for each expert of the whole layer. It is read on the device.
+        first_expert: In place of a map, the id of the expert whose weights come first.
+        scale: Multiplies the sum before it is rounded.
+        expected_rows: A typical expert's tokens, for the planner only. 0 assumes that tokens choose
+            evenly among the map's experts, or without one among the local ones.
+        out: `[T, H]`, to write into. It may be `x` itself.
         kernel: Forces a kernel on both GEMMs.
         options: This call's own settings.
 
@@ -167,75 +169,49 @@ def moe(
         UnsupportedError: No kernel takes this pair of formats.
     """
     require_tensor("x", x)
-    if expert_map is not None:
-        known = (expert_ids >= 0) & (expert_ids < len(expert_map))
-        expert_ids = torch.where(known, expert_map[torch.where(known, expert_ids, 0)], -1)
-    if scale != 1:
-        expert_weights = expert_weights.float() * scale
-    if out is x:
-        x = x.clone()
+    if isinstance(scale, Tensor):
+        raise InvalidArgumentError("scale is a tensor; it should be a number")
     if out is None and any_autocast():
-        x, gate_up, down = autocast(x), _autocast(gate_up), _autocast(down)
-    first, second = _format_of("gate_up", gate_up), _format_of("down", down)
+        x, gate_up, down = autocast(x), autocast_plain(gate_up), autocast_plain(down)
+    first, second = format_of("gate_up", gate_up), format_of("down", down)
     if formats_that_meet(first) != formats_that_meet(second):
         raise UnsupportedError(
-            f"no expert layer has gate_up in {_word(gate_up)} and down in {_word(down)}; they "
+            f"no expert layer has gate_up in {word(gate_up)} and down in {word(down)}; they "
             "should meet activations of one format"
         )
     leading, whole = None, out
     if x.ndim != 2:
         leading = leading_shape("x", x)
         if out is not None:
-            routed = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights}
-            out = merge_output("out", out, leading, routed | _named(gate_up=gate_up, down=down))
+            inputs = named_tensors(
+                x=None if out is x else x,
+                expert_ids=expert_ids,
+                expert_weights=expert_weights,
+                expert_map=expert_map,
+                gate_up=gate_up,
+                down=down,
+            )
+            out = merge_output("out", out, leading, inputs)
         x = merge("x", x, leading)
         expert_ids = merge("expert_ids", expert_ids, leading)
         expert_weights = merge("expert_weights", expert_weights, leading)
     if out is None:
         out = x.new_empty(x.shape)
-    weights = (*_arguments(gate_up), *_arguments(down))
+    weights = (*members(gate_up), *members(down))
     run_moe(
-        x, expert_ids, expert_weights, *weights, out, first_expert, expected_rows, kernel, options
+        x,
+        expert_ids,
+        expert_weights,
+        *weights,
+        expert_map,
+        out,
+        scale,
+        first_expert,
+        expected_rows,
+        kernel,
+        options,
     )
     return out if leading is None else restore(out, leading, whole)
-
-
-def _autocast(operand: Operand | Tensor) -> Operand | Tensor:
-    return autocast(operand) if isinstance(operand, Tensor) else operand
-
-
-def _format_of(name: str, operand: object) -> str:
-    if isinstance(operand, Operand):
-        return operand.format
-    if not isinstance(operand, Tensor):
-        raise InvalidArgumentError(
-            f"{name} is a {type(operand).__name__}; it should be an Operand or a tensor"
-        )
-    return PLAIN
-
-
-def _word(operand: Operand | Tensor) -> str:
-    return f'"{operand.format}"' if isinstance(operand, Operand) else str(operand.dtype)
-
-
-def _arguments(operand: Operand | Tensor) -> tuple[Any, ...]:
-    """The members of `ng_operand`."""
-    if not isinstance(operand, Operand):
-        return operand, None, None, 0, 0, 0, 0
-    layout = layout_code("scale_layout", operand.scale_layout) if operand.scale_layout else 0
-    code = FORMATS[operand.format].code
-    return operand.codes, operand.scale, operand.global_scale, code, layout, *operand.offset
-
-
-def _named(**inputs: Operand | Tensor | None) -> dict[str, object]:
-    """Every tensor of these, by its name."""
-    tensors: dict[str, object] = {}
-    for name, each in inputs.items():
-        tensors[name] = each.codes if isinstance(each, Operand) else each
-        if isinstance(each, Operand):
-            tensors[f"{name}_scale"] = each.scale
-            tensors[f"{name}_global_scale"] = each.global_scale
-    return tensors
 
 
 def _leading(x: Operand | Tensor, w: Operand | Tensor, kept: int) -> Shape:

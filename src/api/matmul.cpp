@@ -1,7 +1,8 @@
-// The entry points of the GEMM and the expert layer, and of their short forms.
+// The entry points of the GEMM, the linear layer and the expert layer, and of their short forms.
 #include "ops/matmul.hpp"
 
 #include "api/boundary.hpp"
+#include "ops/linear.hpp"
 #include "ops/moe.hpp"
 #include "ops/short_forms.hpp"
 
@@ -11,6 +12,14 @@ ng_status ng_matmul(const ng_matmul_args* args, const ng_call* call) {
 
 ng_status ng_matmul_plan(const ng_matmul_args* args, const ng_call* call, ng_plan* plan) {
   return ng::api::plan_operation(ng::ops::matmul, args, call, plan);
+}
+
+ng_status ng_linear(const ng_linear_args* args, const ng_call* call) {
+  return ng::api::run_operation(ng::ops::linear, args, call);
+}
+
+ng_status ng_linear_plan(const ng_linear_args* args, const ng_call* call, ng_plan* plan) {
+  return ng::api::plan_operation(ng::ops::linear, args, call, plan);
 }
 
 ng_status ng_moe(const ng_moe_args* args, const ng_call* call) {

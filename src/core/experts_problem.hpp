@@ -37,7 +37,10 @@ struct ExpertsProblem {
   Matrix x;
   Matrix ids;
   Matrix weights;
-  Matrix out;
+  Matrix out;         // It may be `x`, which only the first step reads.
+  Matrix map;         // Optional: each id's local expert, by column. It may hold any values.
+  int known_ids = 0;  // The length of `map`, or else `experts`.
+  float scale = 1;
 
   int32_t* rows = nullptr;  // Scratch: each slot's row, or kNoRow.
   int32_t* ends = nullptr;  // Scratch: the row before which each expert ends.
@@ -54,9 +57,10 @@ struct ExpertsProblem {
   NG_HOST_DEVICE constexpr int intermediate() const { return down.k; }
 
   // A local expert, or kNoGroup.
-  NG_HOST_DEVICE int expert_of(int token, int choice) const {
-    const int64_t id = load_index(ids, token, choice);
-    return id < first_expert ? kNoGroup : group_or_none(id - first_expert, experts);
+  NG_HOST_DEVICE int expert_of(int64_t id) const {
+    const int known = id < first_expert ? kNoGroup : group_or_none(id - first_expert, known_ids);
+    if (known == kNoGroup || !map.present()) return known;
+    return group_or_none(load_index(map, 0, known), experts);
   }
 };
 

@@ -55,7 +55,8 @@ std::vector<float> read_row(const Matrix& matrix, int64_t row, int cols) {
 void sort_slots(const ExpertsProblem& problem) {
   std::vector<int32_t> counts(problem.experts);
   for (int slot = 0; slot < problem.slots(); ++slot) {
-    const int expert = problem.expert_of(slot / problem.top_k, slot % problem.top_k);
+    const int expert =
+        problem.expert_of(load_index(problem.ids, slot / problem.top_k, slot % problem.top_k));
     problem.rows[slot] = expert;
     if (expert != kNoGroup) ++counts[expert];
   }
@@ -108,6 +109,7 @@ Status combine(const ExpertsProblem& problem, const Launch& launch) {
         sums[col] += rounded_product(weight, values[col]);
       }
     }
+    for (float& sum : sums) sum *= problem.scale;
     store_run(problem.out, {0, token, 0, problem.hidden()}, sums.data());
   });
   return {};

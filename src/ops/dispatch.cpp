@@ -86,14 +86,13 @@ void Dispatch::log_new_plan(const registry::Plan& plan, const std::string& probl
   }
 }
 
-void Dispatch::report(const registry::Plan& plan) const {
+void Dispatch::report(const registry::Plan& plan, size_t scratch_bytes) const {
   copy_text(report_->label, plan.label);
-  report_->scratch_bytes = plan.config.scratch_bytes;
+  report_->scratch_bytes = scratch_bytes;
 }
 
-Status Dispatch::find_scratch(const registry::Plan& plan, void*& scratch) const {
+Status Dispatch::find_scratch(const registry::Plan& plan, size_t needed, void*& scratch) const {
   scratch = call_.scratch;
-  const size_t needed = plan.config.scratch_bytes;
   if (needed == 0) return {};
   if (const size_t given = scratch == nullptr ? 0 : call_.scratch_bytes; given < needed) {
     if (call_.allocate == nullptr) {
@@ -110,10 +109,10 @@ Status Dispatch::find_scratch(const registry::Plan& plan, void*& scratch) const 
   return invalid_argument("scratch starts at %p; it should be aligned to 16 bytes", scratch);
 }
 
-Status Dispatch::begin_launch(const registry::Plan& plan, Launch& launch) {
+Status Dispatch::begin_launch(const registry::Plan& plan, size_t scratch_bytes, Launch& launch) {
   if (device_ != NG_CPU) NG_TRY(guard_.enter(device_));
   void* scratch = nullptr;
-  NG_TRY(find_scratch(plan, scratch));
+  NG_TRY(find_scratch(plan, scratch_bytes, scratch));
   launch = {.target = target_,
             .stream = call_.stream,
             .scratch = scratch,
@@ -127,7 +126,7 @@ Status dispatch_nothing(const char* operation, int device, const ng_call& call, 
   NG_TRY(steps.prepare());
   registry::Request request;
   NG_TRY(steps.make_request(request));
-  if (report != nullptr) steps.report({});
+  if (report != nullptr) steps.report({}, 0);
   return {};
 }
 

@@ -1,6 +1,7 @@
 // What every operation does once its arguments are checked: plan, and then report or launch.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -23,6 +24,10 @@ class Dispatch {
   // Checks the call, and finds the device and the settings in force. It comes first.
   Status prepare();
 
+  // For a GEMM that an earlier kernel of the same call precedes. That kernel lets it start only
+  // after its own wait, when whatever wrote the weights has ended, so they may load at once.
+  void follow_own_kernel() { target_.options.constant_weights = true; }
+
   // False when the caller describes a device or asks for reasons, which leaves no trace.
   bool is_cached() const {
     return report_ == nullptr || (report_->device == nullptr && report_->visit == nullptr);
@@ -37,14 +42,15 @@ class Dispatch {
 
   Status make_request(registry::Request& request) const;
   void log_new_plan(const registry::Plan& plan, const std::string& problem) const;
-  void report(const registry::Plan& plan) const;
+  // Here and below, `scratch_bytes` is for all of the call's kernels.
+  void report(const registry::Plan& plan, size_t scratch_bytes) const;
 
   // Checks or allocates the scratch, and makes the device current for as long as this object lives.
-  Status begin_launch(const registry::Plan& plan, Launch& launch);
+  Status begin_launch(const registry::Plan& plan, size_t scratch_bytes, Launch& launch);
 
  private:
   Status find_forced(registry::Forced& forced) const;
-  Status find_scratch(const registry::Plan& plan, void*& scratch) const;
+  Status find_scratch(const registry::Plan& plan, size_t needed, void*& scratch) const;
 
   const char* operation_;
   int device_;
@@ -53,6 +59,25 @@ class Dispatch {
   Target target_;
   cuda::DeviceGuard guard_;
 };
+
+// The report of a kernel whose candidates the caller does not hear of. It plans for the same
+// device.
+class Unheard {
+ public:
+  explicit Unheard(const ng_plan* report) {
+    if (report != nullptr) report_.emplace(*report).visit = nullptr;
+  }
+
+  ng_plan* get() { return report_ ? &*report_ : nullptr; }
+
+ private:
+  std::optional<ng_plan> report_;
+};
+
+template <class Problem>
+Status run_plan(const registry::Plan& plan, const Problem& problem, const Launch& launch) {
+  return registry::kernels_for<Problem>()[plan.kernel].launch(problem, plan.config, launch);
+}
 
 template <class Problem>
 Status Dispatch::find_plan(const Problem& problem, registry::Plan& fresh,
@@ -87,13 +112,13 @@ Status dispatch(const char* operation, const Problem& problem, int device, const
   const registry::Plan* plan = nullptr;
   NG_TRY(steps.find_plan(problem, fresh, plan));
   if (report != nullptr) {
-    steps.report(*plan);
+    steps.report(*plan, plan->config.scratch_bytes);
     return {};
   }
   Launch launch;
-  NG_TRY(steps.begin_launch(*plan, launch));
+  NG_TRY(steps.begin_launch(*plan, plan->config.scratch_bytes, launch));
   if constexpr (std::is_same_v<Problem, GemmProblem>) launch.gemm_us = plan->config.estimated_us;
-  return registry::kernels_for<Problem>()[plan->kernel].launch(problem, plan->config, launch);
+  return run_plan(*plan, problem, launch);
 }
 
 // For a call with nothing to compute. A bad call or setting is still an error.

@@ -76,32 +76,14 @@ Status read_groups(const Args& args, OperandReader& x, OperandReader& w, GemmPro
 
 Status read_epilogue(const Args& args, Argument device_alpha, const Extents& x, const Extents& w,
                      GemmProblem& problem) {
-  const bool has_groups = x.stacked || w.stacked;
-  const int64_t groups = w.stacked ? w.groups : x.groups;
-  const Argument bias{"bias", args.bias};
-  NG_TRY(check_tensor(bias, kOptionalFloats, std::clamp(args.bias.ndim, 1, has_groups ? 2 : 1)));
-  NG_TRY(args.bias.ndim == 2 ? check_shape(bias, {groups, problem.n}, "[G, N]")
-                             : check_shape(bias, {problem.n}, "[N]"));
-  const Argument addend{"addend", args.addend};
-  const Argument out{"out", args.out};
-  NG_TRY(check_tensor(addend, kOptionalFloats, args.x.codes.ndim));
-  NG_TRY(check_tensor(out, kFloats, args.x.codes.ndim));
-  NG_TRY(check_matrices(addend, x, problem.n, x.stacked ? "[G, M, N]" : "[M, N]"));
-  NG_TRY(check_matrices(out, x, problem.n, x.stacked ? "[G, M, N]" : "[M, N]"));
-
   Epilogue& epilogue = problem.epilogue;
-  epilogue.out = as_matrix(args.out);
-  epilogue.addend = as_matrix(args.addend);
-  epilogue.bias = as_matrix(args.bias);
-  // Its rows are the groups.
-  epilogue.bias.group_stride = groups > 1 ? epilogue.bias.row_stride : 0;
-  epilogue.bias.row_stride = 0;
+  NG_TRY(read_outputs(args.bias, args.addend, args.out, x, w, epilogue));
   if (args.alpha != nullptr) epilogue.alpha = *args.alpha;
   if (device_alpha.present() && !problem.w.format.has_global_scale) {
     return unsupported("%s is given; with %s weights it should be absent", device_alpha.name,
                        format_name(problem.w.format));
   }
-  return read_group_factors(device_alpha, groups, epilogue.device_alpha);
+  return read_group_factors(device_alpha, w.stacked ? w.groups : x.groups, epilogue.device_alpha);
 }
 
 // Batch-invariant mode forbids it, because only some kernels would take it up.
@@ -115,6 +97,33 @@ Status may_accumulate_fast(const ng_call& call, bool& may) {
 }
 
 }  // namespace
+
+Status read_outputs(const ng_tensor& bias, const ng_tensor& addend, const ng_tensor& out,
+                    const Extents& x, const Extents& w, Epilogue& epilogue) {
+  const bool has_groups = x.stacked || w.stacked;
+  const int64_t groups = w.stacked ? w.groups : x.groups;
+  NG_TRY(check_tensor({"bias", bias}, kOptionalFloats, std::clamp(bias.ndim, 1, 1 + has_groups)));
+  NG_TRY(bias.ndim == 2 ? check_shape({"bias", bias}, {groups, w.rows}, "[G, N]")
+                        : check_shape({"bias", bias}, {w.rows}, "[N]"));
+  const char* meaning = x.stacked ? "[G, M, N]" : "[M, N]";
+  NG_TRY(check_tensor({"addend", addend}, kOptionalFloats, 2 + x.stacked));
+  NG_TRY(check_tensor({"out", out}, kFloats, 2 + x.stacked));
+  NG_TRY(check_matrices({"addend", addend}, x, w.rows, meaning));
+  NG_TRY(check_matrices({"out", out}, x, w.rows, meaning));
+
+  epilogue.out = as_matrix(out);
+  epilogue.addend = as_matrix(addend);
+  epilogue.bias = as_matrix(bias);
+  // Its rows are the groups.
+  epilogue.bias.group_stride = groups > 1 ? epilogue.bias.row_stride : 0;
+  epilogue.bias.row_stride = 0;
+  return {};
+}
+
+Argument unless_in_place(Argument input, const ng_tensor& out) {
+  static constexpr ng_tensor kAbsent{};
+  return {input.name, same_elements(out, input.tensor) ? kAbsent : input.tensor};
+}
 
 Status take_groups(const OperandReader& w, int32_t expected_rows, Grouping& grouping) {
   grouping.groups = w.extents().groups;
@@ -147,8 +156,6 @@ Status matmul_as(const MatmulForm& form, const Args& args, const ng_call& call, 
   NG_TRY(read_epilogue(args, device_alpha, x.extents(), w.extents(), problem));
 
   // An addend that is the output is safe: each element is read before its one write.
-  static constexpr ng_tensor kAbsent{};
-  const ng_tensor& separate_addend = same_elements(args.out, args.addend) ? kAbsent : args.addend;
   NG_TRY(check_memory({{"out", args.out}},
                       {x.codes(),
                        x.scale(),
@@ -159,7 +166,7 @@ Status matmul_as(const MatmulForm& form, const Args& args, const ng_call& call, 
                        index_of(args, problem.grouping.layout),
                        device_alpha,
                        {"bias", args.bias},
-                       {"addend", separate_addend}},
+                       unless_in_place({"addend", args.addend}, args.out)},
                       report != nullptr));
   const char* operation = nullptr;
   NG_TRY(find_pairing(problem.x.format, problem.w.format, operation));

@@ -21,6 +21,13 @@ Status matmul(const ng_matmul_args& args, const ng_call& call, ng_plan* report);
 Status matmul_as(const MatmulForm& form, const ng_matmul_args& args, const ng_call& call,
                  ng_plan* report);
 
+// Checks the bias, the addend and the output against the operands' extents, and takes them.
+Status read_outputs(const ng_tensor& bias, const ng_tensor& addend, const ng_tensor& out,
+                    const Extents& x, const Extents& w, Epilogue& epilogue);
+
+// For `check_memory`: an input that is allowed to be `out` itself, and then counts as absent.
+Argument unless_in_place(Argument input, const ng_tensor& out);
+
 // Starts the grouping of a stack of weights.
 Status take_groups(const OperandReader& w, int32_t expected_rows, Grouping& grouping);
 

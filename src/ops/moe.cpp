@@ -9,6 +9,7 @@
 #include "core/gemm_key.hpp"
 #include "cpu/expert_steps.hpp"
 #include "cuda/experts/steps.hpp"
+#include "ops/arena.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/matmul.hpp"
 
@@ -54,6 +55,10 @@ Status check_extents(const Args& args, const OperandReader& down) {
   if (args.first_expert < 0) {
     return invalid_argument("first_expert is %d; it should be 0 or more", args.first_expert);
   }
+  if (args.first_expert != 0 && args.expert_map.dtype != NG_ABSENT) {
+    return invalid_argument("first_expert is %d; with expert_map it should be 0",
+                            args.first_expert);
+  }
   return {};
 }
 
@@ -81,6 +86,7 @@ Status check_arguments(const MoeForm& form, const Args& args, bool planning, Lay
   const Argument x{"x", args.x};
   const Argument ids{"expert_ids", args.expert_ids};
   const Argument weights{"expert_weights", args.expert_weights};
+  const Argument map{"expert_map", args.expert_map};
   const Argument out{"out", args.out};
   OperandReader gate_up(args.w_gate_up, form.gate_up);
   OperandReader down(args.w_down, form.down);
@@ -89,6 +95,7 @@ Status check_arguments(const MoeForm& form, const Args& args, bool planning, Lay
   NG_TRY(check_tensor(x, kFloats, 2));
   NG_TRY(check_tensor(ids, kIndices, 2));
   NG_TRY(check_tensor(weights, kFloats, 2));
+  NG_TRY(check_tensor(map, {NG_ABSENT, NG_INT32, NG_INT64}, 1));
   NG_TRY(read_weights(gate_up, args, first));
   NG_TRY(read_weights(down, args, second));
   NG_TRY(check_tensor(out, kFloats, 2));
@@ -107,9 +114,11 @@ Status check_arguments(const MoeForm& form, const Args& args, bool planning, Lay
   NG_TRY(down.read_scales(true, second.w, second.epilogue.w_global));
   NG_TRY(check_shape(out, {tokens, hidden}, "the shape of x"));
   NG_TRY(check_extents(args, down));
+  // Only the first kernel reads x, and only the last writes out.
+  const bool in_place = same_elements(args.out, args.x);
   NG_TRY(check_memory({out},
-                      {x, ids, weights, gate_up.codes(), gate_up.scale(), gate_up.global_scale(),
-                       down.codes(), down.scale(), down.global_scale()},
+                      {in_place ? ids : x, ids, weights, map, gate_up.codes(), gate_up.scale(),
+                       gate_up.global_scale(), down.codes(), down.scale(), down.global_scale()},
                       planning));
   const std::string_view operation = pairing_of(first.w.format).operation;
   if (first.x.format == second.x.format && operation == pairing_of(second.w.format).operation)
@@ -128,38 +137,20 @@ ExpertsProblem as_problem(const Args& args, const Format& input) {
   problem.ids = as_matrix(args.expert_ids);
   problem.weights = as_matrix(args.expert_weights);
   problem.out = as_matrix(args.out);
+  problem.map = as_matrix(args.expert_map);
+  problem.known_ids =
+      problem.map.present() ? static_cast<int>(args.expert_map.shape[0]) : problem.experts;
+  if (args.scale != nullptr) problem.scale = *args.scale;
   problem.input = input;
   return problem;
 }
 
 // The mean rows of an expert that has any, if tokens choose evenly.
 int64_t even_share(const ExpertsProblem& problem) {
-  const double missed = std::max(0.0, 1 - static_cast<double>(problem.top_k) / problem.experts);
-  return std::llround(problem.slots() / (problem.experts * (1 - std::pow(missed, problem.tokens))));
+  const double choices = std::max(problem.known_ids, 1);
+  const double missed = std::max(0.0, 1 - problem.top_k / choices);
+  return std::llround(problem.slots() / (choices * (1 - std::pow(missed, problem.tokens))));
 }
-
-// Hands out parts of the scratch. Without memory it only adds up their sizes.
-class Arena {
- public:
-  // Whole cache lines, which is more alignment than any plan can depend on.
-  static constexpr size_t kAlignment = 128;
-
-  explicit Arena(void* memory)
-      : memory_(static_cast<char*>(memory)),
-        used_(memory == nullptr ? kAlignment : -reinterpret_cast<uintptr_t>(memory) % kAlignment) {}
-
-  void* take(size_t bytes) {
-    const size_t start = used_;
-    used_ += round_up(bytes, kAlignment);
-    return memory_ == nullptr ? nullptr : memory_ + start;
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  char* memory_;
-  size_t used_;
-};
 
 // A product's strides, which are all that its plan needs of the scratch.
 void shape_product(const ExpertsProblem& layer, GemmProblem& gemm) {
@@ -224,14 +215,10 @@ Status plan_product(Dispatch& steps, const ExpertsProblem& layer, Product& produ
 Status run_layer(const Layer& layer, const ExpertSteps& steps, Launch launch) {
   launch.scratch = layer.product_scratch;
   const Launch inner = launch.before_another();
-  const auto multiply = [&](const Product& product) {
-    const auto& kernel = registry::kernels_for<GemmProblem>()[product.plan.kernel];
-    return kernel.launch(product.problem, product.plan.config, inner);
-  };
   NG_TRY(steps.route(layer.problem, inner));
-  NG_TRY(multiply(layer.gate_up));
+  NG_TRY(run_plan(layer.gate_up.plan, layer.gate_up.problem, inner));
   NG_TRY(steps.activate(layer.problem, inner));
-  NG_TRY(multiply(layer.down));
+  NG_TRY(run_plan(layer.down.plan, layer.down.problem, inner));
   return steps.combine(layer.problem, launch);
 }
 
@@ -248,21 +235,19 @@ Status moe_as(const MoeForm& form, const Args& args, const ng_call& call, ng_pla
   layer.problem = as_problem(args, layer.gate_up.problem.x.format);
 
   // The caller hears of the first product's candidates only.
-  ng_plan unheard = report == nullptr ? ng_plan{} : *report;
-  unheard.visit = nullptr;
+  Unheard unheard(report);
   Dispatch first(operation, device, call, report);
-  Dispatch second(operation, device, call, report == nullptr ? nullptr : &unheard);
+  Dispatch second(operation, device, call, unheard.get());
   NG_TRY(plan_product(first, layer.problem, layer.gate_up));
   NG_TRY(plan_product(second, layer.problem, layer.down));
 
-  registry::Plan whole = layer.gate_up.plan;
-  whole.config.scratch_bytes = place_in_scratch(layer, nullptr);
+  const size_t scratch_bytes = place_in_scratch(layer, nullptr);
   if (report != nullptr) {
-    first.report(whole);
+    first.report(layer.gate_up.plan, scratch_bytes);
     return {};
   }
   Launch launch;
-  NG_TRY(first.begin_launch(whole, launch));
+  NG_TRY(first.begin_launch(layer.gate_up.plan, scratch_bytes, launch));
   place_in_scratch(layer, launch.scratch);
 #ifdef NG_WITH_CUDA
   if (device != NG_CPU) return run_layer(layer, portable::expert_steps(), launch);

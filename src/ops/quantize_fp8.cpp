@@ -108,7 +108,8 @@ Status read_scale(const ng_tensor& scale, int ndim, QuantProblem& problem) {
   return check_extents({"scale", scale}, {problem.groups, tiles.down, tiles.across}, meaning);
 }
 
-// Under one scale, dense tensors are a single row, so that short or odd rows cost nothing.
+}  // namespace
+
 void join_dense_rows(QuantProblem& problem) {
   const auto dense = [&](const Matrix& matrix) {
     return matrix.col_stride == 1 && (problem.rows == 1 || matrix.row_stride == problem.cols) &&
@@ -120,7 +121,11 @@ void join_dense_rows(QuantProblem& problem) {
   problem.groups = problem.rows = 1;
 }
 
-}  // namespace
+// An empty row or tensor still has a scale to write.
+bool writes_nothing(const QuantProblem& problem) {
+  if (problem.granularity != NG_PER_TENSOR) return scale_tiles(problem).count == 0;
+  return problem.rule == NG_SCALE_GIVEN && problem.groups * problem.rows * problem.cols == 0;
+}
 
 Status quantize_fp8(const ng_quantize_fp8_args& args, const ng_call& call, ng_plan* report) {
   const Argument x{"x", args.x};
@@ -137,11 +142,7 @@ Status quantize_fp8(const ng_quantize_fp8_args& args, const ng_call& call, ng_pl
   problem.values = as_matrix(args.x);
   problem.codes = as_matrix(args.codes);
 
-  // An empty row or tensor still has a scale to write.
-  const bool idle = problem.granularity == NG_PER_TENSOR
-                        ? given && problem.groups * problem.rows * problem.cols == 0
-                        : scale_tiles(problem).count == 0;
-  if (idle) return dispatch_nothing(kQuantizeFp8, args.x.device, call, report);
+  if (writes_nothing(problem)) return dispatch_nothing(kQuantizeFp8, args.x.device, call, report);
   join_dense_rows(problem);
   return dispatch(kQuantizeFp8, problem, args.x.device, call, report);
 }

@@ -39,6 +39,27 @@ const Binding<MatmulArgs, ng_matmul, ng_matmul_plan> kMatmul(
                   flag("fast_accumulation", &MatmulArgs::fast_accumulation),
               });
 
+using LinearArgs = ng_linear_args;
+constexpr size_t kWeights = offsetof(LinearArgs, w);
+
+const Binding<LinearArgs, ng_linear, ng_linear_plan> kLinear(
+    "linear", {
+                  input("x", &LinearArgs::x),
+                  within(kWeights, input("w", &ng_operand::codes)),
+                  within(kWeights, optional_input("w_scale", &ng_operand::scale)),
+                  within(kWeights, optional_input("w_global_scale", &ng_operand::global_scale)),
+                  within(kWeights, integer("w_format", &ng_operand::format)),
+                  within(kWeights, integer("w_scale_layout", &ng_operand::scale_layout)),
+                  within(kWeights, integer("w_row_offset", &ng_operand::row_offset)),
+                  within(kWeights, integer("w_k_offset", &ng_operand::k_offset)),
+                  optional_input("input_scale", &LinearArgs::input_scale),
+                  optional_input("bias", &LinearArgs::bias),
+                  optional_input("addend", &LinearArgs::addend),
+                  output("out", &LinearArgs::out),
+                  integer("activations", &LinearArgs::activations),
+                  flag("pow2_scales", &LinearArgs::pow2_scales),
+              });
+
 using MoeArgs = ng_moe_args;
 constexpr size_t kUp = offsetof(MoeArgs, w_gate_up);
 constexpr size_t kDown = offsetof(MoeArgs, w_down);
@@ -62,7 +83,9 @@ const Binding<MoeArgs, ng_moe, ng_moe_plan> kMoe(
                within(kDown, integer("w_down_scale_layout", &ng_operand::scale_layout)),
                within(kDown, integer("w_down_row_offset", &ng_operand::row_offset)),
                within(kDown, integer("w_down_k_offset", &ng_operand::k_offset)),
+               optional_input("expert_map", &MoeArgs::expert_map),
                output("out", &MoeArgs::out),
+               real("scale", &MoeArgs::scale),
                integer("first_expert", &MoeArgs::first_expert),
                integer("expected_rows", &MoeArgs::expected_rows),
            });

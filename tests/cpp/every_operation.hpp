@@ -137,6 +137,13 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
     args.offsets = dense(NG_INT32, {s.g});
     args.out = dense(NG_BFLOAT16, {s.m, s.n});
   };
+  const auto linear = [](auto& args, Sizes s) {
+    args.x = dense(NG_BFLOAT16, {s.m, s.k});
+    args.w.codes = dense(kFp8, {s.n, s.k});
+    args.w.scale = dense(NG_FLOAT32, {blocks(s.n), blocks(s.k)});
+    args.w.format = NG_FORMAT_FP8_128X128;
+    args.out = dense(NG_BFLOAT16, {s.m, s.n});
+  };
   const auto moe = [=](auto& args, Sizes s) {
     args.x = args.out = dense(NG_BFLOAT16, {s.m, s.k});
     args.expert_ids = dense(NG_INT32, {s.m, 1});
@@ -191,6 +198,7 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
       {"nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, nvfp4)},
       {"weight-only nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, weight_only)},
       {"matmul", of(ng_matmul, ng_matmul_plan, matmul)},
+      {"linear", of(ng_linear, ng_linear_plan, linear)},
       {"moe", of(ng_moe, ng_moe_plan, moe)},
       {"quantize", of(ng_quantize_fp8, ng_quantize_fp8_plan, quantize)},
       {"dequantize", of(ng_dequantize_fp8, ng_dequantize_fp8_plan, dequantize)},

@@ -146,6 +146,23 @@ TEST(Moe, GivesTheBitsOfItsShortForm) {
   EXPECT_EQ(layer.out, expected);
 }
 
+TEST(Moe, AStructThatEndsBeforeTheMapIsNotReadPastItsSize) {
+  Layer layer(kBlock, NG_BFLOAT16);
+  run_with_scratch(layer.args);
+  const Row expected = layer.out;
+  std::ranges::fill(layer.out, -7);
+  std::vector<uint8_t> scratch(narrowgemm::plan(layer.args).scratch_bytes);
+  ng_call call = forcing(nullptr);
+  call.scratch = scratch.data();
+  call.scratch_bytes = scratch.size();
+  call.cpu_threads = 1;
+  const float zero = 0;
+  layer.args.scale = &zero;
+  layer.args.size = offsetof(ng_moe_args, expert_map);
+  ASSERT_EQ(ng_moe(&layer.args, &call), NG_OK) << ng_last_error();
+  EXPECT_EQ(layer.out, expected);
+}
+
 TEST(Moe, RefusalsNameTheArgument) {
   const Layer layer(kFp4, NG_BFLOAT16);
   const auto spoiled = [&](auto spoil) {

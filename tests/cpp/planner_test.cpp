@@ -158,7 +158,9 @@ TEST(Dispatch, ChecksTheScratch) {
     call.scratch = data;
     call.scratch_bytes = bytes;
     Launch launch;
-    return ops::Dispatch("toy", NG_CPU, call, nullptr).begin_launch(plan, launch).code;
+    return ops::Dispatch("toy", NG_CPU, call, nullptr)
+        .begin_launch(plan, plan.config.scratch_bytes, launch)
+        .code;
   };
   EXPECT_EQ(status_with(scratch, 64), NG_OK);
   EXPECT_EQ(status_with(scratch, 63), NG_SCRATCH_TOO_SMALL);

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowgemm._errors import InvalidArgumentError
-from narrowgemm._gemm import fp8_block_gemm
+from narrowgemm._linear import linear
+from narrowgemm._operand import assemble
 from narrowgemm._operation import widen_e8m0
-from narrowgemm._options import Options, followed
-from narrowgemm._quantize import dequantize_fp8, quantize_fp8
+from narrowgemm._quantize import dequantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import ceil_div, require, single
 
@@ -106,22 +106,29 @@ class Fp8BlockLinear(QuantizedLinear):
     def _row_scales(self) -> Tensor:
         return regrid(self.weight_scale_inv, 0, self.out_features, self._grid(0), (1, 0))
 
-    def _quantize(self, x: Tensor, options: Options | None = None) -> tuple[Tensor, Tensor]:
-        if self.input_scale is None:
-            return quantize_fp8(x, "group", pow2_scales=self.pow2_scales, options=options)
-        codes, scale = quantize_fp8(x, "tensor", scale=self.input_scale, options=options)
-        return codes, scale.expand(x.shape[0], ceil_div(self.in_features, BLOCK))
-
     def _multiply(self, x: Tensor) -> Tensor:
         if self.block_size[1] != BLOCK:
             return self._multiply_narrow_blocks(x)
-        return fp8_block_gemm(
-            *self._quantize(x, followed()),
-            self.weight,
-            self.weight_scale_inv,
-            bias=self.bias,
-            out_dtype=x.dtype,
-            w_offset=self.offset,
+        return self._product(x, self.weight_scale_inv, self.bias, None, x.dtype)
+
+    def _product(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        addend: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        format = "fp8-block" if self.block_size[0] == BLOCK else "fp8-group"
+        static = self.input_scale
+        return linear(
+            x,
+            assemble((format, None, self.offset), self.weight, scale),
+            bias=bias,
+            addend=addend,
+            input_scale=static,
+            pow2_scales=self.pow2_scales and static is None,
+            out_dtype=dtype,
         )
 
     def _multiply_narrow_blocks(self, x: Tensor) -> Tensor:
@@ -132,15 +139,9 @@ class Fp8BlockLinear(QuantizedLinear):
         firsts = torch.arange(0, blocks, passes, device=x.device)
         total = x.new_zeros((x.shape[0], self.out_features), dtype=torch.float32)
         for turn in range(min(passes, blocks)):
-            total = fp8_block_gemm(
-                *self._quantize(torch.where(turns == turn, x, 0)),
-                self.weight,
-                self.weight_scale_inv[:, (firsts + turn).clamp(max=blocks - 1)],
-                bias=None if turn else self.bias,
-                addend=total,
-                out_dtype=torch.float32,
-                w_offset=self.offset,
-            )
+            scale = self.weight_scale_inv[:, (firsts + turn).clamp(max=blocks - 1)]
+            kept, bias = torch.where(turns == turn, x, 0), None if turn else self.bias
+            total = self._product(kept, scale, bias, total, torch.float32)
         return total.to(x.dtype)
 
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:

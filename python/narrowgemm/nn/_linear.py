@@ -34,7 +34,7 @@ class QuantizedLinear(QuantizedModule, abc.ABC):
             )
         if any_autocast():
             x = autocast(x)
-        # Integer codes would cut the way from `x` to the result without a word.
+        # Every kind of layer refuses a derivative, also one that multiplies with torch.
         tracked = (x.requires_grad and torch.is_grad_enabled()) or is_transformed()
         rows, is_matrix = x.detach() if tracked else x, len(shape) == 2
         out = self._multiply(rows if is_matrix else rows.reshape(-1, self.in_features))

@@ -6,15 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowgemm._errors import InvalidArgumentError
-from narrowgemm._nvfp4 import (
-    as_bytes,
-    convert_nvfp4_scales,
-    dequantize_nvfp4,
-    nvfp4_gemm,
-    quantize_nvfp4,
-)
+from narrowgemm._linear import linear
+from narrowgemm._nvfp4 import as_bytes, convert_nvfp4_scales, dequantize_nvfp4
 from narrowgemm._nvfp4_layouts import BLOCK, check_layout
-from narrowgemm._options import followed
+from narrowgemm._operand import assemble
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
 
@@ -37,7 +32,6 @@ class Nvfp4Linear(QuantizedLinear):
     weight_scale: Tensor
     weight_global_scale: Tensor
     input_global_scale: Tensor | None
-    _alpha: Tensor
 
     def __init__(
         self,
@@ -61,15 +55,10 @@ class Nvfp4Linear(QuantizedLinear):
             weight_global_scale=single("weight_global_scale", weight_global_scale),
             input_global_scale=single("input_global_scale", input_global_scale),
         )
-        self.register_buffer("_alpha", self._find_alpha(), persistent=False)
 
     def dequantize(self) -> Tensor:
         """Return the weight's values as a new `[N, K]` tensor of float32."""
         return dequantize_nvfp4(self.weight_packed, self.weight_scale, self.weight_global_scale)
-
-    def _find_alpha(self) -> Tensor:
-        alpha = self.weight_global_scale.reciprocal()
-        return alpha if self.input_global_scale is None else alpha / self.input_global_scale
 
     def _tiled(self, name: str, scale: Tensor) -> Tensor:
         check_layout(name, scale, "linear")
@@ -83,20 +72,9 @@ class Nvfp4Linear(QuantizedLinear):
         return convert_nvfp4_scales(self.weight_scale, shape, "128x4", "linear")
 
     def _multiply(self, x: Tensor) -> Tensor:
-        tokens, x_scale = x, None
-        if self.input_global_scale is not None:
-            tokens, x_scale = quantize_nvfp4(x, self.input_global_scale, options=followed())
-        elif x.dtype == torch.float32:
-            tokens = x.bfloat16()
-        return nvfp4_gemm(
-            tokens,
-            x_scale,
-            self.weight_packed,
-            self.weight_scale,
-            alpha=self._alpha,
-            bias=self.bias,
-            out_dtype=x.dtype,
-        )
+        parts = self.weight_packed, self.weight_scale, self.weight_global_scale
+        w = assemble(("nvfp4", "128x4", (0, 0)), *parts)
+        return linear(x, w, bias=self.bias, input_scale=self.input_global_scale, out_dtype=x.dtype)
 
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:
         start, stop = columns.start, columns.stop
@@ -121,6 +99,3 @@ class Nvfp4Linear(QuantizedLinear):
         if key in state_dict:
             state_dict = {**state_dict, key: self._tiled(key, state_dict[key])}
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
-        alpha = self._find_alpha()
-        # In place where it can be, since a captured graph holds the address.
-        self._alpha = self._alpha.copy_(alpha) if alpha.device == self._alpha.device else alpha

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from narrowgemm._gemm import fp8_scaled_gemm
+from narrowgemm._linear import linear
+from narrowgemm._operand import assemble
 from narrowgemm._operation import widen_e8m0
-from narrowgemm._options import followed
-from narrowgemm._quantize import dequantize_fp8, quantize_fp8
+from narrowgemm._quantize import dequantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._module import require, single
 
@@ -54,13 +54,8 @@ class Fp8ScaledLinear(QuantizedLinear):
         return self.weight_scale.expand(self.out_features, 1)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        static = self.input_scale
-        codes, scale = quantize_fp8(
-            x, "row" if static is None else "tensor", scale=static, options=followed()
-        )
-        return fp8_scaled_gemm(
-            codes, scale, self.weight, self.weight_scale, bias=self.bias, out_dtype=x.dtype
-        )
+        w = assemble(("fp8-channel", None, (0, 0)), self.weight, self.weight_scale)
+        return linear(x, w, bias=self.bias, input_scale=self.input_scale, out_dtype=x.dtype)
 
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:
         scale = self.weight_scale if self.weight_scale.numel() == 1 else self.weight_scale[rows]

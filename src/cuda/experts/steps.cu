@@ -153,7 +153,9 @@ struct Routing {
   int tokens_per_block;
   bool whole_chunks;
 
-  __device__ int expert_of(int slot) const { return problem.expert_of(slot / top_k, slot % top_k); }
+  __device__ int64_t id_of(int slot) const {
+    return load_index(problem.ids, slot / top_k, slot % top_k);
+  }
 };
 
 // Counts each expert's slots before `first_slot` into `earlier`, and the rest into `later`.
@@ -161,11 +163,14 @@ __device__ void count_slots(const Routing& job, int first_slot, int* earlier, in
   const int slots = job.problem.slots();
 #pragma unroll 1
   for (int first = threadIdx.x; first < slots; first += kIdsInFlight * blockDim.x) {
-    int experts[kIdsInFlight];
+    int64_t ids[kIdsInFlight];
 #pragma unroll
     for (int i = 0; i < kIdsInFlight; ++i) {
-      experts[i] = job.expert_of(min(first + i * static_cast<int>(blockDim.x), slots - 1));
+      ids[i] = job.id_of(min(first + i * static_cast<int>(blockDim.x), slots - 1));
     }
+    int experts[kIdsInFlight];
+#pragma unroll
+    for (int i = 0; i < kIdsInFlight; ++i) experts[i] = job.problem.expert_of(ids[i]);
 #pragma unroll
     for (int i = 0; i < kIdsInFlight; ++i) {
       const int slot = first + i * blockDim.x;
@@ -209,7 +214,7 @@ __device__ void assign_rows(const Routing& job, int first_slot, int end_slot, in
 #pragma unroll 1
   for (int first = first_slot; first < end_slot; first += 32) {
     const int slot = first + threadIdx.x;
-    const int expert = slot < end_slot ? job.expert_of(slot) : kNoGroup;
+    const int expert = slot < end_slot ? job.problem.expert_of(job.id_of(slot)) : kNoGroup;
     const unsigned peers = __match_any_sync(kWholeWarp, expert);
     const int row = expert == kNoGroup ? kNoRow : cursors[expert] + __popc(peers & lower_lanes);
     if (slot < end_slot) job.problem.rows[slot] = row;
@@ -375,7 +380,7 @@ __global__ void __launch_bounds__(kThreads)
     Chunk<NG_FLOAT32> wide;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) wide.insert(i, float_to_bits(sums[i]));
-    const auto rounded = convert<kType>(wide, [](float sum) { return sum; });
+    const auto rounded = convert<kType>(wide, [&](float sum) { return sum * problem.scale; });
     auto* to = problem.out.at<typename Chunk<kType>::Element>(0, piece.row, piece.col);
     if (whole) {
       if (piece.col < problem.hidden()) rounded.store_whole(to);

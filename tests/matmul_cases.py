@@ -24,6 +24,8 @@ PAIRS = {
     "tensor": ("fp8-tensor", "fp8-tensor", "fp8_scaled_gemm"),
     "block": ("fp8-group", "fp8-block", "fp8_block_gemm"),
     "group": ("fp8-group", "fp8-group", "fp8_block_gemm"),
+    "block32": ("fp8-group32", "fp8-block32", "fp8_block_gemm"),
+    "group32": ("fp8-group32", "fp8-group32", "fp8_block_gemm"),
     "w4_bf16": (BF16, "nvfp4", "nvfp4_gemm"),
     "w4_fp16": (FP16, "nvfp4", "nvfp4_gemm"),
     "w4a4": ("nvfp4", "nvfp4", "nvfp4_gemm"),
@@ -65,6 +67,7 @@ def random_operand(format, shape, random, device="cpu", layout="128x4", strides=
         extras = {"global_scale": divisor.to(device), "scale_layout": layout}
     else:
         blocks = {"fp8-block": (128, 128), "fp8-group": (1, 128), "fp8-tensor": (rows, k)}
+        blocks |= {"fp8-block32": (32, 32), "fp8-group32": (1, 32)}
         block = blocks.get(format, (1, k))
         codes = (torch.randn(shape, generator=random) * 64).clamp(-448, 448).to(FP8)
         scale = scales(*stack, ceil_div(rows, block[0]), ceil_div(k, block[1])) / 64

@@ -325,14 +325,20 @@ def nvfp4_gemm(draw):
 def _operand(draw, name, kind, shape, times=1):
     """The members of an operand under the operator's names, and the values that it stands for.
 
-    `kind` is a 16-bit dtype, "row", "block" or "nvfp4".
+    `kind` is a 16-bit dtype, "row", "block", "block32" or "nvfp4".
     """
-    *stack, rows, _ = shape
+    *stack, rows, k = shape
     parts = {"scale": None, "global_scale": None, "format": 0, "scale_layout": 0}
     parts |= {} if name == "x" else {"row_offset": 0, "k_offset": 0}
     if kind == "block":
         codes, scale, values = _block_operand(draw, name[0], shape, times=times)
         parts |= {"scale": scale, "format": 2 if scale.shape[-2] == rows else 3}
+    elif kind == "block32":
+        height = 1 if name == "x" else draw.choice((1, 32))
+        codes = draw.integers(FP8, *shape)
+        scale = draw.scales(*stack, ceil_div(rows, height), ceil_div(k, 32))
+        parts |= {"scale": scale, "format": 5 if height == 1 else 6}
+        values = decode_blocks(codes, scale, (height, 32))
     elif kind == "row":
         codes = draw.integers(FP8, *shape)
         scale = draw.scales(*stack, 1 if draw.rarely(f"one_{name}_scale") else rows, 1) * times
@@ -364,7 +370,7 @@ def _constrain_operands(call, *names):
 # The kinds of x and of w.
 PAIRS = {
     **{name: (dtype, dtype) for name, dtype in zip(("bf16", "fp16"), HALVES, strict=True)},
-    **{kind: (kind, kind) for kind in ("row", "block", "nvfp4")},
+    **{kind: (kind, kind) for kind in ("row", "block", "block32", "nvfp4")},
     "w4_bf16": (torch.bfloat16, "nvfp4"),
     "w4_fp16": (torch.float16, "nvfp4"),
 }

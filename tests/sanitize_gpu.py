@@ -84,7 +84,9 @@ EACH_FAMILY = [
     # Tiles of several heights, over more than one slot of scales.
     *_grid("fp8_grouped_gemm", (900,), grouping=("offsets",), groups=(5,), k=(1168,)),
     *_grid("fp8_grouped_gemm", (37,), grouping=("indices",), index=_INDICES, wild=_WILD),
-    *_grid("matmul", (37,), pair=("bf16", "row"), grouping=("offsets",), expected_rows=(0,)),
+    *_grid(
+        "matmul", (37,), pair=("bf16", "row", "block32"), grouping=("offsets",), expected_rows=(0,)
+    ),
     *_grid(
         "matmul",
         (37,),

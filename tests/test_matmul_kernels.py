@@ -114,6 +114,15 @@ def test_shapes_types_and_strides(family, pair, kind, name):
     assert_right(family, pair, of_sizes(kind, (7, 0, 70, 1, 18)), few=few, **SHAPES[name])
 
 
+@on_each_family("block32", "group32")
+@pytest.mark.parametrize("k", [8, 40, 100, 128, 1185])
+@pytest.mark.parametrize("strides", ["packed", "strided"])
+def test_small_blocks_may_end_anywhere(family, pair, k, strides):
+    for m in (3, 70):
+        problem = build(family.device, pair, groups_of("dense", [m]), n=77, k=k, strides=strides)
+        family.assert_right(problem, problem.judge(family.name), family.labels(problem))
+
+
 def wild(limits):
     return {
         "offsets": Groups("offsets", [-5, 20, 7, limits.min, 33, limits.max, 50], 7, 70),
@@ -130,7 +139,7 @@ def test_bad_values_give_what_is_documented(family, pair, kind, dtype):
     assert_right(family, pair, wild(torch.iinfo(dtype))[kind], few=True, index_dtype=dtype)
 
 
-@on_each_family("bf16", "channel", "w4_bf16", "w4_fp16")
+@on_each_family("bf16", "channel", "block32", "w4_bf16", "w4_fp16")
 @pytest.mark.parametrize("kind", GROUPED)
 def test_nan_in_one_group_reaches_no_other(family, pair, kind):
     def change(problem):
@@ -174,7 +183,7 @@ def test_a_fault_names_its_group_row_and_column(harm):
         problem.assert_right(out)
 
 
-@pytest.mark.parametrize("pair", ["bf16", "channel", "block", "w4_bf16", "w4_fp16"])
+@pytest.mark.parametrize("pair", ["bf16", "channel", "block", "block32", "w4_bf16", "w4_fp16"])
 def test_batch_invariant_rows_have_the_bits_of_the_dense_call(device, pair):
     ng.configure(batch_invariant=True)
     groups = of_sizes("offsets", (1, 40, 150), spare=0)

@@ -16,7 +16,7 @@ from operands import FP8, Guarded, lay_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
-FORMATS = [pair for pair in PAIRS if pair != "w4a4"]
+FORMATS = [pair for pair in PAIRS if pair not in ("w4a4", "block32", "group32")]
 KINDS = ("bf16", "channel", "block", "w4_bf16")
 GRANULARITIES = {"fp8-token": "row", "fp8-group": "group"}
 

@@ -65,7 +65,8 @@ def test_each_matrix_is_quantised_as_the_definition_says(device, format):
             scale = nvfp4_reference.tile(linear, "128x4")
             wanted = ng.Operand(codes, scale, format, global_scale=divisor, scale_layout="128x4")
         else:
-            parts = quantize_reference.quantize(matrix, FORMATS[format].granularity, 128)
+            size = 32 if format.endswith("32") else 128
+            parts = quantize_reference.quantize(matrix, FORMATS[format].granularity, size)
             wanted = ng.Operand(*parts, format)
         assert_same(part.to("cpu"), wanted)
         assert_same(ng.quantize(matrix.to(device), format).to("cpu"), wanted)
@@ -75,7 +76,7 @@ def test_each_matrix_is_quantised_as_the_definition_says(device, format):
 @pytest.mark.parametrize("shape", [(32,), (0, 32), (2, 0, 32), (0, 3, 32), (4, 0)], ids=str)
 def test_vectors_and_empty_tensors(format, shape):
     x = gaussian(*shape)
-    if format == "fp8-block" and len(shape) == 1:
+    if format.startswith("fp8-block") and len(shape) == 1:
         with pytest.raises(ng.InvalidArgumentError, match=r"should be \[..., R, K\]"):
             ng.quantize(x, format)
         return

@@ -35,6 +35,8 @@ _UNBLOCKED = ("fp8-token", "fp8-channel", "fp8-tensor")
 FORMATS = {
     "fp8-block": Format(3, _FP8, 1, (128, 128), "block", ("fp8-group",)),
     "fp8-group": Format(2, _FP8, 1, (1, 128), "group", ("fp8-group",)),
+    "fp8-block32": Format(6, _FP8, 1, (32, 32), "block", ("fp8-group32",)),
+    "fp8-group32": Format(5, _FP8, 1, (1, 32), "group", ("fp8-group32",)),
     "fp8-channel": Format(1, _FP8, 1, (1, ALL), "row", _UNBLOCKED),
     "fp8-token": Format(1, _FP8, 1, (1, ALL), "row", _UNBLOCKED),
     "fp8-tensor": Format(1, _FP8, 1, (ALL, ALL), "tensor", _UNBLOCKED),

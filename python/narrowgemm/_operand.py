@@ -121,7 +121,8 @@ class Operand:
         if granularity in ("row", "tensor"):
             scale = self.scale.expand(*codes.shape[:-1], 1)
             return dequantize_fp8(codes, scale, "row", out_dtype=dtype)
-        scale, size = _half_block_scales(self), checks.SHARD_STEP
+        size = min(checks.SHARD_STEP, FORMATS[self.format].extent[1])
+        scale = _scales_by_step(self, size)
         return dequantize_fp8(codes, scale, granularity, block_size=size, out_dtype=dtype)
 
     @staticmethod
@@ -229,9 +230,9 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def _half_block_scales(operand: Operand) -> Tensor:
-    """Block-scaled FP8's scales for blocks of 64, which a shard never starts inside."""
-    scale, step = operand.scale, checks.SHARD_STEP
+def _scales_by_step(operand: Operand, step: int) -> Tensor:
+    """Block-scaled FP8's scales for blocks of `step`, which a shard never starts inside."""
+    scale = operand.scale
     if scale.dtype == torch.int32:
         scale = scale.flatten().view(torch.float8_e8m0fnu).float().view(*scale.shape[:-1], -1)
     for dim in (-2, -1):

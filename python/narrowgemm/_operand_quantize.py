@@ -34,9 +34,10 @@ def quantize(
     Args:
         x: `[..., R, K]` or `[K]`; bfloat16, float16 or float32, with any strides.
         format: "fp8-block" has a scale for each 128 x 128 weights, and "fp8-group" for each 128
-            elements of a row. "fp8-channel" for weights and "fp8-token" for activations have one
-            for each row, and "fp8-tensor" one for each matrix. "nvfp4" has one for each 16 elements
-            of a row, and a global scale for each matrix.
+            elements of a row; "fp8-block32" and "fp8-group32" have 32 for 128. "fp8-channel" for
+            weights and "fp8-token" for activations have one for each row, and "fp8-tensor" one for
+            each matrix. "nvfp4" has one for each 16 elements of a row, and a global scale for each
+            matrix.
         scale: For "fp8-tensor", a static scale: one element on the device of `x`.
         pow2_scales: For FP8, rounds each scale up to a power of two.
         global_scale: For NVFP4: a number, or float32 with one element or one for each matrix. By
@@ -64,7 +65,9 @@ def quantize(
         checks.require_unused(format, global_scale=global_scale, scale_layout=scale_layout)
     if row.granularity != "tensor":
         checks.require_unused(format, scale=scale)
-        codes, scale = quantize_fp8(x, row.granularity, pow2_scales=pow2_scales, options=options)
+        codes, scale = quantize_fp8(
+            x, row.granularity, block_size=row.extent[1], pow2_scales=pow2_scales, options=options
+        )
     elif x.ndim > 2 and scale is None:
         codes, scale = quantize_fp8(x.flatten(-2), "row", pow2_scales=pow2_scales, options=options)
         codes, scale = codes.view(x.shape), scale.unsqueeze(-1)

@@ -23,6 +23,8 @@ inline constexpr Kind kF16{"f16", NG_FORMAT_16BIT, NG_FLOAT16};
 inline constexpr Kind kRow{"row", NG_FORMAT_FP8_ROW, NG_FLOAT8_E4M3};
 inline constexpr Kind kGroup{"1x128", NG_FORMAT_FP8_1X128, NG_FLOAT8_E4M3};
 inline constexpr Kind kBlock{"128x128", NG_FORMAT_FP8_128X128, NG_FLOAT8_E4M3};
+inline constexpr Kind kGroup32{"1x32", NG_FORMAT_FP8_1X32, NG_FLOAT8_E4M3};
+inline constexpr Kind kBlock32{"32x32", NG_FORMAT_FP8_32X32, NG_FLOAT8_E4M3};
 inline constexpr Kind kFp4{"nvfp4 128x4", NG_FORMAT_NVFP4, NG_UINT8};
 inline constexpr Kind kFp4Small{"nvfp4 8x4", NG_FORMAT_NVFP4, NG_UINT8, NG_SCALES_8X4};
 inline constexpr Kind kFp4Linear{"nvfp4 linear", NG_FORMAT_NVFP4, NG_UINT8, NG_SCALES_LINEAR};
@@ -75,9 +77,13 @@ class Stored {
   bool is_fp4() const { return kind_.format == NG_FORMAT_NVFP4; }
   bool is_tiled() const { return is_fp4() && kind_.layout != NG_SCALES_LINEAR; }
   int tile_rows() const { return kind_.layout == NG_SCALES_128X4 ? 128 : 8; }
-  int block_rows() const { return kind_.format == NG_FORMAT_FP8_128X128 ? 128 : 1; }
+  int block_rows() const {
+    if (kind_.format == NG_FORMAT_FP8_32X32) return 32;
+    return kind_.format == NG_FORMAT_FP8_128X128 ? 128 : 1;
+  }
   int block_cols() const {
     if (kind_.format == NG_FORMAT_FP8_ROW) return k_;
+    if (kind_.format == NG_FORMAT_FP8_1X32 || kind_.format == NG_FORMAT_FP8_32X32) return 32;
     return is_fp4() ? 16 : 128;
   }
   int scale_rows() const {

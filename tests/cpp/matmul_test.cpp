@@ -15,11 +15,11 @@ struct Pair {
   Kind w;
 };
 
-constexpr std::array kPairs{Pair{kBf16, kBf16},     Pair{kF16, kF16},
-                            Pair{kRow, kRow},       Pair{kGroup, kGroup},
-                            Pair{kGroup, kBlock},   Pair{kBf16, kFp4},
-                            Pair{kF16, kFp4Linear}, Pair{kFp4, kFp4Small},
-                            Pair{kFp4Small, kFp4},  Pair{kFp4Linear, kFp4Linear}};
+constexpr std::array kPairs{
+    Pair{kBf16, kBf16},       Pair{kF16, kF16},      Pair{kRow, kRow},
+    Pair{kGroup, kGroup},     Pair{kGroup, kBlock},  Pair{kGroup32, kGroup32},
+    Pair{kGroup32, kBlock32}, Pair{kBf16, kFp4},     Pair{kF16, kFp4Linear},
+    Pair{kFp4, kFp4Small},    Pair{kFp4Small, kFp4}, Pair{kFp4Linear, kFp4Linear}};
 
 enum class Rows : uint8_t { kDense, kBatch, kSharedWeights, kCounts, kOffsets, kGaps, kIndices };
 constexpr std::array kEveryGrouping{Rows::kDense,  Rows::kBatch,   Rows::kSharedWeights,

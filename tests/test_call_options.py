@@ -76,7 +76,13 @@ def test_the_settings_go_back_through_configure(mode):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"num_sms": -1}, {"num_sms": 1.5}, {"dependent_launch": "on"}, {"constant_weights": "auto"}],
+    [
+        {"num_sms": -1},
+        {"num_sms": 1.5},
+        {"dependent_launch": "on"},
+        {"constant_weights": "auto"},
+        {"batch_invariant": "on"},
+    ],
 )
 def test_a_bad_option_is_named(bad):
     with pytest.raises(ng.InvalidArgumentError, match=f"{next(iter(bad))} is"):

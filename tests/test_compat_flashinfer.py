@@ -111,6 +111,28 @@ def test_mm_fp4(device, layout):
     assert ng.settings() == before
 
 
+def test_batch_invariance_is_the_calls_own(device):
+    a, w = (
+        torch.randn(rows, 4096, device=device) * torch.rand(4096, device=device)
+        for rows in (300, 40)
+    )
+    weights = [part.T for part in flashinfer.nvfp4_quantize(w, 64.0)]
+
+    def multiply(rows, run=lambda function, *args, **kwargs: function(*args, **kwargs), **options):
+        codes, scale = flashinfer.fp4_quantize(rows, batch_invariant=True)
+        given = codes, weights[0], scale, weights[1], None, torch.float32
+        return run(flashinfer.mm_fp4, *given, **options)
+
+    whole = multiply(a, batch_invariant=True)
+    for rows in (slice(7, 8), slice(100, 116), slice(30, 130)):
+        assert torch.equal(multiply(a[rows], batch_invariant=True), whole[rows])
+    for card, m in ((None, 300), ("h100", 1), ("a100", 1)):
+        plan = multiply(a[:m], ng.explain, device=card, batch_invariant=True)
+        with ng.configure(batch_invariant=True):
+            assert plan == multiply(a[:m], ng.explain, device=card)
+        assert plan.candidates != multiply(a[:m], ng.explain, device=card).candidates
+
+
 def test_the_quantisers(device):
     x, g = torch.randn(2, 5, 96).bfloat16().to(device), torch.tensor([512.0], device=device)
     codes, linear = reference.quantize(x, g)
@@ -121,6 +143,11 @@ def test_the_quantisers(device):
             assert torch.equal(got.cpu(), wanted.T if transposed else wanted)
 
     assert_gives(flashinfer.fp4_quantize(x, g), "128x4")
+    for quantize in (flashinfer.fp4_quantize, flashinfer.nvfp4_quantize):
+        assert_gives(
+            quantize(x, g, backend="auto", nvfp4_4over6=None, batch_invariant=True), "128x4"
+        )
+    assert_gives(flashinfer.nvfp4_quantize(x, 512.0, backend="cute-dsl"), "128x4")
     assert_gives(flashinfer.fp4_quantize(x, g.expand(2, 5), is_sf_8x4_layout=True), "8x4")
     assert_gives(flashinfer.fp4_quantize(x, g, is_sf_swizzled_layout=False), "linear")
     assert_gives(flashinfer.fp4_quantize(x, 1 / g, is_global_scale_inversed=True), "128x4")
@@ -139,6 +166,11 @@ def test_block_scale_interleave(device, dtype, shape):
     out = flashinfer.nvfp4_block_scale_interleave(linear.to(device).mT.contiguous().mT)
     assert out.dtype == dtype
     assert torch.equal(out.cpu(), tile(linear, "128x4").flatten())
+    given = torch.ones_like(out)
+    assert flashinfer.block_scale_interleave(linear.to(device), out=given) is given
+    assert torch.equal(given, out)
+    with pytest.raises(RuntimeError, match="out is"):
+        flashinfer.block_scale_interleave(linear.to(device), out=given.expand(2, -1))
 
 
 @pytest.mark.parametrize(
@@ -154,6 +186,10 @@ def test_block_scale_interleave(device, dtype, shape):
         ("nvfp4_quantize", "sfLayout", 3),
         ("nvfp4_quantize", "per_token_activation", True),
         ("nvfp4_quantize", "expanded_idx_to_permuted_idx", torch.arange(4)),
+        ("nvfp4_quantize", "out_scale", torch.ones(1)),
+        ("nvfp4_quantize", "nvfp4_4over6", "mse"),
+        ("fp4_quantize", "nvfp4_4over6", "mse"),
+        ("nvfp4_batched_quantize", "nvfp4_4over6", "mse"),
         ("nvfp4_batched_quantize", "sf_vec_size", 32),
     ],
 )
@@ -171,7 +207,8 @@ def test_a_layer_compiles_whole(device):
         out = x.new_empty(len(x), len(w))
         flashinfer.fp4_gemm(a, w, a_scale, w_scale, 1 / g, out, workspace, 1)
         weight_only = ng.nvfp4_gemm(x, None, w, w_scale)
-        return out, flashinfer.mm_fp4(a, w.T, a_scale, w_scale.T, 1 / g), weight_only
+        invariant = flashinfer.mm_fp4(a, w.T, a_scale, w_scale.T, 1 / g, batch_invariant=True)
+        return out, invariant, weight_only
 
     g = torch.tensor(512.0, device=device)
     weight = ng.quantize_nvfp4(torch.randn(24, 64, device=device), g)

@@ -12,7 +12,7 @@ DependentLaunch = bool | Literal["auto"]
 _MAX_SMS = 2**31 - 1
 # An operator takes its options as one integer, which src/torch/execute.cpp unpacks.
 _SWITCHES = {None: 0, True: 1, "auto": 2, False: 3}
-_CONSTANT_WEIGHTS, _FOLLOWED, _NUM_SMS = 4, 16, 32
+_CONSTANT_WEIGHTS, _FOLLOWED, _NUM_SMS, _BATCH_INVARIANT = 4, 16, 32, 1 << 36
 
 
 def check_num_sms(num_sms: object) -> None:
@@ -34,22 +34,26 @@ def check_switch(name: str, value: object, *words: str) -> None:
 class Options:
     """Settings for one call, which any operation takes as `options=`.
 
-    `configure` describes them, and gives the value of each that is None.
+    `configure` describes them, and gives the value of each that is None. `batch_invariant` can only
+    turn that mode on.
     """
 
     dependent_launch: DependentLaunch | None = None
     constant_weights: bool | None = None
     num_sms: int | None = None
+    batch_invariant: bool = False
     _packed: ClassVar[int]  # Each instance has its own, but it is no field.
 
     def __post_init__(self) -> None:
         check_switch("dependent_launch", self.dependent_launch, "auto")
         check_switch("constant_weights", self.constant_weights)
         check_num_sms(self.num_sms)
+        check_switch("batch_invariant", self.batch_invariant)
         sms = 0 if self.num_sms is None else self.num_sms or _MAX_SMS
         switches = (
             _SWITCHES[self.dependent_launch] + _SWITCHES[self.constant_weights] * _CONSTANT_WEIGHTS
         )
+        switches += _BATCH_INVARIANT if self.batch_invariant else 0
         object.__setattr__(self, "_packed", switches + sms * _NUM_SMS)
 
 

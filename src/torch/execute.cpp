@@ -71,17 +71,19 @@ class Workspace {
       nullptr, aoti_torch_delete_tensor_object};
 };
 
-// From the lowest bit: two ng_switch values of two bits each, `followed`, and `num_sms`.
+// From the lowest bit: two ng_switch values of two bits each, `followed`, 31 bits of `num_sms`,
+// and `batch_invariant`.
 void unpack_options(int64_t options, ng_call& call) {
   constexpr std::array<int32_t, 4> kSwitches{NG_INHERIT, NG_ON, NG_AUTO, NG_OFF};
-  if (options < 0 || options >> 5 > INT32_MAX) {
+  if (options < 0 || options >> 37 != 0) {
     throw Failure(NG_INVALID_ARGUMENT,
                   "options is " + std::to_string(options) + ", which no Options packs to");
   }
   call.dependent_launch = kSwitches[options & 3];
   call.constant_weights = kSwitches[options >> 2 & 3];
   call.followed = static_cast<int32_t>(options >> 4 & 1);
-  call.num_sms = static_cast<int32_t>(options >> 5);
+  call.num_sms = static_cast<int32_t>(options >> 5 & INT32_MAX);
+  call.batch_invariant |= static_cast<int32_t>(options >> 36);
 }
 
 }  // namespace

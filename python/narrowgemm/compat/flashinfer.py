@@ -32,8 +32,8 @@ _T = TypeVar("_T")
 _TACTICS = 8
 _INTERLEAVED_DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.bfloat16)
 # All of FlashInfer's that take the standard layout, and so mean the same here.
-_GEMM_BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "b12x")
-_QUANTIZE_BACKENDS = ("cuda", "cute-dsl")
+_GEMM_BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "cutedsl_low_latency", "b12x")
+_QUANTIZE_BACKENDS = ("auto", "cuda", "cute-dsl")
 
 # What the library's messages call each function's arguments.
 _FP4_GEMM_NAMES = {
@@ -46,7 +46,11 @@ _FP4_GEMM_NAMES = {
 _MM_FP4_NAMES = {"x": "a", "w": "b.T", "x_scale": "a_descale", "w_scale": "b_descale.T"}
 _NVFP4_QUANTIZE_NAMES = {"x": "a", "global_scale": "a_global_sf"}
 
-_WITH_PDL, _WITHOUT_PDL = ng.Options(dependent_launch=True), ng.Options(dependent_launch=False)
+_OPTIONS = {
+    (pdl, invariant): ng.Options(dependent_launch=pdl, batch_invariant=invariant)
+    for pdl in (None, False, True)
+    for invariant in (False, True)
+}
 
 _run_with_tactic = operation("nvfp4_gemm_with_tactic")
 
@@ -70,8 +74,8 @@ def _require(name: str, value: object, *allowed: object) -> None:
         )
 
 
-def _options(enable_pdl: bool | None) -> ng.Options | None:
-    return None if enable_pdl is None else _WITH_PDL if enable_pdl else _WITHOUT_PDL
+def _options(enable_pdl: bool | None, batch_invariant: bool) -> ng.Options:
+    return _OPTIONS[None if enable_pdl is None else bool(enable_pdl), bool(batch_invariant)]
 
 
 def _call(function: Callable[[], _T], names: dict[str, str]) -> _T:
@@ -148,10 +152,13 @@ def mm_fp4(
     backend: str = "auto",
     use_nvfp4: bool = True,
     enable_pdl: bool = True,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Return `alpha * a @ b`. `b` and `b_descale` are transposed views of a weight and its scales.
 
-    A given `out` sets the type of the result.
+    A given `out` sets the type of the result. With `batch_invariant`, a row's bits do not depend on
+    the other rows.
     """
     _require("block_size", block_size, BLOCK)
     _require("use_nvfp4", use_nvfp4, True)
@@ -170,7 +177,7 @@ def mm_fp4(
             x_scale_layout="8x4" if use_8x4_sf_layout else "128x4",
             out=out,
             out_dtype=out_dtype if out is None else None,
-            options=_options(enable_pdl),
+            options=_options(enable_pdl, batch_invariant),
         )
 
     return _call(multiply, _MM_FP4_NAMES)
@@ -178,10 +185,10 @@ def mm_fp4(
 
 def _quantize(
     x: Tensor,
-    global_scale: Tensor | None,
+    global_scale: Tensor | float | None,
     layout: ScaleLayout,
     names: dict[str, str],
-    enable_pdl: bool | None,
+    options: ng.Options,
 ) -> tuple[Tensor, Tensor]:
     if global_scale is None:
         name = names.get("global_scale", "global_scale")
@@ -192,8 +199,7 @@ def _quantize(
         )
     column_major = x.stride(-2) == 1 and x.stride(-1) != 1
     rows = (x.mT if column_major else x).flatten(0, -2)
-    scales = global_scale.reshape(-1)
-    options = _options(enable_pdl)
+    scales = global_scale.reshape(-1) if isinstance(global_scale, Tensor) else global_scale
     codes, scale = _call(
         lambda: ng.quantize_nvfp4(rows, scales, layout=layout, options=options), names
     )
@@ -209,15 +215,20 @@ def fp4_quantize(
     is_sf_8x4_layout: bool = False,
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
+    nvfp4_4over6: object = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return uint8 codes `[M, K / 2]` and scales, with leading dimensions folded into M.
 
     A column-major `input` is quantised down its columns, and both results come back transposed.
+    With `batch_invariant`, no `global_scale` means 1.
     """
     _require("sf_vec_size", sf_vec_size, BLOCK)
     _require("sf_use_ue8m0", sf_use_ue8m0, False)
     _require("backend", backend, *_QUANTIZE_BACKENDS)
+    _require("nvfp4_4over6", nvfp4_4over6, None)
     if is_sf_8x4_layout and not is_sf_swizzled_layout:
         raise InvalidArgumentError(
             "is_sf_8x4_layout is True; it should be False for unswizzled scales"
@@ -225,19 +236,24 @@ def fp4_quantize(
     layout = _LAYOUTS[int(is_sf_8x4_layout) if is_sf_swizzled_layout else 2]
     if is_global_scale_inversed and global_scale is not None:
         global_scale = global_scale.reciprocal()
-    return _quantize(input, global_scale, layout, {"x": "input"}, enable_pdl)
+    scale = 1.0 if global_scale is None and batch_invariant else global_scale
+    return _quantize(input, scale, layout, {"x": "input"}, _options(enable_pdl, batch_invariant))
 
 
 def nvfp4_quantize(
     a: Tensor,
-    a_global_sf: Tensor,
+    a_global_sf: Tensor | float,
     sfLayout: SfLayout = SfLayout.layout_128x4,
     do_shuffle: bool = False,
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    nvfp4_4over6: object = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return what `fp4_quantize` does, with the scales in `sfLayout`."""
     _require("do_shuffle", do_shuffle, False)
@@ -245,38 +261,53 @@ def nvfp4_quantize(
     _require("backend", backend, *_QUANTIZE_BACKENDS)
     _require("per_token_activation", per_token_activation, False)
     _require("expanded_idx_to_permuted_idx", expanded_idx_to_permuted_idx, None)
+    _require("out_scale", out_scale, None)
+    _require("nvfp4_4over6", nvfp4_4over6, None)
     # By value, so that FlashInfer's own enumeration serves too.
     layout = getattr(sfLayout, "value", sfLayout)
     _require("sfLayout", layout, 0, 1, 2)
     assert isinstance(layout, int)
-    return _quantize(a, a_global_sf, _LAYOUTS[layout], _NVFP4_QUANTIZE_NAMES, enable_pdl)
+    options = _options(enable_pdl, batch_invariant)
+    return _quantize(a, a_global_sf, _LAYOUTS[layout], _NVFP4_QUANTIZE_NAMES, options)
 
 
 def nvfp4_batched_quantize(
-    a: Tensor, a_global_sf: Tensor, sf_vec_size: int = 16
+    a: Tensor, a_global_sf: Tensor, sf_vec_size: int = 16, nvfp4_4over6: object = None
 ) -> tuple[Tensor, Tensor]:
     """Return codes `[b, M, K / 2]` and 128x4 scales `[b, bytes]`, as `fp4_gemm` takes a batch."""
     _require("sf_vec_size", sf_vec_size, BLOCK)
+    _require("nvfp4_4over6", nvfp4_4over6, None)
     if a.ndim != 3:
         raise InvalidArgumentError(f"a has shape {list(a.shape)}; it should be [b, M, K]")
     codes, scale = _call(lambda: ng.quantize_nvfp4(a, a_global_sf), _NVFP4_QUANTIZE_NAMES)
     return codes, scale.flatten(1)
 
 
-def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
-    """Turn scales `[R, C]` or `[b, R, C]` into a flat 128x4 buffer of their type, zero-padded."""
-    _require("the dtype of unswizzled_sf", unswizzled_sf.dtype, *_INTERLEAVED_DTYPES)
-    if unswizzled_sf.ndim not in (2, 3):
-        raise InvalidArgumentError(
-            f"unswizzled_sf has shape {list(unswizzled_sf.shape)}; it should be [R, C] or [b, R, C]"
-        )
-    scales = unswizzled_sf.contiguous()
+def _interleaved(scales: Tensor) -> Tensor:
     shape = (*scales.shape[:-1], scales.shape[-1] * BLOCK)
     if scales.dtype != torch.bfloat16:
         return ng.convert_nvfp4_scales(scales, shape, "linear", "128x4").flatten()
     planes = scales.flatten().view(torch.uint8).view(*scales.shape, 2).unbind(-1)
     tiled = [ng.convert_nvfp4_scales(p.contiguous(), shape, "linear", "128x4") for p in planes]
     return torch.stack(tiled, -1).flatten().view(torch.bfloat16)
+
+
+def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Turn scales `[R, C]` or `[b, R, C]` into a flat 128x4 buffer of their type, zero-padded."""
+    _require("the dtype of unswizzled_sf", unswizzled_sf.dtype, *_INTERLEAVED_DTYPES)
+    if unswizzled_sf.ndim not in (2, 3):
+        raise InvalidArgumentError(
+            f"unswizzled_sf has shape {list(unswizzled_sf.shape)}; it should be [R, C] or [b, R, C]"
+        )
+    tiled = _interleaved(unswizzled_sf.contiguous())
+    if out is None:
+        return tiled
+    if (out.shape, out.dtype, out.device) != (tiled.shape, tiled.dtype, tiled.device):
+        raise InvalidArgumentError(
+            f"out is {out.dtype} {list(out.shape)} on {out.device}; it should be {tiled.dtype} "
+            f"{list(tiled.shape)} on {tiled.device}"
+        )
+    return out.copy_(tiled)
 
 
 nvfp4_block_scale_interleave = block_scale_interleave

@@ -5,11 +5,12 @@ import torch
 
 import narrowgemm as ng
 from front_support import assert_product, product
+from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference, decode_blocks
 from narrowgemm.compat import deep_gemm
 from narrowgemm.compat.deep_gemm.testing import calc_diff
 from narrowgemm.compat.deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
 from narrowgemm.compat.tokenspeed import deep_gemm_mm_fp8_blockscale
-from operands import OUT_DTYPES, ones, pack_ue8m0
+from operands import OUT_DTYPES, ones, pack_ue8m0, random_codes
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -58,6 +59,47 @@ def test_every_recipe_accumulates_in_place(device, rows, recipe, packed, dtype):
     assert_product(d, x, x_scale, w, w_scale, addend=addend)
 
 
+@pytest.mark.parametrize("scales", ["float", "e8m0", "packed"])
+@pytest.mark.parametrize(
+    ("rows", "recipe"),
+    [
+        (32, {"recipe": (1, 32, 32)}),
+        (32, {"recipe_a": (1, 32), "recipe_b": (32, 32)}),
+        (1, {"recipe": (1, 1, 32)}),
+        (1, {"recipe_a": [1, 32], "recipe_b": [1, 32]}),
+    ],
+)
+def test_a_scale_for_each_32(device, rows, recipe, scales):
+    def operand(count, height):
+        codes = random_codes("gaussian", count, 280, torch.Generator().manual_seed(count))
+        exponents = torch.randint(116, 124, (-(-count // height), 9), dtype=torch.uint8)
+        powers = exponents.view(torch.float8_e8m0fnu)
+        uneven = powers.float() * (torch.rand(powers.shape) + 1)
+        scale = {"float": uneven, "e8m0": powers, "packed": pack_ue8m0(exponents)}[scales]
+        values = decode_blocks(codes, uneven if scales == "float" else powers.float(), (height, 32))
+        return (codes.to(device), scale.to(device)), values.to(device)
+
+    (a, x), (b, w) = operand(11, 1), operand(72, rows)
+    for function, given in (("nt", (a, b)), ("tn", (transposed(a, True), transposed(b, True)))):
+        d = torch.randn(11, 72, device=device)
+        reference = Reference(x, w, addend=d.clone())
+        getattr(deep_gemm, f"fp8_gemm_{function}")(*given, d, d, **recipe)
+        verdict = reference.check(d, FP32_SUMS)
+        assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_cublas_baseline(device, accumulate):
+    a, _, b, _ = product(device)
+    d = torch.randn(5, 192, device=device).to(torch.float32 if accumulate else torch.bfloat16)
+    reference = Reference(a.double(), b.double(), addend=d.clone() if accumulate else None)
+    deep_gemm.cublaslt_gemm_nt(a, b, d, c=d if accumulate else None)
+    verdict = reference.check(d, FP8_TENSOR_CORES)
+    assert verdict.passed, verdict
+    with pytest.raises(ng.InvalidArgumentError, match=r"d has shape \[2, 5, 192\]"):
+        deep_gemm.cublaslt_gemm_nt(a, b, d.expand(2, -1, -1))
+
+
 def test_packed_scales_per_row_need_no_recipe(device):
     x, x_scale, w, _ = product(device)
     w_scale = pack_ue8m0(torch.randint(118, 123, (192, 3))).to(device)
@@ -71,7 +113,9 @@ def test_packed_scales_per_row_need_no_recipe(device):
     [
         (1, {}, "sfb.* 192 entries"),
         (128, {"recipe": (1, 1, 128)}, "sfb.* 2 entries"),
-        (1, {"recipe": (1, 1, 32)}, r"recipe is \(1, 1, 32\)"),
+        (1, {"recipe": (1, 1, 64)}, r"recipe is \(1, 1, 64\)"),
+        (1, {"recipe": (1, 1, 32)}, r"in a, scale has shape \[5, 3\].* \[5, 12\]"),
+        (128, {"recipe": (1, 32, 32)}, "sfb.* 2 entries.* needs 6"),
         (128, {"recipe_a": (128, 128), "recipe_b": (128, 128)}, "recipe_a is"),
         (1, {"recipe_a": (1, 128), "recipe_b": (1, 32)}, "recipe_b is"),
         (128, {"recipe_a": (1, 128)}, "together"),
@@ -129,13 +173,6 @@ def test_dependent_launch():
     assert deep_gemm.get_pdl() is False
     deep_gemm.set_pdl(True)
     assert deep_gemm.get_pdl() is ng.settings().dependent_launch is True
-
-
-def test_calc_diff(device):
-    x, y = torch.tensor([[1.0, 2.0], [3.0, 2.0]], device=device)
-    assert calc_diff(x, y.bfloat16()).item() == 4 / 18
-    assert calc_diff(x, x).item() == 0
-    assert repr(calc_diff(x * 0, y * 0)) == "0.0"
 
 
 @pytest.mark.parametrize("use_ue8m0", [False, True])

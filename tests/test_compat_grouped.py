@@ -5,6 +5,8 @@ import dataclasses
 import pytest
 import torch
 
+import matmul_cases
+from front_support import assert_product, product
 from grouped_cases import build, of_sizes
 from narrowgemm.compat import deep_gemm
 
@@ -66,6 +68,64 @@ def test_masked_is_not_bounded_by_expected_m(device, per_row):
         *operands, masked_m=masked_m, expected_m=1, recipe=recipe
     )
     assert_exact(problem, out)
+
+
+@pytest.mark.parametrize(("pair", "rows"), [("block32", 32), ("group32", 1)])
+@pytest.mark.parametrize("kind", ["indices", "counts", "offsets"])
+def test_a_scale_for_each_32(device, kind, pair, rows):
+    groups = of_sizes(kind, SIZES, 1 if kind == "counts" else 128, spare=0)
+    groups = dataclasses.replace(groups, zero_gaps=kind == "offsets")
+    problem = matmul_cases.build(device, pair, groups, n=72, k=104)
+    out = problem.outputs(1).matrices[0]
+    a, b = ((each.codes, each.scale) for each in problem.operands)
+    given = a, b, problem.keywords(out)["out"], problem.index[kind]
+    if kind == "counts":
+        deep_gemm.m_grouped_fp8_gemm_nt_masked(*given, 1, recipe=(1, rows, 32))
+    else:
+        psum = kind == "offsets"
+        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*given, (1, rows, 32), use_psum_layout=psum)
+    judge = problem.judge("portable_mma")
+    assert not judge.mistakes(out).any(), judge.describe(out)
+
+
+def along_k(device, ks):
+    """Each group's own operands, and all of them as the k-grouped call takes them."""
+    parts = [product(device, 20, 24, k, rows_per_w_scale=1, seed=k) for k in ks]
+    x, x_scale, w, w_scale = zip(*parts, strict=True)
+    joined = [
+        (torch.cat([t.view(torch.uint8).flatten() for t in codes]).view(x[0].dtype), scale)
+        for codes, scale in ((x, torch.cat(x_scale, 1)), (w, torch.cat(w_scale, 1)))
+    ]
+    return parts, joined, torch.tensor(ks, dtype=torch.int32, device=device)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_groups_along_k(device, in_place):
+    ks = [256, 0, 128, 384]
+    parts, joined, sizes = along_k(device, ks)
+    c = torch.randn(4, 20, 24, device=device)
+    before, d = c.clone(), c if in_place else torch.full_like(c, torch.nan)
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*joined, d, ks, sizes, c)
+    for group, operands in enumerate(parts):
+        assert_product(d[group], *operands, addend=before[group])
+
+
+def test_k_grouped_refusals():
+    ks, d = [128, 256], torch.ones(2, 20, 24)
+    _, (a, b), sizes = along_k("cpu", ks)
+    good = {"a": a, "b": b, "d": d, "ks_cpu": ks, "grouped_layout": sizes}
+    for change, message in [
+        ({"ks_cpu": [100, 284]}, "multiples of 128"),
+        ({"ks_cpu": None}, "ks_cpu is None"),
+        ({"ks_cpu": [128, 128]}, "a has shape.* 5120 contiguous"),
+        ({"b": (b[0], b[1][:1])}, r"scales of b .* \[24, 3\]"),
+        ({"grouped_layout": sizes[:1]}, "G = 2"),
+        ({"c": d[:1]}, "c has shape"),
+        ({"use_psum_layout": True}, "use_psum_layout is True"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            deep_gemm.k_grouped_fp8_gemm_nt_contiguous(**good | change)
+    assert d.eq(1).all()
 
 
 def test_aliases():

@@ -63,6 +63,50 @@ def test_packing_skips_the_gaps_between_groups(device):
     assert torch.equal(packed, valid.int() * 0x80)
 
 
+@pytest.mark.parametrize("form", ["sizes", "psum", "psum_unknown"])
+@pytest.mark.parametrize("gran_k", [32, 128])
+def test_scales_packed_by_groups_of_k(device, gran_k, form):
+    ks, alignment = [0, 5 * gran_k, gran_k // 2, 0, 4 * gran_k, 6 * gran_k + 1, 0], 160
+    groups = [torch.randint(1, 255, (-(-k // gran_k), 6)) for k in ks]
+    words = [
+        [int.from_bytes(bytes(column), "little", signed=len(column) == 4) for column in part]
+        for group in groups
+        for part in (four.T.tolist() for four in group.split(4) if len(four))
+    ]
+    ends = []
+    for k in ks:
+        ends.append(deep_gemm.align(ends[-1] if ends else 0, alignment) + k)
+    packed = layout.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+        (2 ** (torch.cat(groups).double() - 127)).float().to(device),
+        torch.tensor(ks if form == "sizes" else ends, dtype=torch.int32, device=device),
+        None if form == "psum_unknown" else ks,
+        gran_k,
+        alignment,
+        use_psum_layout=form != "sizes",
+    )
+    spare = 3 * (form == "psum_unknown")
+    assert packed.dtype == torch.int32 and packed.is_contiguous()
+    assert packed.tolist() == words + [[0] * 6] * spare
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ks_cpu": None}, "ks_cpu is None"),
+        ({"ks_cpu": [384]}, "all 2 groups"),
+        ({"ks_cpu": [128, 128]}, "sf has 3 rows.* need 2"),
+        ({"grouped_layout": torch.ones(2)}, "grouped_layout is torch.float32"),
+        ({"gran_k": 0}, "gran_k is 0"),
+        ({"sf": torch.full((3, 4), 0.75)}, "power of two"),
+    ],
+)
+def test_packing_by_groups_of_k_refuses(change, message):
+    good = {"sf": torch.ones(3, 4), "ks_cpu": [128, 256], "gran_k": 128, "k_alignment": 128}
+    good["grouped_layout"] = torch.tensor(good["ks_cpu"], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match=message):
+        layout.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(**good | change)
+
+
 def test_the_alignment_of_groups(monkeypatch):
     assert layout.get_mk_alignment_for_contiguous_layout() == 128
     monkeypatch.setattr(layout, "_alignment", 128)
@@ -81,6 +125,8 @@ def test_transform_gives_the_hopper_forms(device):
         assert result.stride() == (396, 1, 132) and torch.equal(result, per_row)
     assert transform(per_block, 130, 300, (1, 128, 128), is_sfa=False) is per_block
     assert transform(per_block, 130, 300, (128, 128)) is per_block
+    assert transform(per_block, 40, 70, (1, 32, 32), is_sfa=False) is per_block
+    assert transform(per_row[0], 130, 70, (1, 32, 32), is_sfa=True).stride() == (1, 132)
 
     packed = torch.arange(10, dtype=torch.int32, device=device).view(5, 2)
     result = transform(packed, 5, 640, (1, 1, 128), is_sfa=False)
@@ -92,7 +138,8 @@ def test_transform_gives_the_hopper_forms(device):
     [
         ({"recipe": (1, 128, 128)}, "needs is_sfa"),
         ({"is_sfa": True}, "excludes it"),
-        ({"recipe": (1, 32)}, r"recipe is \(1, 32\)"),
+        ({"recipe": (1, 32)}, r"need \[5, 12\]"),
+        ({"recipe": (128, 32)}, r"recipe is \(128, 32\)"),
         ({"recipe": (64, 128)}, r"recipe is \(64, 128\)"),
         ({"k": 385}, r"need \[5, 4\]"),
         ({"num_groups": 2}, r"need \[2, 5, 3\]"),

@@ -72,6 +72,54 @@ def test_packed_scales(device, rows):
     assert_same_result((codes, scale), reference.quantize(x, "group", pow2=True, deep_gemm=True))
 
 
+@pytest.mark.parametrize("pow2", [False, True])
+@pytest.mark.parametrize("shape", [(256, 40), (70, 3), (0, 8)], ids=str)
+def test_per_channel_scales_run_down_the_columns(device, shape, pow2):
+    x = reference.random_values(shape, torch.bfloat16)
+    codes, scale = deep_gemm.per_channel_cast_to_fp8(x.to(device), use_ue8m0=pow2, gran_k=32)
+    assert codes.is_contiguous() and scale.is_contiguous()
+    expected = reference.quantize(x.T, "group", 32, pow2=pow2, deep_gemm=True)
+    assert_same_result((codes.T, scale.T), expected)
+
+
+def nibbles(packed):
+    assert packed.dtype == torch.int8 and packed.is_contiguous()
+    return [[byte >> shift & 15 for byte in row for shift in (0, 4)] for row in packed.tolist()]
+
+
+def nearest_e2m1(value):
+    """Of two that are as near, `min` takes the first, which is the smaller."""
+    code = min(range(8), key=lambda i: abs(abs(value) - (0, 0.5, 1, 1.5, 2, 3, 4, 6)[i]))
+    return code + 8 * (value < 0 and code > 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("pow2", [False, True])
+def test_fp4_codes_are_the_nearest(device, dtype, pow2):
+    x = reference.random_values((5, 70), dtype)
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.5])
+    x[0], x[1, :32] = 0, torch.cat([ties, -ties]).repeat(2)
+    amax = torch.stack([part.abs().amax(1) for part in x.float().split(32, 1)], 1)
+    expected = amax.clamp_min(1e-4) * from_bits(0x3E2AAAAB)
+    expected = reference.next_power_of_two(expected) if pow2 else expected
+    scaled = x.float() * reference.spread(1 / expected, x.shape, "group", 32)
+    codes, scale = deep_gemm.per_token_cast_to_fp4(x.to(device).T.contiguous().T, pow2, gran_k=32)
+    assert_same_bits(scale, expected)
+    assert nibbles(codes) == [[nearest_e2m1(value) for value in row] for row in scaled.tolist()]
+
+
+def test_packed_fp4_scales_are_padded_with_ones(device):
+    x = torch.tensor([[12.0] * 32 + [1.0] * 2], device=device)
+    codes, packed = deep_gemm.per_token_cast_to_fp4(x, True, 32, use_packed_ue8m0=True)
+    assert packed.tolist() == [[0x7F7F7D80]] and nibbles(codes) == [[7] * 32 + [6] * 2]
+
+
+def test_transpose_packed_fp4(device):
+    packed = torch.randint(-128, 128, (6, 5), dtype=torch.int8, device=device)
+    transposed = deep_gemm.transpose_packed_fp4(packed)
+    assert nibbles(transposed) == torch.tensor(nibbles(packed)).T.tolist()
+
+
 def test_ceil_to_ue8m0(device):
     special = [0, -0.0, 1e-45, 2**-126, 1, -1.0000001, 2.0**127, 3e38, math.inf, NAN, -NAN]
     x = torch.cat([torch.tensor(special), reference.random_values((500,), torch.float32) ** 9])
@@ -104,6 +152,9 @@ X = torch.ones(4, 256)
         ("block_size is 8", lambda: fp8_per_block_quant_triton(X, 8)),
         ("use_ue8m0 is False", lambda: deep_gemm.per_token_cast_to_fp8(X, False, 64, True)),
         ("x has 2 scales", lambda: deep_gemm.per_token_cast_to_fp8(X, True, 128, True)),
+        ("x has shape [256]", lambda: deep_gemm.per_channel_cast_to_fp8(X[0], False)),
+        ("with an even K", lambda: deep_gemm.per_token_cast_to_fp4(X[:, :3], False)),
+        ("with an even M", lambda: deep_gemm.transpose_packed_fp4(X[:3].to(torch.int8))),
         ("power of two", lambda: deep_gemm.pack_ue8m0_to_int(X * 3)),
         ("power of two", lambda: deep_gemm.pack_ue8m0_to_int(-X)),
         ("x has shape [4, 3]", lambda: deep_gemm.pack_ue8m0_to_int(X[:, :3])),

@@ -2,15 +2,18 @@
 
 from torch import Tensor
 
+import narrowgemm as ng
 from narrowgemm._errors import REFUSALS
 from narrowgemm._gemm import run_fp8_block_gemm
 from narrowgemm.compat.deep_gemm._operands import (
+    BLOCK,
     Operand,
     Recipe,
+    b_scale_block,
     check_b_scale_rows,
     in_peer_terms,
+    in_small_blocks,
     not_pairs,
-    rows_per_b_scale,
     transposed,
     unread_scales,
 )
@@ -34,13 +37,17 @@ def fp8_gemm_nt(
         (x, x_scale), (w, w_scale) = a, b
     except (TypeError, ValueError):
         raise not_pairs("a and b") from None
-    rows = rows_per_b_scale(recipe, recipe_a, recipe_b)
+    rows, depth = b_scale_block(recipe, recipe_a, recipe_b)
     if x.numel() == 0 or w.numel() == 0:
-        x_scale, w_scale = unread_scales(x), unread_scales(w)
+        x_scale, w_scale, depth = unread_scales(x), unread_scales(w), BLOCK
     elif w.ndim == 2:
-        check_b_scale_rows(w, w_scale, rows)
+        check_b_scale_rows(w, w_scale, rows, depth)
     try:
-        run_fp8_block_gemm(x, x_scale, w, w_scale, None, c, d, 1.0, 0, 0, None)
+        if depth == BLOCK:
+            run_fp8_block_gemm(x, x_scale, w, w_scale, None, c, d, 1.0, 0, 0, None)
+        else:
+            tokens = in_small_blocks("a", x, x_scale, 1, 2)
+            ng.matmul(tokens, in_small_blocks("b", w, w_scale, rows, 2), addend=c, out=d)
     except REFUSALS as error:
         raise in_peer_terms(error, x, w, _NAMES) from None
 

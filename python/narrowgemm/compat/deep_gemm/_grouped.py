@@ -2,19 +2,25 @@
 
 from torch import Tensor
 
+import narrowgemm as ng
 from narrowgemm._errors import REFUSALS, InvalidArgumentError
 from narrowgemm._experts import run_fp8_grouped_gemm
 from narrowgemm.compat.deep_gemm._operands import (
+    BLOCK,
     Operand,
     Recipe,
+    b_scale_block,
     check_b_scale_rows,
     in_peer_terms,
+    in_small_blocks,
     not_pairs,
-    rows_per_b_scale,
     transposed,
     unread_scales,
 )
-from narrowgemm.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
+from narrowgemm.compat.deep_gemm.utils.layout import (
+    get_mk_alignment_for_contiguous_layout,
+    group_of_rows,
+)
 
 _NAMES = (
     "x and x_scale are a, w and w_scale are b, out is d, offsets or indices is grouped_layout, "
@@ -23,6 +29,21 @@ _NAMES = (
 
 # Offsets, counts and indices, of which one is given.
 _Groups = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def _multiply_small_blocks(
+    x: ng.Operand, w: ng.Operand, d: Tensor, groups: _Groups, expected_m: int
+) -> None:
+    """`matmul` does not align groups, so their ends become a group for each row."""
+    ends, counts, indices = groups
+    if ends is not None:
+        if ends.shape != (len(w),) or ends.is_floating_point() or ends.device != x.device:
+            raise InvalidArgumentError(
+                f"offsets is {ends.dtype} {list(ends.shape)} on {ends.device}; it should be int32 "
+                f"[{len(w)}] on {x.device}"
+            )
+        indices = group_of_rows(ends, len(x))
+    ng.matmul(x, w, counts=counts, indices=indices, expected_rows=expected_m, out=d)
 
 
 def _multiply(
@@ -39,17 +60,22 @@ def _multiply(
         (x, x_scale), (w, w_scale) = a, b
     except (TypeError, ValueError):
         raise not_pairs("a and b") from None
-    rows = rows_per_b_scale(*recipes)
+    rows, depth = b_scale_block(*recipes)
     if w.numel() == 0:
         raise InvalidArgumentError(f"b has shape {list(w.shape)}; none of G, N and K should be 0")
     if x.numel() == 0:
-        x_scale, w_scale = unread_scales(x), unread_scales(w)
+        x_scale, w_scale, depth = unread_scales(x), unread_scales(w), BLOCK
     elif w.ndim == 3:
-        check_b_scale_rows(w, w_scale, rows)
+        check_b_scale_rows(w, w_scale, rows, depth)
     try:
-        run_fp8_grouped_gemm(
-            x, x_scale, w, w_scale, *groups, d, alignment, zero_gaps, expected_m, None
-        )
+        if depth == BLOCK:
+            run_fp8_grouped_gemm(
+                x, x_scale, w, w_scale, *groups, d, alignment, zero_gaps, expected_m, None
+            )
+        else:
+            tokens = in_small_blocks("a", x, x_scale, 1, 2 if groups[1] is None else 3)
+            weights = in_small_blocks("b", w, w_scale, rows, 3)
+            _multiply_small_blocks(tokens, weights, d, groups, expected_m)
     except REFUSALS as error:
         raise in_peer_terms(error, x, w, _NAMES) from None
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+import narrowgemm as ng
 from narrowgemm._errors import InvalidArgumentError
 
 Operand = Sequence[Tensor]  # Codes and their scales.
 Recipe = Sequence[int] | None
+
+BLOCK = 128  # The K to a scale in the default recipe.
+SCALE_BLOCKS = ((128, 128), (1, 128), (32, 32), (1, 32))  # The rows and the K to a scale.
 
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
@@ -18,42 +22,62 @@ def not_pairs(names: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{names} should be given as (codes, scales)")
 
 
-def rows_per_b_scale(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> int:
-    """Check the recipes, and return the rows of B to a scale; 0 if none is given."""
+def b_scale_block(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[int, int]:
+    """Check the recipes, and return the rows of B to a scale (0 if none is given) and its K."""
     if recipe is None and recipe_a is None and recipe_b is None:
-        return 0
+        return 0, BLOCK
     if recipe is not None and recipe_a is None and recipe_b is None:
-        if tuple(recipe) not in ((1, 128, 128), (1, 1, 128)):
+        if tuple(recipe[:1]) != (1,) or tuple(recipe[1:]) not in SCALE_BLOCKS:
             raise InvalidArgumentError(
-                f"recipe is {recipe}; it should be (1, 128, 128) or (1, 1, 128)"
+                f"recipe is {recipe}; it should be (1, 128, 128), (1, 1, 128), (1, 32, 32) or "
+                "(1, 1, 32)"
             )
-        return recipe[1]
+        return recipe[1], recipe[2]
     if recipe is not None or recipe_a is None or recipe_b is None:
         raise InvalidArgumentError("recipe_a and recipe_b should come together, and without recipe")
-    if tuple(recipe_a) != (1, 128):
-        raise InvalidArgumentError(f"recipe_a is {recipe_a}; it should be (1, 128)")
-    if tuple(recipe_b) not in ((128, 128), (1, 128)):
-        raise InvalidArgumentError(f"recipe_b is {recipe_b}; it should be (128, 128) or (1, 128)")
-    return recipe_b[0]
+    if tuple(recipe_a) not in ((1, 128), (1, 32)):
+        raise InvalidArgumentError(f"recipe_a is {recipe_a}; it should be (1, 128) or (1, 32)")
+    k = recipe_a[1]
+    if tuple(recipe_b) not in ((k, k), (1, k)):
+        raise InvalidArgumentError(
+            f"recipe_b is {recipe_b}; with that recipe_a it should be ({k}, {k}) or (1, {k})"
+        )
+    return recipe_b[0], k
 
 
-def check_b_scale_rows(w: Tensor, w_scale: Tensor, rows: int) -> None:
+def check_b_scale_rows(w: Tensor, w_scale: Tensor, rows: int, depth: int) -> None:
     """Hold B's scales to the recipe, where the library would go by their shape alone."""
     if w.ndim != w_scale.ndim or (not rows and w_scale.dtype == torch.int32):
         return
-    rows = rows or 128
+    rows = rows or BLOCK
     n = w.shape[-2]
     if w_scale.shape[-2] != (n + rows - 1) // rows:
         raise InvalidArgumentError(
             f"sfb, the scales of b, has {w_scale.shape[-2]} entries along N; N = {n} needs "
-            f"{(n + rows - 1) // rows} under recipe (1, {rows}, 128)"
+            f"{(n + rows - 1) // rows} under recipe (1, {rows}, {depth})"
         )
 
 
 def unread_scales(codes: Tensor) -> Tensor:
     """Return scales of the right shape for an empty product, whose own are not to be looked at."""
-    shape = codes.shape[:-1] + tuple((k + 127) // 128 for k in codes.shape[-1:])
+    shape = codes.shape[:-1] + tuple((k + BLOCK - 1) // BLOCK for k in codes.shape[-1:])
     return codes.new_empty((), dtype=torch.float32).expand(shape)
+
+
+def in_small_blocks(name: str, codes: Tensor, scale: Tensor, rows: int, ndim: int) -> ng.Operand:
+    """An operand with a scale for each `rows` rows and 32 of K, which only `matmul` takes."""
+    _require_rank(name, codes, ndim)
+    try:
+        return ng.Operand(codes, scale, "fp8-group32" if rows == 1 else "fp8-block32")
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"in {name}, {error}") from None
+
+
+def _require_rank(name: str, codes: Tensor, ndim: int) -> None:
+    if codes.ndim != ndim:
+        raise InvalidArgumentError(
+            f"{name} has shape {list(codes.shape)}; it should have {ndim} dimensions"
+        )
 
 
 def transposed(name: str, operand: Operand, ndim: int = 2) -> Operand:
@@ -62,10 +86,7 @@ def transposed(name: str, operand: Operand, ndim: int = 2) -> Operand:
         codes, scale = operand
     except (TypeError, ValueError):
         raise not_pairs(name) from None
-    if codes.ndim != ndim:
-        raise InvalidArgumentError(
-            f"{name} has shape {list(codes.shape)}; it should have {ndim} dimensions"
-        )
+    _require_rank(name, codes, ndim)
     return codes.mT, scale.mT if scale.ndim == ndim else scale
 
 

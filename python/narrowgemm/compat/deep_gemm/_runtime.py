@@ -14,9 +14,13 @@ def _sm_count_of(device: int | str) -> int:
     return device_info(device).sm_count
 
 
+def current_gpu() -> int | str:
+    """Without a GPU an H100 stands in, so that a caller's arithmetic still works."""
+    return torch.cuda.current_device() if torch.cuda.is_available() else "h100"
+
+
 def _sm_count() -> int:
-    # Without a GPU an H100 stands in, so that an engine's arithmetic on the count still works.
-    return _sm_count_of(torch.cuda.current_device() if torch.cuda.is_available() else "h100")
+    return _sm_count_of(current_gpu())
 
 
 def get_num_sms() -> int:

@@ -7,22 +7,23 @@ from torch import Tensor
 
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._operation import widen_e8m0
+from narrowgemm.compat.deep_gemm._operands import SCALE_BLOCKS
 from narrowgemm.compat.deep_gemm.utils.layout import _mn_major
 from narrowgemm.compat.deep_gemm.utils.math import ceil_div
 
 
-def _rows_per_scale(recipe: Sequence[int], is_sfa: bool | None) -> int:
+def _scale_block(recipe: Sequence[int], is_sfa: bool | None) -> tuple[int, int]:
     if len(recipe) != (2 if is_sfa is None else 3):
         raise InvalidArgumentError(
             f"recipe is {recipe} and is_sfa is {is_sfa}; a recipe of three entries needs is_sfa, "
             "and a (rows, K) pair excludes it"
         )
     rows = recipe[0] if is_sfa is None or is_sfa else recipe[1]
-    if rows not in (1, 128) or recipe[-1] != 128:
+    if (rows, recipe[-1]) not in SCALE_BLOCKS:
         raise InvalidArgumentError(
-            f"recipe is {recipe}; a scale should cover 1 or 128 rows, and 128 of K"
+            f"recipe is {recipe}; a scale should cover 128 or 32 of K, in one row or in as many"
         )
-    return rows
+    return rows, recipe[-1]
 
 
 def transform_sf_into_required_layout(
@@ -40,7 +41,7 @@ def transform_sf_into_required_layout(
     `sf` is float32, packed int32, or `float8_e8m0fnu`, which becomes float32. `disable_ue8m0_cast`
     and `psum_layout` concern only the packing that DeepGEMM does on Blackwell, and have no effect.
     """
-    rows = _rows_per_scale(recipe, is_sfa)
+    rows, depth = _scale_block(recipe, is_sfa)
     sf = widen_e8m0(sf)
     if sf.dtype not in (torch.float32, torch.int32):
         raise InvalidArgumentError(
@@ -48,7 +49,7 @@ def transform_sf_into_required_layout(
         )
     packed = sf.dtype == torch.int32
     groups = [] if num_groups is None else [num_groups]
-    shape = [*groups, ceil_div(mn, rows), ceil_div(k, 512 if packed else 128)]
+    shape = [*groups, ceil_div(mn, rows), ceil_div(k, 4 * depth if packed else depth)]
     if list(sf.shape) != shape:
         raise InvalidArgumentError(
             f"sf has shape {list(sf.shape)}; mn = {mn} and k = {k} under recipe {recipe} "

@@ -153,6 +153,15 @@ def test_the_real_one_gets_what_is_outside_our_scope(over, caplog, outside, comp
     assert_product(d, *a, *b)
 
 
+@pytest.mark.parametrize("refusal", [None, RuntimeError("Assertion error: gran_k == 128")])
+def test_blocks_of_32_are_ours_only_if_the_real_one_refuses_them(over, refusal):
+    module, real = over
+    real.fp8_gemm_nt.side_effect = refusal
+    codes, scale, d = torch.ones(4, 64).to(torch.float8_e4m3fn), torch.ones(4, 2), torch.zeros(4, 4)
+    module.fp8_gemm_nt((codes, scale), (codes, scale[:1]), d, recipe=(1, 32, 32))
+    assert real.fp8_gemm_nt.call_count == 1 and d.eq(64 if refusal else 0).all()
+
+
 def test_the_real_one_keeps_its_names_and_large_bf16_products(over):
     module, real = over
     assert module.fp8_mqa_logits is real.fp8_mqa_logits

@@ -24,6 +24,8 @@ SCHEMES = {
     "block_token": ("fp8-block", {"activations": "fp8-token"}, "row"),
     "block_static": ("fp8-block", {"input_scale": 0.011}, "static"),
     "group": ("fp8-group", {"activations": "fp8-group"}, "group"),
+    "block32": ("fp8-block32", {}, "group32"),
+    "group32_token": ("fp8-group32", {"activations": "fp8-token"}, "row"),
     "channel": ("fp8-channel", {}, "row"),
     "channel_static": (
         "fp8-channel",
@@ -65,8 +67,9 @@ class Layer:
         if self.rule == "static":
             return quantize_reference.encode(x.float() / scale).double() * scale.double()
         pow2 = self.keywords.get("pow2_scales", False)
-        codes, scale = quantize_reference.quantize(x, self.rule, pow2=pow2)
-        return codes.double() * quantize_reference.spread(scale, x.shape, self.rule, 128).double()
+        rule, size = ("group", 32) if self.rule == "group32" else (self.rule, 128)
+        codes, scale = quantize_reference.quantize(x, rule, size, pow2=pow2)
+        return codes.double() * quantize_reference.spread(scale, x.shape, rule, size).double()
 
     def judge(self, x, **terms):
         reference = Reference(self.seen(x).to(x.device), self.values, **terms)

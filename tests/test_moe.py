@@ -340,3 +340,10 @@ def test_the_module_refuses_stacks_that_do_not_fit():
         ng.nn.GroupedExperts(down, gate_up)
     with pytest.raises(ng.InvalidArgumentError, match="down is a Tensor"):
         ng.nn.GroupedExperts(gate_up, down.dequantize())
+
+
+@pytest.mark.parametrize("format", ["fp8-block32", "fp8-group32"])
+def test_a_scale_for_each_32_is_refused(format):
+    weights = [ng.quantize(torch.ones(2, rows, 64), format) for rows in (128, 64)]
+    with pytest.raises(ng.UnsupportedError, match="no scale for each 32 of K"):
+        ng.moe(torch.ones(1, 64), torch.zeros(1, 1).int(), torch.ones(1, 1), *weights)

@@ -47,9 +47,9 @@ def matmul(
 
     Args:
         x: Activations: an `Operand`, or a tensor of bfloat16 or float16.
-        w: Weights, likewise. "fp8-block" and "fp8-group" meet `x` in "fp8-group"; "fp8-channel"
-            and "fp8-tensor" meet "fp8-token" or "fp8-tensor"; "nvfp4" meets a tensor or "nvfp4";
-            a tensor meets a tensor of its dtype.
+        w: Weights, likewise. "fp8-block" and "fp8-group" meet `x` in "fp8-group", and "fp8-block32"
+            and "fp8-group32" in "fp8-group32"; "fp8-channel" and "fp8-tensor" meet "fp8-token" or
+            "fp8-tensor"; "nvfp4" meets a tensor or "nvfp4"; a tensor meets a tensor of its dtype.
         bias: `[N]`, or one such row for each matrix of a stack `w`.
         alpha: Multiplies the product, and not `bias` or `addend`.
         addend: Of the result's shape. Pass `out` itself to accumulate in place.

@@ -305,7 +305,7 @@ TEST(Matmul, RefusalsNameTheArgumentAndWriteNothing) {
   }
 }
 
-TEST(Matmul, EveryGpuHasATunedAndAGeneralKernelForEveryCall) {
+TEST(Matmul, EveryGpuHasAGeneralKernelAndForMostCallsATunedOne) {
   for_each_call([](Call& call, Rows /*rows*/) {
     for (const bool epilogue : {false, true}) {
       if (epilogue) call.add_epilogue();
@@ -315,7 +315,8 @@ TEST(Matmul, EveryGpuHasATunedAndAGeneralKernelForEveryCall) {
         EXPECT_EQ(labels.back(), "portable_mma") << model;
         // Rows of ten linear scales are not whole words, which every other kernel needs.
         const bool odd = call.args.w.scale_layout == NG_SCALES_LINEAR;
-        EXPECT_EQ(labels.size() == 1, odd) << model;
+        const bool small_blocks = call.args.x.format == NG_FORMAT_FP8_1X32;
+        EXPECT_EQ(labels.size() == 1, odd || small_blocks) << model;
       }
     }
   });

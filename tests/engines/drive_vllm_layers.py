@@ -1,0 +1,433 @@
+"""vLLM's real layers on our back end. This runs its own tests, in a process apart from the suite."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import vllm_ranks as ranks
+from driving import DEVICE
+from stored_layers import CHECKPOINTS, tokens
+from vllm import envs
+from vllm.config import LoRAConfig
+from vllm.lora.layers import RowParallelLinearWithLoRA
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.warmup import deep_gemm_warmup
+from vllm_ranks import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, build, finish_loading, forward, on_rank
+
+import narrowgemm as ng
+from graphs import capture
+from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference
+from narrowgemm._expert_checker import LayerReference
+from narrowgemm.integrations import _report
+from narrowgemm.integrations.vllm import _absent_kernels, _takeover
+
+WITH_EXPERTS = (
+    "fp8-block",
+    "fp8-tensor",
+    "compressed-block",
+    "compressed-channel",
+    "compressed-nvfp4",
+    "modelopt-nvfp4",
+)
+ONE_OF_EACH = ("fp8-block", "fp8-static", "compressed-nvfp4", "modelopt-nvfp4")
+
+
+@pytest.fixture(autouse=True)
+def said(monkeypatch):
+    """The lines of the summary, without the engine's name."""
+    lines = []
+    monkeypatch.setattr(
+        _report.logger(), "log", lambda level, _, line: lines.append(line.partition(": ")[2])
+    )
+    torch.manual_seed(0)
+    return lines
+
+
+def assert_linear(out, x, values, bias=None):
+    reference = Reference(x, values.to(DEVICE), bias=bias)
+    verdict = reference.check(out, FP8_TENSOR_CORES if DEVICE == "cuda" else FP32_SUMS)
+    assert out.dtype == x.dtype and verdict.passed, verdict
+
+
+def eagerly_and_replayed(work, x):
+    """Yield the result for `x`, and then that of a graph after `x` has changed."""
+    yield work()
+    results = []
+    replay = capture(lambda: results.append(work()), DEVICE)
+    x.neg_()
+    replay()
+    yield results[-1]
+
+
+def loaded_row(config, checkpoint, **arguments):
+    model = build(config, lambda quant_config: ranks.row(quant_config, **arguments))
+    values = ranks.load_linear(model.layer, checkpoint, HIDDEN, HIDDEN)
+    finish_loading(config, model)
+    return model, values
+
+
+def assert_experts(layer, values, out, x, ids, weights, rank=0, count=1):
+    """`rank` of `count` has a slice of every expert, unless the layer has a map."""
+    if layer.expert_map is not None:
+        ids, rank, count = torch.where(layer.expert_map[ids] < 0, -1, ids), 0, 1
+
+    def weights_of(expert):
+        gate, up, down = values[expert]
+        own = torch.cat([gate.chunk(count)[rank], up.chunk(count)[rank]])
+        return own, down.chunk(count, 1)[rank]
+
+    is_fp8 = any(each.dtype == torch.uint8 for each in layer.parameters()) is False
+    inner = torch.float8_e4m3fn if is_fp8 else x.dtype
+    assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner).fault(out) is None
+
+
+def routed(count):
+    logits = torch.randn(count, EXPERTS, device=DEVICE)
+    return tokens(count, HIDDEN).to(DEVICE), logits, *ranks.route(None, logits, TOP_K, False)
+
+
+@pytest.mark.parametrize(("rank", "count"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_fused_columns(said, checkpoint, rank, count):
+    with on_rank(checkpoint, rank, count) as config:
+        model = build(config, ranks.qkv)
+        layer, sizes = model.layer, {"q": 512, "k": 256, "v": 256}
+        parts = [ranks.load_linear(layer, checkpoint, n, HIDDEN, part) for part, n in sizes.items()]
+        layer.bias.data.normal_()
+        codes = layer.weight_packed if hasattr(layer, "weight_packed") else layer.weight
+        address, stored = codes.data_ptr(), codes.data.view(torch.uint8).clone()
+        finish_loading(config, model)
+
+        assert said == [f"took 1 {CHECKPOINTS[checkpoint].format} linear layer"]
+        assert layer.weight.data_ptr() == address
+        assert layer.weight.data.view(torch.uint8).equal(stored)
+        values = torch.cat([part.chunk(count)[rank] for part in parts])
+        for x in (tokens(3, HIDDEN).to(DEVICE), tokens(200, HIDDEN).to(DEVICE)):
+            for out in eagerly_and_replayed(lambda x=x: forward(config, layer, x), x):
+                assert_linear(out, x, values, layer.bias.data)
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_a_shard_of_rows(checkpoint):
+    with on_rank(checkpoint, 1, 2) as config:
+        model, values = loaded_row(config, checkpoint)
+        x = tokens(10, HIDDEN // 2).to(DEVICE)
+        out = forward(config, model.layer, x.view(2, 5, -1))
+        assert_linear(out.flatten(0, 1), x, values.chunk(2, 1)[1])
+
+
+@pytest.mark.parametrize("checkpoint", ONE_OF_EACH)
+def test_parts_that_the_checkpoint_has_fused(checkpoint):
+    with on_rank(checkpoint) as config:
+        model = build(config, ranks.merged)
+        values = ranks.load_linear(model.layer, checkpoint, 512, HIDDEN)
+        finish_loading(config, model)
+        x = tokens(3, HIDDEN).to(DEVICE)
+        assert_linear(forward(config, model.layer, x), x, values)
+
+
+@pytest.mark.parametrize("checkpoint", ONE_OF_EACH)
+def test_a_ragged_last_part(checkpoint):
+    with on_rank(checkpoint) as config:
+        model = build(config, lambda quant_config: ranks.merged(quant_config, (128, 64)))
+        parts = [
+            ranks.load_linear(model.layer, checkpoint, n, HIDDEN, index)
+            for index, n in enumerate((128, 64))
+        ]
+        finish_loading(config, model)
+        x = tokens(3, HIDDEN).to(DEVICE)
+        assert_linear(forward(config, model.layer, x), x, torch.cat(parts))
+
+
+@pytest.mark.parametrize("checkpoint", ONE_OF_EACH)
+def test_a_compiled_layer_is_one_operator(checkpoint):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    with on_rank(checkpoint) as config, torch.inference_mode():
+        model, values = loaded_row(config, checkpoint)
+        torch._dynamo.reset()
+        compiled = torch.compile(model.layer, backend=backend, fullgraph=True)
+        for count in (7, 300):
+            x = tokens(count, HIDDEN).to(DEVICE)
+            torch._dynamo.mark_dynamic(x, 0)
+            assert_linear(compiled(x), x, values)
+    (graph,) = graphs
+    assert sum("narrowgemm" in str(node.target) for node in graph.graph.nodes) == 1
+
+
+@pytest.mark.parametrize("placement", ["whole", "tensor", "linear", "round_robin"])
+@pytest.mark.parametrize("checkpoint", WITH_EXPERTS)
+def test_experts(said, checkpoint, placement):
+    rank, count = (0, 1) if placement == "whole" else (1, 2)
+    parallel, grouped = {}, {}
+    if placement in ("linear", "round_robin"):
+        parallel = {"enable_expert_parallel": True, "expert_placement_strategy": placement}
+        grouped = {"num_expert_group": 2}
+    with on_rank(checkpoint, rank, count, **parallel) as config:
+        model = build(config, lambda quant_config: ranks.experts(quant_config, **grouped))
+        values = ranks.load_experts(model.layer, checkpoint)
+        finish_loading(config, model)
+
+        assert said == [f"took 1 {CHECKPOINTS[checkpoint].format} expert layer"]
+        layer = model.layer.routed_experts
+        if parallel:
+            own = {"linear": [3, 4, 5], "round_robin": [1, 3, 5]}[placement]
+            assert layer.expert_map.ge(0).nonzero().flatten().tolist() == own
+        for x, logits, weights, ids in (routed(2), routed(70)):
+            work = lambda x=x, logits=logits: forward(config, model.layer, x, logits)  # noqa: E731
+            for out in eagerly_and_replayed(work, x):
+                assert_experts(layer, values, out, x, ids, weights, rank, count)
+
+
+@pytest.mark.parametrize("count", [2, 300])  # On a GPU, few tokens take a second stream.
+def test_shared_experts(said, count):
+    with on_rank("fp8-block") as config:
+        model = build(config, lambda each: ranks.experts(each, shared_experts=ranks.row(each)))
+        shared, layer = model.layer.shared_experts._layer, model.layer.routed_experts
+        values = ranks.load_experts(model.layer, "fp8-block")
+        shared_values = ranks.load_linear(shared, "fp8-block", HIDDEN, HIDDEN)
+        finish_loading(config, model)
+
+        assert said == ["took 1 fp8-block expert layer, 1 fp8-block linear layer"]
+        x, logits, weights, ids = routed(count)
+        for out in eagerly_and_replayed(lambda: forward(config, model.layer, x, logits), x):
+            own, others = forward(config, shared, x), layer.forward_modular(x, weights, ids)
+            assert_linear(own, x, shared_values)
+            assert_experts(layer, values, others, x, ids, weights)
+            assert out.equal(own + others)
+
+
+@contextlib.contextmanager
+def reloading(config, model, way):
+    """Weights that are loaded in here replace the model's, at the addresses that graphs hold."""
+    addresses = {name: each.data_ptr() for name, each in model.named_parameters()}
+    if way == "direct":
+        direct = pytest.importorskip("vllm.model_executor.model_loader.reload.direct")
+        direct.begin_direct_reload(model)
+        yield
+        direct.finish_direct_reload(model, config.model_config, torch.device(DEVICE))
+    else:
+        with torch.device(DEVICE):
+            reload.initialize_layerwise_reload(model)
+        yield
+        reload.finalize_layerwise_reload(model, config.model_config)
+    assert {name: each.data_ptr() for name, each in model.named_parameters()} == addresses
+
+
+@pytest.mark.parametrize("way", ["layerwise", "direct"])
+@pytest.mark.parametrize("checkpoint", [*ONE_OF_EACH, "modelopt-block"])
+def test_reloading_a_linear_layer(checkpoint, way):
+    def load(divisor):
+        arguments = (model.layer, checkpoint, 256, HIDDEN)
+        return torch.cat([ranks.load_linear(*arguments, i, divisor=divisor) for i in range(2)])
+
+    with on_rank(checkpoint) as config:
+        model = build(config, ranks.merged)
+        load(512.0)
+        finish_loading(config, model)
+        for divisor in (256.0, 1024.0):
+            with reloading(config, model, way):
+                values = load(divisor)
+            x = tokens(3, HIDDEN).to(DEVICE)
+            assert_linear(forward(config, model.layer, x), x, values)
+
+
+@pytest.mark.parametrize("way", ["layerwise", "direct"])
+@pytest.mark.parametrize("checkpoint", ["fp8-block", "fp8-tensor", "modelopt-nvfp4"])
+def test_reloading_experts(checkpoint, way):
+    with on_rank(checkpoint) as config:
+        model = build(config, ranks.experts)
+        ranks.load_experts(model.layer, checkpoint)
+        finish_loading(config, model)
+        with reloading(config, model, way):
+            values = ranks.load_experts(model.layer, checkpoint)
+        x, logits, weights, ids = routed(9)
+        out = forward(config, model.layer, x, logits)
+        assert_experts(model.layer.routed_experts, values, out, x, ids, weights)
+
+
+def test_parameters_that_are_overwritten_in_place():
+    with on_rank("fp8-block") as config:
+        model, values = loaded_row(config, "fp8-block")
+        model.layer.weight_scale_inv.data.mul_(2)
+        x = tokens(3, HIDDEN).to(DEVICE)
+        assert_linear(forward(config, model.layer, x), x, 2 * values)
+
+
+@pytest.mark.parametrize("checkpoint", ["fp8-block", "compressed-channel", "compressed-nvfp4"])
+def test_mla_recovers_the_weights(checkpoint):
+    with on_rank(checkpoint) as config:
+        model, values = loaded_row(config, checkpoint, prefix="kv_b_proj")
+        weights = get_and_maybe_dequant_weights(model.layer, out_dtype=torch.bfloat16)
+        assert_linear(weights.T, torch.eye(HIDDEN, device=DEVICE).bfloat16(), values)
+
+
+@pytest.mark.parametrize("checkpoint", ONE_OF_EACH)
+def test_lora_adds_to_our_result(checkpoint):
+    with on_rank(checkpoint) as config:
+        model, values = loaded_row(config, checkpoint)
+        layer = RowParallelLinearWithLoRA(model.layer)
+        layer.create_lora_weights(1, LoRAConfig(max_lora_rank=8, lora_dtype=torch.bfloat16))
+        layer.set_mapping(mock.Mock(add_lora_linear=lambda y, *_, **__: y.neg_()))
+        x = tokens(3, HIDDEN).to(DEVICE)
+        assert_linear(forward(config, layer, x), x, -values)
+
+
+def test_nothing_is_compiled_for_our_layers():
+    with on_rank("fp8-block") as config:
+        model = build(config, lambda each: ranks.experts(each, shared_experts=ranks.row(each)))
+        ranks.load_experts(model.layer, "fp8-block")
+        finish_loading(config, model)
+        assert deep_gemm_warmup._count_warmup_iterations(model, 256) == 0
+
+
+def test_the_key_of_the_compile_cache(tmp_path):
+    keys = [envs.compile_factors()["NARROWGEMM_LAYERS"]]
+    with on_rank("fp8-block") as config:
+        with mock.patch.object(config.compilation_config, "cache_dir", str(tmp_path)):
+            loaded_row(config, "fp8-block")
+            assert config.compilation_config.cache_dir.startswith(f"{tmp_path}/narrowgemm-")
+        keys.append(envs.compile_factors()["NARROWGEMM_LAYERS"])
+    with ng.configure(batch_invariant=True):
+        keys.append(envs.compile_factors()["NARROWGEMM_LAYERS"])
+    assert len(set(keys)) == 3
+
+
+def test_batch_invariance(monkeypatch):
+    with on_rank("fp8-block") as config, ng.configure(batch_invariant=False):
+        monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+        model, _ = loaded_row(config, "fp8-block")
+        x = torch.randn(300, HIDDEN, device=DEVICE).bfloat16()
+        assert ng.settings().batch_invariant
+        assert forward(config, model.layer, x)[:1].equal(forward(config, model.layer, x[:1]))
+
+
+@pytest.mark.hopper
+def test_deep_gemm_does_not_round_the_weights_again():
+    assert not envs.VLLM_USE_DEEP_GEMM_E8M0
+
+
+def left(config, model, said):
+    """The reason why the model's one layer stays with vLLM, which may have no kernel for it."""
+    methods = [getattr(module, "quant_method", None) for module in model.modules()]
+    parameters = list(map(id, model.parameters()))
+    with mock.patch.object(_absent_kernels, "require_kernel"):
+        _takeover.take_layers("vLLM", model, torch.device(DEVICE))
+    assert methods == [getattr(module, "quant_method", None) for module in model.modules()]
+    assert parameters == list(map(id, model.parameters()))
+    assert said[0] == "took no layer"
+    return said[1].partition(" layer: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "arguments", "reason"),
+    [
+        ("fp8-block", {"activation": "gelu"}, "the activation is gelu"),
+        ("fp8-block", {"swiglu_limit": 7.0}, "the activation is clamped or scaled"),
+        ("fp8-block", {"has_bias": True}, "the experts have biases"),
+        ("fp8-block", {"apply_router_weight_on_input": True}, "the router's weights multiply"),
+        ("fp8-static", {}, "the activations have static scales"),
+    ],
+)
+def test_experts_that_we_would_get_wrong(said, checkpoint, arguments, reason):
+    with on_rank(checkpoint) as config:
+        model = build(config, lambda quant_config: ranks.experts(quant_config, **arguments))
+        assert left(config, model, said).startswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda moe: setattr(moe, "moe_backend", "triton"), "--moe-backend is triton"),
+        (lambda moe: setattr(moe, "is_lora_enabled", True), "LoRA needs vLLM's expert kernels"),
+        (lambda moe: setattr(moe.moe_parallel_config, "enable_eplb", True), "EPLB moves"),
+        (lambda moe: setattr(moe.moe_parallel_config, "dp_size", 2), "the ranks exchange tokens"),
+    ],
+)
+def test_experts_that_need_vllm(said, change, reason):
+    with on_rank("fp8-block") as config:
+        model = build(config, ranks.experts)
+        change(model.layer.moe_config)
+        assert left(config, model, said).startswith(reason)
+
+
+def test_a_shard_of_experts_that_cuts_through_blocks(said):
+    with on_rank("fp8-block", 1, 4) as config:
+        try:
+            model = build(config, ranks.experts)
+        except ValueError:
+            pytest.skip("this release refuses such shards")
+        if model.layer.routed_experts.intermediate_size_per_partition != INTERMEDIATE // 4:
+            pytest.skip("this platform pads such shards")
+        assert left(config, model, said) == "the scale blocks are 64 x 64"
+
+
+def test_a_linear_back_end_that_the_user_names(said):
+    with on_rank("fp8-block") as config:
+        model = build(config, ranks.row)
+        with mock.patch.object(config.kernel_config, "linear_backend", "cutlass"):
+            assert left(config, model, said) == "--linear-backend is cutlass"
+
+
+@pytest.mark.parametrize(
+    ("make", "variable"),
+    [
+        (ranks.row, "VLLM_DISABLED_KERNELS"),
+        (ranks.row, "VLLM_USE_DEEP_GEMM"),
+        (ranks.experts, "VLLM_MOE_USE_DEEP_GEMM"),
+    ],
+)
+def test_a_variable_that_the_user_sets(monkeypatch, said, make, variable):
+    with on_rank("fp8-block") as config:
+        model = build(config, make)
+        monkeypatch.setenv(variable, "0")
+        assert left(config, model, said) == f"{variable} is set"
+
+
+def test_parts_with_different_global_scales(said):
+    with on_rank("compressed-nvfp4") as config:
+        model = build(config, ranks.merged)
+        for index, divisor in enumerate((256.0, 512.0)):
+            ranks.load_linear(model.layer, "compressed-nvfp4", 256, HIDDEN, index, divisor=divisor)
+        assert left(config, model, said) == "the fused parts have different global scales"
+
+
+def test_mla_weights_under_a_static_scale(said):
+    with on_rank("fp8-static") as config:
+        model = build(config, lambda quant_config: ranks.row(quant_config, prefix="kv_b_proj"))
+        assert left(config, model, said) == "the model reads these weights itself"
+
+
+def test_a_model_with_kernels_of_its_own(said):
+    with on_rank("fp8-block") as config:
+        model = build(config, ranks.row)
+        model["own"] = type("Own", (torch.nn.Module,), {"__module__": "vllm.models.later.model"})()
+        assert left(config, model, said) == "this model's own kernels read the weights"
+
+
+def test_a_method_of_someone_else(said):
+    with on_rank("fp8-block") as config:
+        model = build(config, ranks.row)
+        method = model.layer.quant_method
+        method.__class__ = type("Fp8LinearMethod", (type(method),), {"__module__": __name__})
+        assert left(config, model, said) == "we do not serve Fp8LinearMethod"
+
+
+def test_a_layer_that_nobody_serves():
+    with on_rank("compressed-nvfp4") as config:
+        model = build(config, lambda quant_config: ranks.experts(quant_config, activation="gelu"))
+        if not isinstance(model.layer._quant_method.experts_cls, _absent_kernels.Absent):
+            pytest.skip("vLLM has a kernel for it")
+        with pytest.raises(NotImplementedError, match="cannot take the layer: the activation is"):
+            finish_loading(config, model)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__, "-q", "-rs", "-p", "no:cacheprovider", *sys.argv[2:]]))

@@ -1,0 +1,111 @@
+"""Random matrices as each kind of checkpoint stores them, with their values in FP64."""
+
+from typing import NamedTuple
+
+import torch
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+INPUT_SCALE = 2.0**-8
+
+
+class Checkpoint(NamedTuple):
+    config: dict
+    format: str
+    is_static: bool = False
+    is_modelopt: bool = False
+
+
+def _compressed(format, weights, activations):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": {"group_0": group},
+        "ignore": [],
+    }
+
+
+def _compressed_fp8(weights, activations):
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+    return _compressed("float-quantized", fp8 | weights, fp8 | activations)
+
+
+def _modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16, "ignore": []}
+
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+CHECKPOINTS = {
+    "fp8-block": Checkpoint(_FP8 | {"weight_block_size": [128, 128]}, "fp8-block"),
+    "fp8-tensor": Checkpoint(_FP8, "fp8-tensor"),
+    "fp8-static": Checkpoint(_FP8 | {"activation_scheme": "static"}, "fp8-tensor", True),
+    "compressed-block": Checkpoint(
+        _compressed_fp8(
+            {"strategy": "block", "block_structure": [128, 128]},
+            {"strategy": "group", "group_size": 128, "dynamic": True},
+        ),
+        "fp8-block",
+    ),
+    "compressed-channel": Checkpoint(
+        _compressed_fp8({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+        "fp8-channel",
+    ),
+    "compressed-static": Checkpoint(
+        _compressed_fp8({"strategy": "tensor"}, {"strategy": "tensor"}), "fp8-tensor", True
+    ),
+    "compressed-nvfp4": Checkpoint(_compressed("nvfp4-pack-quantized", _FP4, None), "nvfp4"),
+    "modelopt-static": Checkpoint(_modelopt("FP8"), "fp8-tensor", True, True),
+    "modelopt-channel": Checkpoint(
+        _modelopt("FP8_PER_CHANNEL_PER_TOKEN"), "fp8-channel", False, True
+    ),
+    "modelopt-block": Checkpoint(_modelopt("FP8_PB_WO"), "fp8-block", False, True),
+    "modelopt-nvfp4": Checkpoint(_modelopt("NVFP4"), "nvfp4", True, True),
+}
+
+
+def _fp8_codes(*shape):
+    return (torch.randn(shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def _fp8_matrix(checkpoint, n, k):
+    grids = {"fp8-block": (-(-n // 128), -(-k // 128)), "fp8-channel": (n, 1), "fp8-tensor": ()}
+    codes, scale = _fp8_codes(n, k), (torch.rand(grids[checkpoint.format]) + 0.5) / 2048
+    each, name = scale, "weight_scale"
+    if checkpoint.format == "fp8-block":
+        each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
+        name = "weight_scale_inv" if checkpoint.config["quant_method"] == "fp8" else name
+        scale = scale[:, None, :, None] if checkpoint.is_modelopt else scale
+    elif checkpoint.is_modelopt and checkpoint.format == "fp8-channel":
+        scale = scale.flatten()
+    return {"weight": codes, name: scale}, codes.double() * each.double()
+
+
+def _nvfp4_matrix(checkpoint, n, k, divisor):
+    nibbles = torch.randint(16, (n, k), dtype=torch.uint8)
+    codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    scale = (torch.rand(n, k // 16) * 8 + 1).to(torch.float8_e4m3fn)
+    values = torch.cat([E2M1, -E2M1])[nibbles.long()] * scale.double().repeat_interleave(16, 1)
+    if checkpoint.is_modelopt:
+        stored = {"weight": codes, "weight_scale_2": torch.tensor(1 / divisor)}
+    else:
+        stored = {"weight_packed": codes, "weight_global_scale": torch.tensor([divisor])}
+    return stored | {"weight_scale": scale}, values / divisor
+
+
+def matrix(checkpoint, n, k, divisor=512.0):
+    """The tensors of `[n, k]` weights by name, and their values. `divisor` is NVFP4's."""
+    if checkpoint.format == "nvfp4":
+        stored, values = _nvfp4_matrix(checkpoint, n, k, divisor)
+    else:
+        stored, values = _fp8_matrix(checkpoint, n, k)
+    if checkpoint.is_static:
+        stored["input_scale"] = torch.tensor(INPUT_SCALE)
+    return stored, values
+
+
+def tokens(count, k):
+    """Bfloat16 that FP8 holds exactly, with a scale for each group or token or `INPUT_SCALE`."""
+    codes = _fp8_codes(count, k).float()
+    codes[:, ::64] = 448
+    return (codes * INPUT_SCALE).bfloat16()

@@ -1,4 +1,4 @@
-"""vLLM's real layers on our back end. This runs its own tests, in a process apart from the suite."""
+"""Tests of vLLM's real layers on our back end. Importing vLLM changes torch, so they run apart."""
 
 import contextlib
 import sys
@@ -79,8 +79,8 @@ def assert_experts(layer, values, out, x, ids, weights, rank=0, count=1):
         own = torch.cat([gate.chunk(count)[rank], up.chunk(count)[rank]])
         return own, down.chunk(count, 1)[rank]
 
-    is_fp8 = any(each.dtype == torch.uint8 for each in layer.parameters()) is False
-    inner = torch.float8_e4m3fn if is_fp8 else x.dtype
+    is_nvfp4 = any(each.dtype == torch.uint8 for each in layer.parameters())
+    inner = x.dtype if is_nvfp4 else torch.float8_e4m3fn
     assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner).fault(out) is None
 
 

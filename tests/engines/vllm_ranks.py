@@ -27,7 +27,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import layer as moe_layer
 from vllm.model_executor.model_loader import base_loader, reload
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 256, 6, 2
 MODEL = {
@@ -52,6 +52,8 @@ def config_of(checkpoint):
 
 @functools.cache
 def _start_groups():
+    if DEVICE == "cuda":
+        current_stream()  # The first call moves to a new stream, without waiting for the old one.
     backend = "gloo"  # No test has a second process to talk to.
     distributed.init_distributed_environment(1, 0, f"file://{_folder.name}/group", 0, backend)
     distributed.ensure_model_parallel_initialized(1, 1, backend=backend)

@@ -45,7 +45,9 @@ def _fresh_process(monkeypatch, caplog):
 def fused(checkpoint, parts, k=256):
     """The parts' tensors joined as the engines join them, and their values."""
     stored, values = zip(*(matrix(CHECKPOINTS[checkpoint], n, k) for n in parts), strict=True)
-    joined = {name: torch.cat([torch.atleast_1d(each[name]) for each in stored]) for name in stored[0]}
+    joined = {
+        name: torch.cat([torch.atleast_1d(each[name]) for each in stored]) for name in stored[0]
+    }
     return joined, torch.cat(values)
 
 
@@ -106,7 +108,9 @@ def test_an_expert_layer(device, checkpoint):
     places = torch.tensor([2, -1, 0, -1, 1], dtype=torch.int32, device=device)
     out = description.prepare(module)(module, x, ids, weights, expert_map=places, scale=2.0)
     inner = x.dtype if "nvfp4" in checkpoint else torch.float8_e4m3fn
-    reference = LayerReference(x, places[ids], 2 * weights, 3, lambda e: (gate_up[e], down[e]), inner)
+    reference = LayerReference(
+        x, places[ids], 2 * weights, 3, lambda e: (gate_up[e], down[e]), inner
+    )
     assert reference.fault(out) is None
 
 

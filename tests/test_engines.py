@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from front_support import python_environment, run_python
 from narrowgemm.cli import main
@@ -36,12 +37,24 @@ def drive(monkeypatch, capfd):
     return run
 
 
+def with_entry_point(folder, group):
+    """A path that has our entry point. The package may run from its source, without metadata."""
+    tomllib = pytest.importorskip("tomllib")
+    project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text())
+    target = project["project"]["entry-points"][group]["narrowgemm"]
+    metadata = folder / "narrowgemm-0.dist-info"
+    metadata.mkdir()
+    metadata.joinpath("METADATA").write_text("Name: narrowgemm\nVersion: 0\n")
+    metadata.joinpath("entry_points.txt").write_text(f"[{group}]\nnarrowgemm = {target}")
+    return str(folder)
+
+
 def used(log):
     return set(log.rpartition("this run used ")[2].strip().split(", "))
 
 
 @pytest.mark.parametrize("where", ["cpu", HOPPER])
-def test_vllm(drive, where):
+def test_vllm_deep_gemm_wrapper(drive, where):
     log = drive("vllm", "vllm", where)
     assert "leaves to the original" not in log
     assert used(log) == {
@@ -49,6 +62,39 @@ def test_vllm(drive, where):
         "m_grouped_fp8_gemm_nt_contiguous",
         "m_grouped_fp8_gemm_nt_masked",
     }
+
+
+def test_vllm_layers(drive):
+    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    log = drive("vllm_layers", "vllm", "cuda" if is_hopper else "cpu")
+    formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4")
+    assert used(log) == {
+        f"{each} {kind} layers" for each in formats for kind in ("linear", "expert")
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "change", "hooked"),
+    [("", "", False), ("1", "", True), ("1", "del RoutedExperts.forward_modular", False)],
+)
+def test_vllm_loads_the_entry_point(tmp_path, setting, change, hooked):
+    require("vllm")
+    code = f"""
+import sys
+sys.path.insert(0, {with_entry_point(tmp_path, "vllm.general_plugins")!r})
+sys.stderr = sys.stdout
+from vllm import envs, plugins
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import base_loader
+before = (base_loader.process_weights_after_loading, envs.compile_factors())
+{change}
+plugins.load_general_plugins()
+after = (base_loader.process_weights_after_loading, envs.compile_factors())
+print("narrowgemm.integrations.vllm" in sys.modules, *(x != y for x, y in zip(before, after)))
+"""
+    log = run_python(code, NARROWGEMM_ENGINES=setting)
+    assert log.splitlines()[-1] == f"True {hooked} {hooked}"
+    assert log.count("narrowgemm[") == log.count("has no forward_modular") == bool(change)
 
 
 @pytest.mark.hopper
@@ -74,17 +120,9 @@ def test_sglang_plugin(drive, where):
 @pytest.mark.parametrize(("setting", "hooked"), [("", False), ("1", True)])
 def test_sglang_loads_the_entry_point(tmp_path, setting, hooked):
     require("sglang")
-    tomllib = pytest.importorskip("tomllib")
-    project = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text())
-    target = project["project"]["entry-points"]["sglang.srt.plugins"]["narrowgemm"]
-    # The package may be running from its source, without metadata.
-    metadata = tmp_path / "narrowgemm-0.dist-info"
-    metadata.mkdir()
-    metadata.joinpath("METADATA").write_text("Name: narrowgemm\nVersion: 0\n")
-    metadata.joinpath("entry_points.txt").write_text(f"[sglang.srt.plugins]\nnarrowgemm = {target}")
     code = f"""
 import sys
-sys.path.insert(0, {str(tmp_path)!r})
+sys.path.insert(0, {with_entry_point(tmp_path, "sglang.srt.plugins")!r})
 from sglang.srt.plugins import HookRegistry, load_plugins
 load_plugins()
 print("narrowgemm.integrations._sglang" in sys.modules, len(HookRegistry._patched) >= 15)

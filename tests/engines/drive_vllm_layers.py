@@ -1,6 +1,7 @@
 """Tests of vLLM's real layers on our back end. Importing vLLM changes torch, so they run apart."""
 
 import contextlib
+import os
 import sys
 from unittest import mock
 
@@ -418,6 +419,18 @@ def test_a_method_of_someone_else(said):
         method = model.layer.quant_method
         method.__class__ = type("Fp8LinearMethod", (type(method),), {"__module__": __name__})
         assert left(config, model, said) == "we do not serve Fp8LinearMethod"
+
+
+def test_layers_that_have_changed_in_a_later_release(monkeypatch):
+    monkeypatch.setattr(_report.logger(), "warning", warning := mock.Mock())
+    with on_rank("fp8-block") as config, mock.patch.dict(os.environ):
+        model = build(config, ranks.row)
+        model["later"] = build(config, ranks.row).layer
+        del model.later.logical_widths
+        method = model.layer.quant_method
+        _takeover.take_layers("vLLM", model, torch.device(DEVICE))
+    assert model.layer.quant_method is method
+    assert warning.call_count == 1 and "logical_widths" in warning.call_args.args[-1]
 
 
 def test_a_layer_that_nobody_serves():

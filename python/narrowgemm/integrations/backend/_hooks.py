@@ -21,6 +21,12 @@ def _fault(target: str, members: Iterable[str]) -> str | None:
     return f"{target} has no {', '.join(lost)}" if lost else None
 
 
+def stand_aside(engine: str, fault: str) -> None:
+    """Leave the engine as it is, here and in the processes that it starts, which say no more."""
+    _report.logger().warning("%s keeps all its layers, because %s", engine, fault)
+    os.environ[_environment.STOOD_ASIDE] = "1"
+
+
 def hooks_are_in_place(engine: str, hooks: Mapping[str, Iterable[str]]) -> bool:
     """Check every hook, and warn in one line if any has moved. Call this before changing anything.
 
@@ -33,6 +39,5 @@ def hooks_are_in_place(engine: str, hooks: Mapping[str, Iterable[str]]) -> bool:
         return False
     fault = next(filter(None, (_fault(*hook) for hook in hooks.items())), None)
     if fault is not None:
-        _report.logger().warning("%s keeps all its layers, because %s", engine, fault)
-        os.environ[_environment.STOOD_ASIDE] = "1"  # So the engine's workers say nothing more.
+        stand_aside(engine, fault)
     return fault is None

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 _PACKAGE = "vllm.model_executor.layers.quantization"
 _COMPRESSED = "compressed_tensors.{}.compressed_tensors_{}"
-_MODULES = (
+_NAMES = (
     "fp8",
     "modelopt",
     _COMPRESSED.format("schemes", "w8a8_fp8"),
@@ -18,6 +18,7 @@ _MODULES = (
     _COMPRESSED.format("compressed_tensors_moe", "moe_w8a8_fp8"),
     _COMPRESSED.format("compressed_tensors_moe", "moe_w4a4_nvfp4"),
 )
+MODULES = tuple(f"{_PACKAGE}.{name}" for name in _NAMES)
 _LINEAR_CHOOSERS = ("init_fp8_linear_kernel", "init_nvfp4_linear_kernel")
 _EXPERT_CHOOSERS = ("select_fp8_moe_backend", "select_nvfp4_moe_backend")
 
@@ -51,8 +52,7 @@ def _deferring(choose: Callable[..., Any], gives_pair: bool) -> Callable[..., An
 
 def install() -> None:
     """Wrap vLLM's choice of kernel in the methods that we know."""
-    for name in _MODULES:
-        module = importlib.import_module(f"{_PACKAGE}.{name}")
+    for module in map(importlib.import_module, MODULES):
         for chooser in (*_LINEAR_CHOOSERS, *_EXPERT_CHOOSERS):
             if choose := getattr(module, chooser, None):
                 setattr(module, chooser, _deferring(choose, chooser in _EXPERT_CHOOSERS))

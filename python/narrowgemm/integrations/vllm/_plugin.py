@@ -8,6 +8,7 @@ import vllm
 
 from narrowgemm.integrations import _deep_gemm, _environment, _routing
 from narrowgemm.integrations.backend import hooks_are_in_place
+from narrowgemm.integrations.vllm import _absent_kernels
 
 ENGINE = f"vLLM {vllm.__version__}"
 
@@ -63,12 +64,13 @@ def _rounds_to_ue8m0() -> bool:
 @functools.cache
 def install() -> None:
     """Change nothing unless every hook is in place."""
-    if not hooks_are_in_place(ENGINE, _HOOKS):
+    forced = _absent_kernels.MODULES if _environment.is_forced() else ()
+    if not hooks_are_in_place(ENGINE, _HOOKS | dict.fromkeys(forced, ())):
         return
     from vllm import envs
     from vllm.model_executor.model_loader import base_loader
 
-    from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _takeover
+    from narrowgemm.integrations.vllm import _graph_cache, _takeover
 
     process = base_loader.process_weights_after_loading
 
@@ -81,7 +83,7 @@ def install() -> None:
 
     base_loader.process_weights_after_loading = take_and_process
     _graph_cache.install()
-    if _environment.is_forced():
+    if forced:
         _absent_kernels.install()
     if _environment.replaces_deep_gemm():
         envs.environment_variables[_UE8M0] = _rounds_to_ue8m0

@@ -49,8 +49,14 @@ def of_kind(kind: str) -> str | None:
     )
 
 
-def of_linear(layer: Any, description: Linear, config: Any) -> str | None:
-    """`config` is the `VllmConfig`."""
+def of_layer(layer: Any, description: Linear | Experts, config: Any) -> str | None:
+    """A reason in the layer, or in `config`, which is the `VllmConfig`."""
+    if isinstance(description, Linear):
+        return _of_linear(layer, description, config)
+    return _of_experts(layer, config)
+
+
+def _of_linear(layer: Any, description: Linear, config: Any) -> str | None:
     backend = config.kernel_config.linear_backend
     is_read = getattr(layer, "is_bmm", False) or getattr(layer, "_retain_weight_for_gather", False)
     # MLA recovers these weights by multiplying the identity, which a static scale would round.
@@ -68,8 +74,7 @@ def of_linear(layer: Any, description: Linear, config: Any) -> str | None:
     )
 
 
-def of_experts(layer: Any, description: Experts, config: Any) -> str | None:
-    """`config` is the `VllmConfig`."""
+def _of_experts(layer: Any, config: Any) -> str | None:
     moe = layer.moe_config
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular

@@ -1,6 +1,7 @@
 """Goes through a model that vLLM has just loaded, and takes the layers that we serve."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -8,7 +9,7 @@ from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from narrowgemm.integrations.backend import Experts, Linear, Summary
+from narrowgemm.integrations.backend import Experts, Linear, Summary, stand_aside
 from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _methods, _reasons
 from narrowgemm.integrations.vllm._describe import describe_experts, describe_linear, method_of
 
@@ -28,41 +29,59 @@ def _take(layer: Any, description: Linear | Experts) -> None:
         vars(layer).pop(name, None)
 
 
-def _reason(layer: Any, description: Linear | Experts, config: Any) -> str | None:
-    if isinstance(description, Linear):
-        return _reasons.of_linear(layer, description, config)
-    return _reasons.of_experts(layer, description, config)
+class _Verdict(NamedTuple):
+    name: str
+    layer: Any
+    kind: str
+    outcome: Linear | Experts | str
+    """The description of a layer that we take, or the reason why not."""
+
+
+def _is_quantised(layer: Any) -> bool:
+    """By one of vLLM's methods. A draft model may share a layer that is ours already."""
+    classes = type(method_of(layer)).__mro__
+    return not any(
+        "Unquantized" in each.__name__ or "Narrowgemm" in each.__name__ for each in classes
+    )
+
+
+def _judge(model: torch.nn.Module, device: torch.device, config: Any) -> Iterator[_Verdict]:
+    of_model = _reasons.of_model(model)
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (LinearBase, RoutedExperts)) or not _is_quantised(layer):
+            continue
+        is_linear = isinstance(layer, LinearBase)
+        description = describe_linear(layer) if is_linear else describe_experts(layer)
+        if description is None:
+            unknown = f"we do not serve {type(method_of(layer)).__name__}"
+            yield _Verdict(name, layer, "linear" if is_linear else "expert", unknown)
+            continue
+        kind = description.kind(layer)
+        refusal = (
+            of_model
+            or _reasons.of_layer(layer, description, config)
+            or _reasons.of_kind(kind)
+            or description.refusal(layer, device)
+        )
+        yield _Verdict(name, layer, kind, refusal or description)
 
 
 def take_layers(engine: str, model: torch.nn.Module, device: torch.device) -> None:
-    """Decide on every quantised layer, and say what became of them."""
-    config, summary, taken = get_current_vllm_config(), Summary(engine), []
-    of_model = _reasons.of_model(model)
-    for name, layer in model.named_modules():
-        if not isinstance(layer, (LinearBase, RoutedExperts)):
-            continue
-        method, is_linear = method_of(layer), isinstance(layer, LinearBase)
-        if any("Unquantized" in each.__name__ for each in type(method).__mro__):
-            continue
-        if method.__module__ == _methods.__name__:  # A draft model may share a layer.
-            continue
-        description = describe_linear(layer) if is_linear else describe_experts(layer)
-        if description is None:
-            kind = "linear" if is_linear else "expert"
-            refusal: str | None = f"we do not serve {type(method).__name__}"
+    """Decide on every quantised layer before changing any, and say what became of them."""
+    try:
+        config = get_current_vllm_config()
+        verdicts = list(_judge(model, device, config))
+    except (AssertionError, AttributeError, TypeError) as error:  # What no import could show.
+        stand_aside(engine, f"they are not as we know them ({type(error).__name__}: {error})")
+        return
+    summary, taken = Summary(engine), []
+    for name, layer, kind, outcome in verdicts:
+        if isinstance(outcome, str):
+            _absent_kernels.require_kernel(method_of(layer), outcome)
+            summary.note(kind, outcome)
         else:
-            kind = description.kind(layer)
-            refusal = (
-                of_model
-                or _reason(layer, description, config)
-                or _reasons.of_kind(kind)
-                or description.refusal(layer, device)
-            )
-        summary.note(kind, refusal)
-        if refusal is not None:
-            _absent_kernels.require_kernel(method, refusal)
-        elif description is not None:
-            _take(layer, description)
-            taken.append(f"{name}: {kind}, {description}")
+            _take(layer, outcome)
+            summary.note(kind, None)
+            taken.append(f"{name}: {kind}, {outcome}")
     _graph_cache.note(taken, config.compilation_config)
     summary.publish(is_first_rank=is_global_first_rank())

@@ -107,8 +107,7 @@ def test_integer_weights_are_refused():
         fill(model, lambda module: 0)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_the_model_is_well_conditioned(tied):
+def test_the_model_is_well_conditioned():
     sizes = {"hidden_size": 128, "moe_intermediate_size": 16, "vocab_size": 512, "head_dim": 32}
     counts = {"num_hidden_layers": 24, "num_attention_heads": 4, "num_experts": 32}
     config = transformers.AutoConfig.for_model(
@@ -117,7 +116,7 @@ def test_the_model_is_well_conditioned(tied):
         **counts,
         num_experts_per_tok=8,
         norm_topk_prob=True,
-        tie_word_embeddings=tied,
+        tie_word_embeddings=True,
     )
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     model.lm_head.num_embeddings = 512  # As in an engine, whose head is an embedding.

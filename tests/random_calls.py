@@ -270,7 +270,10 @@ def _gate_gain(hidden):
 
 def _layer_call(arguments, gate_up, down, inner=FP8):
     ids = arguments["expert_ids"].long() - arguments["first_expert"]
-    routing = arguments["x"], ids, arguments["expert_weights"]
+    if (places := arguments.get("expert_map")) is not None:
+        known = (ids >= 0) & (ids < len(places))
+        ids = places.long()[ids.where(known, 0)].where(known, -1)
+    routing = arguments["x"], ids, arguments["expert_weights"] * arguments.get("scale", 1)
     reference = LayerReference(*routing, len(down), lambda e: (gate_up[e], down[e]), inner)
     return Call(arguments, {"out": reference.fault})
 
@@ -411,6 +414,29 @@ def matmul(draw):
     return _constrain_operands(call, "x", "w")
 
 
+def linear(draw):
+    x_kind, w_kind = PAIRS[draw.option("pair", list(PAIRS))]
+    m, n, k = draw.sizes(16 if w_kind == "nvfp4" else None)
+    is_wide = x_kind in HALVES
+    x = draw.integers(x_kind if is_wide else draw.option("dtype", OUT_DTYPES), m, k).contiguous()
+    # This makes each scale a power of two, so quantising changes nothing.
+    x[:, ::16] = 6 if x_kind == "nvfp4" else 7
+    activations, scale, pow2 = 0, torch.tensor(2.0) if x_kind == "nvfp4" else None, False
+    if not is_wide and x_kind != "nvfp4":
+        activations = draw.option("activations", (0, 0, 3, 4))
+        if activations != 3 and draw.rarely("static"):
+            scale = torch.tensor(0.25)
+        pow2 = scale is None and draw.rarely("pow2")
+    w, weights = _operand(draw, "w", w_kind, (n, k))
+    bias, addend, out = draw.term("bias", n), draw.term("addend", m, n), draw.output(m, n)
+    if draw.rarely("in_place"):
+        addend = out = draw.integers(out.dtype, m, n).contiguous()
+    arguments = {"x": x, **w, "input_scale": scale, "bias": bias, "addend": addend, "out": out}
+    arguments |= {"activations": activations, "pow2_scales": pow2}
+    call = Call(arguments, {"out": _plus(x.double() @ weights.T, bias, addend)})
+    return _constrain_operands(call, "w")
+
+
 def moe(draw):
     kind = draw.option("format", (*HALVES, "row", "block", "nvfp4", "nvfp4"))
     arguments, count, hidden, inner = _routing(draw, 16 if kind == "nvfp4" else None)
@@ -420,7 +446,11 @@ def moe(draw):
     second, down = _operand(draw, "w_down", kind, (count, hidden, inner), 16)
     own = torch.float16 if arguments["x"].dtype == torch.float16 else torch.bfloat16
     between = {"row": FP8, "block": FP8, "nvfp4": own}.get(kind, kind)
+    arguments |= {"expert_map": None, "scale": draw.option("scale", (1.0, 1.0, -2.0))}
+    if arguments["first_expert"] == 0 and draw.option("mapped"):
+        arguments["expert_map"] = draw.wild(draw.sample(range(count), count))
     call = _layer_call(arguments | first | second, gate_up, down, between)
+    call.loose.add("expert_map")
     return _constrain_operands(call, "w_gate_up", "w_down")
 
 
@@ -626,6 +656,7 @@ RECIPES = {
     fp8_experts: 2,
     nvfp4_gemm: 3,
     matmul: 5,
+    linear: 3,
     moe: 2,
     quantize_nvfp4: 1,
     dequantize_nvfp4: 1,

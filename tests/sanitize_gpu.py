@@ -109,6 +109,17 @@ PLANNED += [
         (torch.bfloat16, torch.bfloat16, 13),
     )
 ]
+PLANNED += [
+    ("linear", (13,), {"pair": pair, "n": 80, "k": 144, "activations": 0, "static": False})
+    for pair in ("block", "row", "nvfp4")
+]
+PLANNED += [
+    (
+        "moe",
+        (13,),
+        {"format": "block", "first_expert": 0, "mapped": True, "wild": True, "n": 96, "k": 160},
+    )
+]
 FORMS = EVERY_VARIANT + EACH_FAMILY + PLANNED
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 import torch
 
 import narrowgemm as ng
-from narrowgemm import _experts, _gemm, _lora, _matmul, _nvfp4, _quantize
+from narrowgemm import _experts, _gemm, _linear, _lora, _matmul, _nvfp4, _quantize
 from operands import GUARD_BYTES, POISON, bits, round_up
 
 # What the public functions call. Unlike most of those, they write into given tensors.
@@ -20,6 +20,7 @@ EAGER = {
     "fp8_experts": _experts._run_fp8_experts,
     "nvfp4_gemm": _nvfp4.run_nvfp4_gemm,
     "matmul": _matmul.run_matmul,
+    "linear": _linear.run_linear,
     "moe": _matmul.run_moe,
     "quantize_nvfp4": _nvfp4._run_quantize,
     "dequantize_nvfp4": _nvfp4._run_dequantize,
@@ -120,7 +121,8 @@ def _spoil(call, arguments):
     if way == "overlap" and out.numel() > 1:
         arguments[output] = out.as_strided(out.shape, [0] * out.ndim)
         return [output]
-    if way == "alias" and out.numel() and first.numel():
+    may_be_first = call.operator in LAYERS and out.dtype == first.dtype
+    if way == "alias" and out.numel() and first.numel() and not may_be_first:
         start = first.storage_offset() * first.itemsize // out.itemsize
         arguments[output] = out.as_strided(out.shape, out.stride(), start)
         return [output]

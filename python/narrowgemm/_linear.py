@@ -15,7 +15,7 @@ from narrowgemm._operand_checks import require_tensor
 from narrowgemm._operation import operation
 from narrowgemm._options import Options
 
-_run_linear = operation("linear")
+run_linear = operation("linear")
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The values of `ng_activations`, by a format's granularity.
@@ -91,7 +91,7 @@ def linear(
         check_on_first_use(x)
     elif dtype == torch.float32 and PLAIN in formats_that_meet(w_format):
         x = x.half() if weights[0].dtype == torch.float16 else x.bfloat16()
-    _run_linear(
+    run_linear(
         x, *weights, input_scale, bias, addend, out, code, bool(pow2_scales), kernel, options
     )
     return out if leading is None else restore(out, leading, whole)

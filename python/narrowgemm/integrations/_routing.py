@@ -34,6 +34,12 @@ def become_batch_invariant(cause: str) -> None:
 
 
 _is_ours: dict[tuple[str, torch.device, bool], bool] = {}
+_given_back: set[str] = set()
+
+
+def give_back(*names: str) -> None:
+    """Leave all later calls of these functions to their originals, where they have one."""
+    _given_back.update(names)
 
 
 def _decide(name: str, device: torch.device, has_original: bool) -> bool:
@@ -56,6 +62,8 @@ def _decide(name: str, device: torch.device, has_original: bool) -> bool:
 
 def takes(name: str, device: torch.device, has_original: bool) -> bool:
     """Whether we try the calls of `name` on `device`."""
+    if has_original and name in _given_back:
+        return False
     key = (name, device, has_original)
     if key not in _is_ours:
         _is_ours[key] = _decide(name, device, has_original)

@@ -11,7 +11,8 @@ from torch.nn import Module
 from narrowgemm._errors import REFUSALS, UnsupportedError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._linear import linear
-from narrowgemm._matmul import moe
+from narrowgemm._matmul import matmul, moe
+from narrowgemm._operand import Operand
 from narrowgemm._options import DependentLaunch, Options
 from narrowgemm._registry import Device
 from narrowgemm.integrations import _environment, _routing
@@ -56,16 +57,41 @@ class LinearCall:
     weights: Prepared
     input_scale: str | None
     options: Options
+    pow2_scales: bool = False
 
-    def __call__(self, module: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, module: Module, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits."""
-        w = self.weights.operand(module)
-        if self.input_scale is None:
-            return linear(x, w, bias=bias, options=self.options)
-        scale = getattr(module, self.input_scale)
+        scale = None if self.input_scale is None else getattr(module, self.input_scale)
         return linear(
-            x, w, bias=bias, activations="fp8-tensor", input_scale=scale, options=self.options
+            x,
+            self.weights.operand(module),
+            bias=bias,
+            activations=None if scale is None else "fp8-tensor",
+            input_scale=scale,
+            pow2_scales=self.pow2_scales,
+            out=out,
+            options=self.options,
         )
+
+    def on_codes(
+        self,
+        module: Module,
+        codes: Tensor,
+        scale: Tensor,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """The same for FP8 tokens, which an engine's fused kernel has quantised."""
+        w, rows = self.weights.operand(module), codes.flatten(0, -2)
+        if w.format == "fp8-block":
+            x = Operand(rows, scale.flatten(0, -2), "fp8-group")
+        else:
+            format = "fp8-tensor" if scale.numel() == 1 else "fp8-token"
+            x = Operand(rows, scale.reshape(-1, 1), format)
+        result = matmul(x, w, bias=bias, out_dtype=dtype, options=self.options)
+        return result.view(*codes.shape[:-1], w.shape[0])
 
 
 @dataclass(frozen=True)
@@ -79,6 +105,7 @@ class Linear:
             on Hopper. Dynamic scales are for each token, or each 128 of a token.
         input_scale: The name of the static scales, one for each fused part or for all.
         dependent_launch: As in `Options`.
+        pow2_scales: Whether the checkpoint wants dynamic scales to be powers of two.
     """
 
     weights: Weights
@@ -86,6 +113,7 @@ class Linear:
     activations: Activations = "dynamic"
     input_scale: str = "input_scale"
     dependent_launch: DependentLaunch | None = None
+    pow2_scales: bool = False
 
     def kind(self, module: Module) -> str:
         """What a `Summary` calls such layers."""
@@ -106,7 +134,7 @@ class Linear:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
         weights, options = self.weights.prepare(module, store), _options(self.dependent_launch)
         if self.activations != "static" or PLAIN in formats_that_meet(weights.format):
-            return LinearCall(weights, None, options)
+            return LinearCall(weights, None, options, self.pow2_scales)
         store(module, self.input_scale, getattr(module, self.input_scale).data.max().float())
         return LinearCall(weights, self.input_scale, options)
 

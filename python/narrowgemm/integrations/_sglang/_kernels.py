@@ -1,17 +1,19 @@
-"""The SGLang plugin, which hooks the three dense products and the twelve LoRA kernels."""
+"""Hooks on SGLang's three dense products and twelve LoRA kernels."""
 
-import functools
 import importlib
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowgemm.integrations import _environment
+from narrowgemm._gemm import gemm
+from narrowgemm._options import Options
+from narrowgemm.compat import sglang as ours
+from narrowgemm.integrations import _report, _routing
 
 _GEMM = "sglang.kernels.ops.gemm"
 _LORA = "sglang.kernels.ops.lora.dense"
 _HALVES = (torch.bfloat16, torch.float16)
+_INVARIANT = Options(batch_invariant=True)
 
 # Their places in release 1.0.
 _DENSE_TARGETS = {
@@ -55,48 +57,30 @@ def _exists(target: str) -> bool:
         return False
 
 
-@functools.cache
-def _register_hooks() -> None:
-    # SGLang loads this module whenever narrowgemm is installed, so the rest waits until here.
-    from narrowgemm.compat import sglang as ours
-    from narrowgemm.integrations import _report, _routing
+def _tiny_gemm_bf16(
+    x: Tensor, w: Tensor, out: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """Speculative decoding needs a token's gates to round alike in batches of any size."""
+    return gemm(x, w, out=out, out_dtype=out_dtype, options=_INVARIANT)
 
-    def tiny_gemm_bf16(
-        x: Tensor, w: Tensor, out: Tensor | None = None, *, out_dtype: torch.dtype | None = None
-    ) -> Tensor:
-        return ours.dsv3_router_gemm(x, w, out_dtype, out)
 
-    log = _report.logger()
-    hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
-    source = hooks.HookSource("narrowgemm", "narrowgemm")
+def _is_16_bit(x: Tensor, w: Tensor, *args: object, **kwargs: object) -> bool:
+    return w.dtype == x.dtype
+
+
+def hooks() -> dict[str, _routing.Function]:
+    """By their targets, for the operations that this release has."""
     found = {name: list(filter(_exists, targets)) for name, targets in _TARGETS.items()}
-    for name, targets in found.items():
-        for target in targets:
-            function = tiny_gemm_bf16 if target.endswith("tiny_gemm_bf16") else getattr(ours, name)
-            hook = _routing.hook(name, function, _lora_suits if name in _LORA_MODULES else None)
-            hooks.HookRegistry.register(target, hook, hooks.HookType.AROUND, source=source)
     taken = [name for name in found if found[name]]
+    log = _report.logger()
     log.info("SGLang: took over %d of %d operations: %s", len(taken), len(found), ", ".join(taken))
     if missing := [name for name in found if not found[name]]:
         log.warning("SGLang: found no place to hook %s", ", ".join(missing))
 
+    def hook(name: str) -> _routing.Function:
+        if name == "dsv3_router_gemm":
+            return _routing.hook(name, _tiny_gemm_bf16, _is_16_bit)
+        suits = _lora_suits if name in _LORA_MODULES else None
+        return _routing.hook(name, getattr(ours, name), suits)
 
-def register() -> None:
-    """The entry point in the group `sglang.srt.plugins`."""
-    if _environment.is_active():
-        _register_hooks()
-
-
-def attach(hook_registry: Any) -> None:
-    """Register just before SGLang applies its hooks, even if it finds no entry point of ours."""
-    registry = hook_registry.HookRegistry
-    apply_hooks = registry.apply_hooks.__func__
-
-    def register_and_apply(cls: type) -> None:
-        try:
-            _register_hooks()
-        except Exception:  # As SGLang treats a plugin that raises.
-            hook_registry.logger.exception("narrowgemm could not register its hooks")
-        apply_hooks(cls)
-
-    registry.apply_hooks = classmethod(register_and_apply)
+    return {target: hook(name) for name, targets in found.items() for target in targets}

@@ -1,0 +1,216 @@
+"""Describes SGLang's expert layers, and runs those that are ours.
+
+We stand in for its Triton and Marlin runners, and SGLang goes on seeing those. So its dispatcher
+gives local ids, and its models leave `routed_scaling_factor` to the runner.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.runtime_context import get_lora, get_parallel
+from torch import Tensor
+
+from narrowgemm.integrations._routing import Function
+from narrowgemm.integrations._sglang import _decision
+from narrowgemm.integrations._sglang._decision import Decision
+from narrowgemm.integrations.backend import Experts, Weights
+
+_CLAMPS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
+# Of `MoeRunnerConfig`. Any other field, also a later release's, must have its default.
+_UNDERSTOOD = (
+    *_CLAMPS,
+    "activation",
+    "apply_router_weight_on_input",
+    "gate_up_interleaved",  # Read only beside `gemm1_alpha`.
+    "hidden_size",
+    "inplace",
+    "intermediate_size_per_partition",
+    "is_gated",
+    "layer",
+    "layer_id",
+    "num_experts",
+    "num_fused_shared_experts",
+    "num_local_experts",
+    "params_dtype",
+    "routed_scaling_factor",
+    "routing_method_type",
+    "runner_backend",
+    "top_k",
+)
+
+
+class _Fp8Stacks(NamedTuple):
+    w13_weight: Tensor
+    w13_weight_scale: Tensor
+    w2_weight: Tensor
+    w2_weight_scale: Tensor
+
+
+def _stacks(info: Any) -> Any:
+    """What SGLang gives its Triton runner, with three dimensions for scales of any kind."""
+    first, second = (
+        scale if scale.ndim == 3 else scale.reshape(len(scale), -1, 1)
+        for scale in (info.w13_scale, info.w2_scale)
+    )
+    return _Fp8Stacks(info.w13_weight, first, info.w2_weight, second)
+
+
+def _may_get_lora() -> bool:
+    lora = get_lora()
+    targets = lora.lora_target_modules or ["all"]
+    return bool(lora.enable_lora or lora.lora_paths) and bool({"all", "down_proj"} & set(targets))
+
+
+def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
+    draft = layer.is_draft and _decision.users_choice("speculative_moe_runner_backend")
+    if choice := draft or _decision.users_choice("moe_runner_backend"):
+        return choice
+    if not get_moe_a2a_backend().is_none():
+        return f"--moe-a2a-backend is {get_moe_a2a_backend().value}"
+    if _may_get_lora():
+        return "LoRA may adapt them"
+    if method is not layer.quant_method and method is not getattr(layer, "scheme", None):
+        return f"they run on {type(layer.quant_method).__name__}"
+    if (backend := getattr(layer.runner_backend, "value", None)) != runner:
+        return f"SGLang has chosen {backend} for this model"
+    config = layer.moe_runner_config
+    for field in dataclasses.fields(config):
+        if field.name not in _UNDERSTOOD and getattr(config, field.name) != field.default:
+            return f"the model sets {field.name}"
+    return None
+
+
+def _describe(layer: Any, gate_up: Weights, down: Weights) -> Experts:
+    config = layer.moe_runner_config
+    half = layer.intermediate_size_per_partition
+    return Experts(
+        dataclasses.replace(gate_up, parts=(half, half)),
+        down,
+        config.params_dtype,
+        "dynamic" if getattr(layer, "w13_input_scale", None) is None else "static",
+        global_experts=config.num_experts,
+        activation=config.activation if config.is_gated else f"{config.activation} without a gate",
+        has_biases=layer.with_bias,
+        is_clamped=any(getattr(config, name) is not None for name in _CLAMPS),
+        weighs_input=config.apply_router_weight_on_input,
+    )
+
+
+def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    block = getattr(method, "weight_block_size", None)
+    down_block = getattr(method, "w2_weight_block_size", None) or block
+    description = _describe(
+        layer,
+        Weights("w13_weight", "w13_weight_scale", block and tuple(block)),
+        Weights("w2_weight", "w2_weight_scale", down_block and tuple(down_block)),
+    )
+    kind = "fp8-block expert" if block else "fp8 expert"
+    refusal = _settings_refusal(method, layer, "triton")
+    is_stored = layer.w13_weight.dtype == torch.float8_e4m3fn
+    if is_stored and not block and layer.w13_weight_scale.ndim < 3:
+        # SGLang would round each expert's gate and up again, to the larger of their scales.
+        refusal = refusal or description.refusal(layer) or _decision.layout_refusal()
+        if not refusal:
+            _decision.forbid_updates(layer)
+            return Decision(description.kind(layer), None, description.prepare(layer))
+    process()
+    if refusal or getattr(layer, "use_intel_amx_backend", False):
+        return Decision(kind, refusal or "SGLang repacks them for this device")
+    stacks = _stacks(method.get_triton_quant_info(layer))
+    refusal = description.refusal(stacks)
+    call = None if refusal else description.prepare(stacks, _decision.discard)
+    return Decision(description.kind(stacks), refusal, call)
+
+
+def _describe_nvfp4(layer: Any, codes: str, global_scale: str, *, divides: bool) -> Experts:
+    gate_up, down = (
+        Weights(
+            f"{stack}_{codes}",
+            f"{stack}_weight_scale",
+            global_scale=f"{stack}_{global_scale}",
+            global_scale_divides=divides,
+        )
+        for stack in ("w13", "w2")
+    )
+    return _describe(layer, gate_up, down)
+
+
+def _load_nvfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    divides = hasattr(layer, "w13_weight_packed")
+    stored, processed = ("weight_packed", "weight_global_scale"), ("weight", "weight_scale_2")
+    description = _describe_nvfp4(layer, *(stored if divides else processed), divides=divides)
+    is_plain = type(layer) is FusedMoE and not getattr(layer, "inference_moe_w13_interleaved", 0)
+    refusal = (
+        _settings_refusal(method, layer, "marlin")
+        or _decision.layout_refusal()
+        or (None if is_plain else "the model has its own layout for them")
+        or description.refusal(layer)
+    )
+    if refusal:
+        process()
+        return Decision("nvfp4 expert", refusal)
+    if divides:  # On its way to the runner, SGLang reads the names that it would give them.
+        for stack in ("w13", "w2"):
+            for old, new in zip(stored, processed, strict=True):
+                setattr(layer, f"{stack}_{new}", getattr(layer, f"{stack}_{old}"))
+                delattr(layer, f"{stack}_{old}")
+    _decision.forbid_updates(layer)
+    call = _describe_nvfp4(layer, *processed, divides=divides).prepare(layer)
+    return Decision("nvfp4 expert", None, call)
+
+
+def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    """Take a layer, or say why not."""
+    load = _load_nvfp4 if "fp4" in type(method).__name__.lower() else _load_fp8
+    return load(method, layer, process)
+
+
+def leave_scaling_to_the_model(model: Any) -> None:
+    """SGLang's CPU kernels ignore `routed_scaling_factor`, so there its models apply it."""
+    for layer in model.modules():
+        if isinstance(layer, FusedMoE) and _decision.call_of(layer) is not None:
+            layer.moe_runner_config.routed_scaling_factor = None
+
+
+def _routing(topk: Any) -> tuple[Tensor, Tensor]:
+    if hasattr(topk, "topk_ids"):
+        return topk.topk_ids, topk.topk_weights
+    packed = topk.packed_topk_ids  # Each word has an id above the bits of a bfloat16 weight.
+    return packed >> 16, (packed << 16).view(torch.float32)
+
+
+def run(
+    original: Function,
+    runner: Any,
+    dispatch_output: Any,
+    quant_info: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The hook on `MoeRunner.run`."""
+    config = runner.config
+    call = _decision.call_of(config.layer)
+    is_fp8 = call is not None and call.gate_up.format != "nvfp4"
+    # Beside tokens that are already quantised, the 16-bit ones may be an empty placeholder.
+    if call is None or (is_fp8 and dispatch_output.hidden_states_pre_quant is not None):
+        return original(runner, dispatch_output, quant_info, *args, **kwargs)
+    out = x = dispatch_output.hidden_states
+    if not (is_fp8 and config.inplace):  # Models count on Marlin to leave the tokens alone.
+        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+            out = torch.empty_like(x)
+    factor = config.routed_scaling_factor
+    call(
+        _stacks(quant_info) if is_fp8 else config.layer,
+        x,
+        *_routing(dispatch_output.topk_output),
+        scale=1.0 if factor is None else factor,
+        out=out,
+    )
+    return StandardCombineInput(hidden_states=out)

@@ -1,0 +1,155 @@
+"""Describes SGLang's linear layers, and runs those that are ours.
+
+FP8 layers keep SGLang's own layout, since its models, loaders and weight updates read it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from torch import Tensor
+from torch.nn import Parameter
+
+from narrowgemm.integrations._routing import Function
+from narrowgemm.integrations._sglang import _decision
+from narrowgemm.integrations._sglang._decision import Decision
+from narrowgemm.integrations.backend import Linear, Weights
+
+
+class _Untransposed(NamedTuple):
+    """FP8 without blocks, whose codes SGLang turns to `[K, N]` once they are loaded."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None
+
+
+def _untransposed(layer: Any) -> Any:
+    scale = layer.weight_scale.reshape(-1, 1)
+    return _Untransposed(layer.weight.t(), scale, getattr(layer, "input_scale", None))
+
+
+def _dtype(layer: Any) -> torch.dtype:
+    return getattr(layer, "orig_dtype", None) or layer.params_dtype  # type: ignore[no-any-return]
+
+
+def _describe_fp8(method: Any, layer: Any, parts: tuple[int, ...] = ()) -> Linear:
+    block = getattr(method, "weight_block_size", None)
+    scale = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
+    scale_format = getattr(getattr(method, "quant_config", None), "scale_fmt", None)
+    return Linear(
+        Weights("weight", scale, None if block is None else (block[0], block[1]), parts),
+        _dtype(layer),
+        "dynamic" if getattr(layer, "input_scale", None) is None else "static",
+        pow2_scales=block is not None and scale_format == "ue8m0",
+    )
+
+
+def _scales_by_row(method: Any, layer: Any) -> Tensor | None:
+    """For a layer of ours whose fused parts each have a scale of their own."""
+    scale = getattr(layer, "weight_scale", None)
+    if scale is None or scale.ndim != 1 or len(scale.data.unique()) == 1:
+        return None
+    description = _describe_fp8(method, layer, tuple(layer.logical_widths))
+    if description.refusal(layer) or _decision.layout_refusal():
+        return None
+    copy: Any = SimpleNamespace(weight=layer.weight, weight_scale=scale)
+    description.weights.prepare(copy, setattr)
+    return copy.weight_scale  # type: ignore[no-any-return]
+
+
+def _is_repacked(method: Any, layer: Any) -> bool:
+    scale = getattr(layer, "weight_scale_inv", getattr(layer, "weight_scale", None))
+    return (
+        getattr(method, "use_marlin", False)
+        or getattr(method, "block_fp8_as_mxfp8", False)
+        or getattr(layer, "use_intel_amx_backend", False)
+        or scale is None
+        or scale.dtype == torch.int32
+    )
+
+
+def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    refusal = _decision.users_choice("fp8_gemm_runner_backend")
+    by_row = None if refusal or _is_repacked(method, layer) else _scales_by_row(method, layer)
+    if by_row is not None:
+        # SGLang would round the parts again, to their largest scale, unless all are the same.
+        layer.weight_scale.data.fill_(by_row.max())
+    process()
+    if by_row is not None:
+        layer.weight_scale = Parameter(by_row, requires_grad=False)
+    if _is_repacked(method, layer):
+        return Decision("fp8 linear", refusal or "SGLang repacks them for this device")
+    description = _describe_fp8(method, layer)
+    tensors = layer if description.weights.block else _untransposed(layer)
+    refusal = refusal or description.refusal(tensors)
+    call = None if refusal else description.prepare(tensors, _decision.discard)
+    return Decision(description.kind(tensors), refusal, call)
+
+
+def _load_nvfp4(layer: Any, process: Callable[[], None]) -> Decision:
+    is_modelopt = hasattr(layer, "weight_scale_2")
+    weights = Weights(
+        "weight" if is_modelopt else "weight_packed",
+        "weight_scale",
+        global_scale="weight_scale_2" if is_modelopt else "weight_global_scale",
+        global_scale_divides=not is_modelopt,
+    )
+    description = Linear(weights, _dtype(layer), None)
+    kind = description.kind(layer)
+    refusal = (
+        _decision.users_choice("fp4_gemm_runner_backend")
+        or _decision.layout_refusal()
+        or (None if isinstance(layer, LinearBase) else "SGLang reads the head's weights itself")
+        or ("they scale their input for AWQ" if hasattr(layer, "pre_quant_scale") else None)
+        or description.refusal(layer)
+    )
+    if refusal:
+        process()
+        return Decision(kind, refusal)
+    if not is_modelopt:  # Models look for the name that SGLang would give the codes.
+        layer.weight = layer.weight_packed
+        del layer.weight_packed
+    _decision.forbid_updates(layer)
+    renamed = dataclasses.replace(weights, codes="weight")
+    return Decision(kind, None, dataclasses.replace(description, weights=renamed).prepare(layer))
+
+
+def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    """Take a layer, or say why not."""
+    if "Fp4" in type(method).__name__:
+        return _load_nvfp4(layer, process)
+    return _load_fp8(method, layer, process)
+
+
+def _run(call: Any, layer: Any, x: Any, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    is_transposed = call.weights.format in ("fp8-channel", "fp8-tensor")
+    tensors = _untransposed(layer) if is_transposed else layer
+    result: Tensor
+    if isinstance(x, tuple):  # Codes and scales from a fused kernel, and perhaps the result's type.
+        dtype = x[2] if len(x) > 2 else None
+        result = call.on_codes(tensors, x[0], x[1], dtype or _dtype(layer), bias)
+    elif x.dtype == torch.float8_e4m3fn:
+        result = call.on_codes(tensors, x, layer.input_scale, _dtype(layer), bias)
+    else:
+        return call(tensors, x, bias, out)  # type: ignore[no-any-return]
+    return result if out is None else out.copy_(result)
+
+
+def run(original: Function, method: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+    """The hook on a method's `apply`."""
+    call = _decision.call_of(layer)
+    return original(method, layer, x, bias) if call is None else _run(call, layer, x, bias, None)
+
+
+def run_into(
+    original: Function, method: Any, layer: Any, x: Any, output: Tensor, bias: Tensor | None = None
+) -> Any:
+    """The hook on its form that fills the caller's tensor."""
+    call = _decision.call_of(layer)
+    if call is None:
+        return original(method, layer, x, output, bias)
+    return _run(call, layer, x, bias, output)

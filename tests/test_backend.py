@@ -38,6 +38,7 @@ needs_hopper_kernels = pytest.mark.skipif(
 def _fresh_process(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "narrowgemm")
     monkeypatch.setattr(_report, "logger", lambda: logging.getLogger("narrowgemm"))
+    torch.manual_seed(0)
     with mock.patch.dict(os.environ, NARROWGEMM_ENGINES="force"):
         yield
 

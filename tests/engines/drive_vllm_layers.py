@@ -13,6 +13,7 @@ from stored_layers import CHECKPOINTS, tokens
 from vllm import envs
 from vllm.config import LoRAConfig
 from vllm.lora.layers import RowParallelLinearWithLoRA
+from vllm.model_executor.layers.fusion.quant_activation import expose_input_quant_key
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
@@ -279,6 +280,14 @@ def test_lora_adds_to_our_result(checkpoint):
         layer.set_mapping(mock.Mock(add_lora_linear=lambda y, *_, **__: y.neg_()))
         x = tokens(3, HIDDEN).to(DEVICE)
         assert_linear(forward(config, layer, x), x, -values)
+
+
+def test_models_stop_quantising_the_input_beforehand():
+    with on_rank("fp8-block") as config:
+        model = build(config, ranks.row)
+        expose_input_quant_key(model.layer, mock.Mock())
+        finish_loading(config, model)
+        assert not [name for name in dir(model.layer) if "quant_key" in name]
 
 
 def test_nothing_is_compiled_for_our_layers():

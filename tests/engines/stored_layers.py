@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+from narrowgemm._checker import decode_blocks, decode_nvfp4
+from operands import ceil_div, random_codes
+
 INPUT_SCALE = 2.0**-8
 
 
@@ -64,33 +66,32 @@ CHECKPOINTS = {
 }
 
 
-def _fp8_codes(*shape):
-    return (torch.randn(shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
-
-
 def _fp8_matrix(checkpoint, n, k):
-    grids = {"fp8-block": (-(-n // 128), -(-k // 128)), "fp8-channel": (n, 1), "fp8-tensor": ()}
-    codes, scale = _fp8_codes(n, k), (torch.rand(grids[checkpoint.format]) + 0.5) / 2048
-    each, name = scale, "weight_scale"
-    if checkpoint.format == "fp8-block":
-        each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
-        name = "weight_scale_inv" if checkpoint.config["quant_method"] == "fp8" else name
-        scale = scale[:, None, :, None] if checkpoint.is_modelopt else scale
-    elif checkpoint.is_modelopt and checkpoint.format == "fp8-channel":
-        scale = scale.flatten()
-    return {"weight": codes, name: scale}, codes.double() * each.double()
+    grids = {
+        "fp8-block": (ceil_div(n, 128), ceil_div(k, 128)),
+        "fp8-channel": (n, 1),
+        "fp8-tensor": (),
+    }
+    codes, scale = (
+        random_codes("gaussian", n, k, None),
+        (torch.rand(grids[checkpoint.format]) + 0.5) / 2048,
+    )
+    if checkpoint.format != "fp8-block":
+        stored = scale.squeeze() if checkpoint.is_modelopt else scale
+        return {"weight": codes, "weight_scale": stored}, codes.double() * scale.double()
+    name = "weight_scale_inv" if checkpoint.config["quant_method"] == "fp8" else "weight_scale"
+    stored = scale[:, None, :, None] if checkpoint.is_modelopt else scale
+    return {"weight": codes, name: stored}, decode_blocks(codes, scale, (128, 128))
 
 
 def _nvfp4_matrix(checkpoint, n, k, divisor):
-    nibbles = torch.randint(16, (n, k), dtype=torch.uint8)
-    codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8)
     scale = (torch.rand(n, k // 16) * 8 + 1).to(torch.float8_e4m3fn)
-    values = torch.cat([E2M1, -E2M1])[nibbles.long()] * scale.double().repeat_interleave(16, 1)
     if checkpoint.is_modelopt:
         stored = {"weight": codes, "weight_scale_2": torch.tensor(1 / divisor)}
     else:
         stored = {"weight_packed": codes, "weight_global_scale": torch.tensor([divisor])}
-    return stored | {"weight_scale": scale}, values / divisor
+    return stored | {"weight_scale": scale}, decode_nvfp4(codes, scale) / divisor
 
 
 def matrix(checkpoint, n, k, divisor=512.0):
@@ -106,6 +107,6 @@ def matrix(checkpoint, n, k, divisor=512.0):
 
 def tokens(count, k):
     """Bfloat16 that FP8 holds exactly, with a scale for each group or token or `INPUT_SCALE`."""
-    codes = _fp8_codes(count, k).float()
+    codes = random_codes("gaussian", count, k, None).float()
     codes[:, ::64] = 448
     return (codes * INPUT_SCALE).bfloat16()

@@ -6,7 +6,9 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/dev
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check
+# vLLM pins its own torch, so it has its own environment.
+VLLM := .venv-vllm
+PIP = $(BIN)/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=NOTICE -DNG_TORCH=ON \
@@ -20,7 +22,7 @@ INSTALL = $(PIP) install --no-compile --no-build-isolation -C wheel.cmake=false 
 NATIVE_SOURCES = $(shell find $(wildcard include src tests examples tools) \
 	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-cpp test-package test-sanitized test-python sanitize-gpu build lint tidy format wheel clean
+.PHONY: demo test test-cpp test-package test-sanitized test-python test-vllm sanitize-gpu build lint tidy format wheel clean
 .NOTPARALLEL:
 
 demo: build
@@ -46,6 +48,10 @@ test-sanitized: .venv/.tools
 
 test-python: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# vLLM's real layers, and real servers on the CPU.
+test-vllm: build $(VLLM)/.installed
+	$(VLLM)/bin/python -m pytest tests/test_engines.py tests/servers -k vllm $(PYTEST_ARGS)
 
 # Every GPU kernel variant under memcheck, racecheck and synccheck. It needs compute-sanitizer.
 sanitize-gpu: build
@@ -97,6 +103,13 @@ $(BIN)/python:
 
 .venv/.installed: pyproject.toml | .venv/.tools
 	$(INSTALL) ".[test]"
+	touch $@
+
+$(VLLM)/.installed: BIN := $(VLLM)/bin
+$(VLLM)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM)
+	$(PIP) install "pip>=23.1" "scikit-build-core>=1.2"
+	$(INSTALL) ".[test-vllm]"
 	touch $@
 
 .venv/.lint .venv/.wheel: .venv/.%: .venv/.installed

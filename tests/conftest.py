@@ -18,6 +18,8 @@ MARKERS = {
     "huge": "takes up to 16 GB of GPU memory",
 }
 
+collect_ignore = ["servers"]  # They take minutes, so they run only when named.
+
 # Replacing a worker takes seconds, and by then the fault has been described.
 MAX_LOST_CONTEXTS = 3
 

@@ -69,7 +69,7 @@ TOKENS = torch.randint(len(LETTERS), (3, 9), generator=torch.Generator().manual_
 
 
 @functools.cache
-def _build(kind, layers):
+def _build(kind, layers, **changes):
     family, sizes = KINDS[kind]
     common = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(
@@ -80,7 +80,7 @@ def _build(kind, layers):
         bos_token_id=None,
         eos_token_id=None,
         pad_token_id=None,
-        **common | sizes,
+        **common | sizes | changes,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -95,8 +95,8 @@ def _build(kind, layers):
     return model.eval().requires_grad_(False)
 
 
-def build(kind, layers=2):
-    return copy.deepcopy(_build(kind, layers))
+def build(kind, layers=2, **changes):
+    return copy.deepcopy(_build(kind, layers, **changes))
 
 
 def save(model, folder, **options):

@@ -42,11 +42,13 @@ def attend(
 def register():
     from vllm import _cpu_ops
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
-    if hasattr(torch.ops._C, "init_cpu_memory_env"):
+    if hasattr(torch.ops._C, "init_cpu_memory_env"):  # This is a CPU build.
         return
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch

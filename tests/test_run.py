@@ -71,7 +71,7 @@ print(result)
 """
     status, out, log = run(code, files=real)
     assert (status, out.split()) == (0, [str(tmp_path / "deep_gemm/__init__.py"), "real"]), log
-    assert "deep_gemm: took over fp8_gemm_nt; the rest stays with" in log
+    assert "deep_gemm: took over 1 of its GEMMs; the rest stays with" in log
     assert "fp8_gemm_nt leaves to the original all calls on cpu" in log
     assert NO_CALL in log
 

@@ -164,7 +164,9 @@ def attach(real: ModuleType) -> None:
     if "set_compile_mode" not in setters:
         setters.update(get_compile_mode=_get_compile_mode, set_compile_mode=_set_compile_mode)
     vars(real).update(products, **setters, **{_ORIGINALS: originals})
-    log.info("deep_gemm: took over %s; the rest stays with %s", ", ".join(products), real.__file__)
+    log.info(
+        "deep_gemm: took over %d of its GEMMs; the rest stays with %s", len(products), real.__file__
+    )
 
 
 def _unavailable(name: str) -> Function:
@@ -194,7 +196,7 @@ def _stand_alone() -> ModuleType:
         _ORIGINALS: {},
     }
     vars(module).update(names, __doc__=ours.__doc__)
-    _report.logger().info("deep_gemm: took over %s; there is no other", ", ".join(_PRODUCTS))
+    _report.logger().info("deep_gemm: provided %d GEMMs; there is no other", len(_PRODUCTS))
     return module
 
 

@@ -17,13 +17,14 @@ from vllm.model_executor.layers.fusion.quant_activation import expose_input_quan
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
+from vllm.platforms.interface import DeviceCapability
 from vllm_ranks import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, build, finish_loading, forward, on_rank
 
 import narrowgemm as ng
 from graphs import capture
 from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference
 from narrowgemm._expert_checker import LayerReference
-from narrowgemm.integrations import _report
+from narrowgemm.integrations import _report, _routing
 from narrowgemm.integrations.vllm import _absent_kernels, _takeover
 
 WITH_EXPERTS = (
@@ -319,9 +320,28 @@ def test_batch_invariance(monkeypatch):
         assert forward(config, model.layer, x)[:1].equal(forward(config, model.layer, x[:1]))
 
 
-@pytest.mark.hopper
-def test_deep_gemm_does_not_round_the_weights_again():
-    assert not envs.VLLM_USE_DEEP_GEMM_E8M0
+@pytest.mark.parametrize(
+    ("major", "given", "rounds"), [(9, None, False), (9, "1", True), (10, None, True)]
+)
+def test_deep_gemm_gets_the_weights_as_stored(monkeypatch, major, given, rounds):
+    if "90a" not in ng.cuda_architectures():
+        pytest.skip("needs a build with Hopper's kernels")
+    with on_rank("fp8-block"):
+        capability = mock.Mock(return_value=DeviceCapability(major, 0))
+        monkeypatch.setattr(type(ranks.current_platform), "get_device_capability", capability)
+        monkeypatch.delenv("VLLM_USE_DEEP_GEMM_E8M0", raising=False)
+        if given is not None:
+            monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", given)
+        assert envs.VLLM_USE_DEEP_GEMM_E8M0 is rounds
+
+
+def test_layers_that_we_leave_get_the_real_deep_gemm(monkeypatch):
+    monkeypatch.setattr(_routing, "_given_back", set())
+    call = ("fp8_gemm_nt", torch.device(DEVICE), True)
+    assert _routing.takes(*call)
+    with on_rank("fp8-block") as config:
+        loaded_row(config, "fp8-block")
+    assert not _routing.takes(*call)
 
 
 def left(config, model, said):

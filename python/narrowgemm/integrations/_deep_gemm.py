@@ -275,6 +275,11 @@ def replace(failure: Exception | None) -> bool:
     return True
 
 
+def give_back() -> None:
+    """Leave every later product to the real DeepGEMM, if there is one."""
+    _routing.give_back(*_PRODUCTS)
+
+
 def reconsider() -> None:
     """Make the next import choose again, if the last one found no real DeepGEMM."""
     if getattr(sys.modules.get(_NAME), _ORIGINALS, None) == {}:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from pathlib import Path
 
 ENGINES = "NARROWGEMM_ENGINES"
@@ -35,11 +34,6 @@ def is_active() -> bool:
 def is_forced() -> bool:
     """Whether devices without tuned kernels are ours too."""
     return _mode() == "force"
-
-
-def replaces_deep_gemm() -> bool:
-    """Whether this process runs under `narrowgemm run`, and not only with the plugins on."""
-    return str(STARTUP) in sys.path
 
 
 def has_stood_aside() -> bool:

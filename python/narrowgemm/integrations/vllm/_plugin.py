@@ -54,7 +54,7 @@ _UE8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 
 
 def _rounds_to_ue8m0() -> bool:
-    """vLLM's switch, off by default where its calls of DeepGEMM run our kernels."""
+    """vLLM's switch, off by default on Hopper, where DeepGEMM takes the scales as stored."""
     if _UE8M0 in os.environ:
         return bool(int(os.environ[_UE8M0]))
     capability = vllm.platforms.current_platform.get_device_capability()
@@ -79,13 +79,13 @@ def install() -> None:
         model: Any, model_config: Any, target_device: Any, *args: Any, **kwargs: Any
     ) -> Any:
         _takeover.take_layers(ENGINE, model, target_device)
+        _deep_gemm.give_back()  # Only the layers that we have left to vLLM still call it.
         return process(model, model_config, target_device, *args, **kwargs)
 
     base_loader.process_weights_after_loading = take_and_process
     _graph_cache.install()
     if forced:
         _absent_kernels.install()
-    if _environment.replaces_deep_gemm():
-        envs.environment_variables[_UE8M0] = _rounds_to_ue8m0
-        # An import of deep_gemm before vLLM's own could not see the copy inside vLLM.
-        _deep_gemm.reconsider()
+    envs.environment_variables[_UE8M0] = _rounds_to_ue8m0
+    # An import of deep_gemm before vLLM's own could not see the copy inside vLLM.
+    _deep_gemm.reconsider()

@@ -25,7 +25,7 @@ from graphs import capture
 from narrowgemm._checker import FP8_TENSOR_CORES, Reference
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm.integrations import _routing
-from narrowgemm.integrations._sglang import _decision, _plugin
+from narrowgemm.integrations._sglang import _decision, _experts, _plugin
 from sglang_support import ATTENTION, EXPERTS, HIDDEN, MLP, STEP, server, tokens
 from tiny_models import E4M3, FORMATS
 
@@ -195,6 +195,14 @@ def test_expert_layers(read, report, device, spelling, split):
             x, topk = tokens(count, HIDDEN, device), support.routing(count, device)
             topk.topk_ids[5:6] = -1  # Padding.
             assert_experts(layer(x.clone(), topk), x, topk, source, 2.5, **shard)
+
+
+def test_on_the_cpu_the_model_applies_the_routed_scaling_factor(read, device):
+    source, x, topk = read("fp8-block"), tokens(9, HIDDEN, device), support.routing(9, device)
+    with server(device):
+        layer = support.expert_layer(source, device, routed_scaling_factor=2.5)
+        _experts.leave_scaling_to_the_model(layer)
+        assert_experts(layer(x.clone(), topk), x, topk, source)
 
 
 def test_a_fused_shared_expert_is_on_every_rank(read, device):

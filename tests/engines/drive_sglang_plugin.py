@@ -26,7 +26,7 @@ load_plugins()
 assert HookRegistry._patched == set(HookRegistry._hooks)
 for target in HookRegistry._patched:
     module, _, name = target.rpartition(".")
-    if module.startswith("sglang.") and name != "tiny_gemm_bf16":
+    if module.startswith("sglang.kernels.") and name != "tiny_gemm_bf16":
         theirs = inspect.signature(getattr(importlib.import_module(module), name))
         assert list(theirs.parameters) == list(inspect.signature(getattr(ours, name)).parameters)
 

@@ -93,7 +93,7 @@ class Server:
 
     def report(self):
         """The lines of the start-up report. At the level `debug`, each rank has its own."""
-        return re.findall(r"(?m)narrowgemm\[\d+\]: vLLM \S+: (.*)$", self.log())
+        return re.findall(r"(?m)narrowgemm\[\d+\]: (?:vLLM|SGLang) \d\S*: (.*)$", self.log())
 
     def gemms(self):
         """For each process, the N, K and groups of the GEMMs that the library has planned."""
@@ -113,22 +113,23 @@ def _free_port():
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
 def serve(model, *options, log_file, cache, stock=False):
     """Run a server under `narrowgemm run`, or as it comes. `cache` is vLLM's own folder."""
+    command = (Path(sys.executable).with_name("vllm"), "serve", model, *_SMALL, *options)
+    variables = {**_ON_THE_CPU, "VLLM_CACHE_ROOT": str(cache)}
+    return launch(Server, command, "plugin", variables, log_file=log_file, stock=stock)
+
+
+@contextlib.contextmanager
+def launch(kind, command, plugin, variables, *, log_file, stock=False):
+    """Give a `kind` of `Server` that answers. `plugin` names a folder beside this file."""
     port = _free_port()
     command = [
         *(() if stock else (sys.executable, "-m", "narrowgemm", *_RUN)),
-        *(Path(sys.executable).with_name("vllm"), "serve", model, *_SMALL, *options),
-        *(f"--host={HOST}", f"--port={port}"),
+        *(*command, f"--host={HOST}", f"--port={port}"),
     ]
-    paths = (os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("plugin")))
-    environment = {
-        **os.environ,
-        **_ON_THE_CPU,
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "VLLM_CACHE_ROOT": str(cache),
-    }
+    paths = (os.environ.get("PYTHONPATH"), str(Path(__file__).with_name(plugin)))
+    environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with (
         log_file.open("a") as log,
         httpx.Client(base_url=f"http://{HOST}:{port}", timeout=PATIENCE, trust_env=False) as client,
@@ -137,7 +138,7 @@ def serve(model, *options, log_file, cache, stock=False):
         ) as process,
     ):
         try:
-            server = Server(process, client, log_file)
+            server = kind(process, client, log_file)
             server.wait()
             yield server
         finally:

@@ -1,0 +1,26 @@
+"""An SGLang plugin that lets its wheel for GPUs serve on the CPU, in plain torch."""
+
+import functools
+import sys
+
+
+def _gloo_alone(make_group, *args, **options):
+    return make_group(*args, **options | {"use_pynccl": False, "use_custom_allreduce": False})
+
+
+def register():
+    if "sglang.srt.managers.scheduler" not in sys.modules:
+        return
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.moe.token_dispatcher import standard
+    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+    from sglang.srt.layers.rotary_embedding import base
+
+    base._is_cpu = True  # Or it would import vLLM's kernel.
+    standard.get_device = lambda: "cpu"
+    # The configuration chooses its methods by the GPU, which is to be Hopper.
+    config = compressed_tensors.CompressedTensorsConfig
+    config._check_scheme_supported = lambda self, capability, error=True: capability <= 90
+    parallel_state.init_model_parallel_group = functools.partial(
+        _gloo_alone, parallel_state.init_model_parallel_group
+    )

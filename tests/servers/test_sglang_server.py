@@ -1,0 +1,86 @@
+"""Real SGLang servers on the CPU, asked over HTTP."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+import tiny_models
+
+if importlib.util.find_spec("sglang") is None or torch.cuda.is_available():
+    pytest.skip("needs SGLang on a machine without a GPU", allow_module_level=True)
+
+from servers import serving
+from servers.agreement import assert_agrees
+from servers.served_models import SOURCES, prompts
+
+_COMMAND = (
+    *(sys.executable, "-m", "sglang.launch_server", "--device=cpu"),
+    *("--attention-backend=torch_native", "--grammar-backend=none", "--disable-overlap-schedule"),
+    *("--context-length=64", "--max-total-tokens=256", "--skip-server-warmup"),
+)
+_VARIABLES = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Or each rank would need a NUMA node.
+    "SGLANG_HOST_IP": serving.HOST,
+    "TORCHDYNAMO_DISABLE": "1",  # SGLang compiles small helpers, which takes long.
+}
+
+
+class Server(serving.Server):
+    def complete(self, prompts):
+        request = {
+            "input_ids": prompts,
+            "sampling_params": {
+                "max_new_tokens": serving.DECODED,
+                "ignore_eos": True,
+                "temperature": 0,
+            },
+            "return_logprob": True,
+            "logprob_start_len": 0,
+            "top_logprobs_num": serving.BEST,
+        }
+        response = self.client.post("/generate", json=request)
+        assert response.is_success, f"{response.text}\n{self.log()}"
+        answers = []
+        for prompt, reply in zip(prompts, response.json(), strict=True):
+            facts = reply["meta_info"]
+            places = facts["input_top_logprobs"][1:] + facts["output_top_logprobs"]
+            candidates = [{token: value for value, token, _ in place} for place in places]
+            answers.append(serving.Answer(prompt + reply["output_ids"], candidates))
+        return answers
+
+
+@pytest.mark.parametrize(
+    ("model", "format", "options", "layers"),
+    [
+        ("dense", "fp8-channel", [], "8 fp8-channel linear layers"),
+        (
+            "experts",
+            "fp8-block",
+            ["--tp-size=2", "--ep-size=2"],
+            "4 fp8-block linear layers, 2 fp8-block expert layers",
+        ),
+        (
+            "experts",
+            "nvfp4",
+            ["--tp-size=2"],
+            "4 nvfp4 linear layers, 2 nvfp4 expert layers",
+        ),
+    ],
+    ids=["alone", "ep2", "tp2"],
+)
+def test_the_server_agrees_with_our_loader(tmp_path, model, format, options, layers):
+    source, readers = SOURCES[model](tmp_path / "wide"), ("--for=sglang", "--for=narrowgemm")
+    checkpoint = tiny_models.quantize(source, tmp_path / "narrow", format, *readers)
+    command = (*_COMMAND, f"--model-path={checkpoint}", *options)
+    log_file = tmp_path / "server.log"
+    with serving.launch(Server, command, "sglang_plugin", _VARIABLES, log_file=log_file) as server:
+        answers = server.complete(prompts(checkpoint))
+    ranks = 2 if options else 1
+    assert server.report() == [f"took {layers}"] * ranks
+    assert len(server.gemms()) == ranks
+    assert_agrees(answers, checkpoint)

@@ -31,6 +31,7 @@ KINDS = {
         },
     ),
     "gpt2": ("gpt2", {"hidden_size": 192}),
+    "qwen3": ("qwen3", {"intermediate_size": 512}),
     "phi3": ("phi3", {"intermediate_size": 192}),
     "moe": (
         "qwen3_moe",

@@ -53,6 +53,7 @@ SOURCES = {
     "smollm2": lambda folder: SMOLLM2,
     "even-smollm2": _even_smollm2,
     "dense": partial(_tiny, "llama", intermediate_size=512),
+    "qwen3": partial(_tiny, "qwen3"),
     "experts": partial(_tiny, "moe"),
     "shared-experts": partial(
         _tiny, "shared", moe_intermediate_size=256, shared_expert_intermediate_size=256

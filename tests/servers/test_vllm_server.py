@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from servers.agreement import assert_agrees
 from servers.served_models import SOURCES, prompts
 
 EAGER = "--enforce-eager"
+SAVED_GRAPH = r"saved AOT compiled function to (.*)"
 Layout = collections.namedtuple("Layout", "options tensor pipeline expert", defaults=(1, 1, 1))
 LAYOUTS = {
     "alone": Layout([EAGER]),
@@ -90,18 +92,21 @@ def test_the_server_agrees_with_our_loader(serve, quantized, model, format, layo
     checkpoint = quantized(model, format)
     with serve(checkpoint, *LAYOUTS[layout].options) as server:
         answers = server.complete(prompts(checkpoint))
+    assert bool(re.search(SAVED_GRAPH, server.log())) == (layout == "compiled")
     assert_all_layers_are_ours(server, checkpoint, format, LAYOUTS[layout])
     assert_agrees(answers, checkpoint)
 
 
 def test_a_stock_server_is_not_given_our_compiled_graph(serve, quantized):
-    checkpoint = quantized("dense", "fp8-channel")
+    checkpoint = quantized("qwen3", "fp8-channel")  # On the CPU, vLLM keeps no graph of a Llama.
     with serve(checkpoint) as ours:
         assert_agrees(ours.complete(prompts(checkpoint)), checkpoint)
     assert_all_layers_are_ours(ours, checkpoint, "fp8-channel", LAYOUTS["compiled"])
     with serve(checkpoint, stock=True) as stock:
         assert_agrees(stock.complete(prompts(checkpoint)), checkpoint)
     assert "narrowgemm[" not in stock.log()
+    first, second = (re.search(SAVED_GRAPH, each.log())[1] for each in (ours, stock))
+    assert first != second
 
 
 def test_a_back_end_that_the_user_names_wins(serve, quantized):

@@ -8,6 +8,7 @@
 
 #include "core/gemm_support.hpp"
 #include "cuda/sm90/common/plan.hpp"
+#include "cuda/sm90/dense/plan.hpp"
 #include "cuda/sm90/ragged/plan.hpp"
 #include "cuda/sm90/skinny/plan.hpp"
 #include "cuda/sm90/w4_stream/plan.hpp"
@@ -21,8 +22,8 @@ namespace {
 const std::vector<Kernel<GemmProblem>> kKernels = [] {
   std::vector<Kernel<GemmProblem>> all;
   for (const auto& family :
-       {sm90::gemm_kernels(), sm90::ragged::gemm_kernels(), sm90::w4::stream_kernels(),
-        sm90::w4::tile_kernels(), sm90::skinny::gemm_kernels()}) {
+       {sm90::gemm_kernels(), sm90::dense::gemm_kernels(), sm90::ragged::gemm_kernels(),
+        sm90::w4::stream_kernels(), sm90::w4::tile_kernels(), sm90::skinny::gemm_kernels()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;
@@ -40,6 +41,8 @@ const Target kTarget{&device, {}};
 std::vector<GemmProblem> problems;
 std::vector<Candidate> candidates;
 
+constexpr int64_t kScalePitch = 1 << 20;  // Tokens are adjacent, and there are fewer than this.
+
 Operand operand_of(const Format& format, int64_t k, int64_t group_rows) {
   const int64_t cols = format.stored_cols(k);
   Operand operand{.codes = {nullptr, format.dtype(), group_rows * cols, cols, 1}, .format = format};
@@ -47,7 +50,7 @@ Operand operand_of(const Format& format, int64_t k, int64_t group_rows) {
     operand.scales = {nullptr, NG_UINT8, 0, round_up(k / format.scale_cols, 4), 1};
     operand.scale_layout = ScaleLayout::k128x4;
   } else if (format.scale_type != ScaleType::kNone) {
-    operand.scales = {nullptr, NG_FLOAT32, 0, 1, 1};
+    operand.scales = {nullptr, NG_FLOAT32, 0, 1, kScalePitch};
   }
   return operand;
 }

@@ -24,6 +24,16 @@ __device__ __forceinline__ T& shared_at(uint32_t address) {
 
 // These are volatile, so they stay ahead of one another and of a branch. A plain load sinks to its
 // first use, which then waits for it.
+__device__ __forceinline__ float ld_global(const float* global) {
+  float value;
+  asm volatile("ld.volatile.global.f32 %0, [%1];" : "=f"(value) : "l"(global) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void ld_shared(uint32_t& word, uint32_t shared) {
+  asm volatile("ld.volatile.shared.b32 %0, [%1];" : "=r"(word) : "r"(shared) : "memory");
+}
+
 __device__ __forceinline__ void ld_shared(uint32_t (&words)[2], uint32_t shared) {
   asm volatile("ld.volatile.shared.v2.b32 {%0, %1}, [%2];"
                : "=r"(words[0]), "=r"(words[1])
@@ -36,6 +46,11 @@ __device__ __forceinline__ void ld_shared(uint32_t (&words)[4], uint32_t shared)
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared)
                : "memory");
+}
+
+// It reads no value, so it may come before a wait for the line's writer.
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global) : "memory");
 }
 
 // Under an `if`, the arithmetic before a store would move into a branch with it.

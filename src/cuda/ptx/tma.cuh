@@ -66,9 +66,18 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, BoxCorner at, 
       : "memory");
 }
 
-// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void tma_commit() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until this thread's committed stores have read their shared memory.
+__device__ __forceinline__ void tma_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 __device__ __forceinline__ void tma_store_wait_read() {
-  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+  tma_commit();
+  tma_wait_read();
 }
 
 // Orders this thread's ordinary shared-memory writes before later reads by TMA or wgmma.

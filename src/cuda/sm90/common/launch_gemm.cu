@@ -85,9 +85,7 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.early_stages = options.dependent_launch && options.constant_weights ? tuning.stages : 0;
   params.w_layers = problem.w.codes.group_stride != 0;
   params.x_layers = problem.x.codes.group_stride != 0;
-  // They are read once, or else make way for tokens that outweigh the output.
-  params.evict_weights = expected_rows(problem) <= variant.tokens * tuning.cluster_m ||
-                         (!problem.grouping.present() && problem.k >= problem.n);
+  params.evict_weights = evicts_weights(problem, variant.tokens * tuning.cluster_m);
   params.staged_output = has_staged_output(problem);
   params.plain_output = has_plain_output(problem);
   params.stores_by_tma =

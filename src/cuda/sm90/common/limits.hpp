@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/gemm_problem.hpp"
+#include "core/grouping.hpp"
 #include "core/kernel.hpp"
 
 namespace ng::sm90 {
@@ -40,6 +41,13 @@ inline bool has_plain_output(const GemmProblem& problem) {
 inline bool can_zero_rows(const GemmProblem& problem) {
   return problem.grouping.layout == GroupLayout::kRowIndices &&
          problem.grouping.list.size == nullptr;
+}
+
+// Whether L2 should drop the weights first, if each load of them serves so many tokens. They are
+// then read once, or else make way for tokens that outweigh the output.
+inline bool evicts_weights(const GemmProblem& problem, int tokens) {
+  return expected_rows(problem) <= tokens ||
+         (!problem.grouping.present() && problem.k >= problem.n);
 }
 
 inline constexpr int kMinStages = 2;

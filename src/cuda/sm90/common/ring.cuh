@@ -53,7 +53,7 @@ struct BarrierPair {
   __device__ uint32_t empty() const { return full() + 8; }
   __device__ bool is_full() const { return ptx::mbarrier_test_wait(full(), parity); }
   __device__ void wait_full() const { ptx::mbarrier_wait(full(), parity); }
-  // For the tile loop's consumers, whom the weight loader watches.
+  // For the consumers of the tile and dense loops, whom the weight loader watches.
   __device__ void wait_full_watched() const { ptx::mbarrier_wait_watched(full(), parity); }
   __device__ void wait_empty() const { ptx::mbarrier_wait(empty(), parity ^ 1); }
 };

@@ -78,6 +78,31 @@ __device__ __forceinline__ void in_batches(float (&sums)[kSums], int count, Visi
   }
 }
 
+// Of terms by column, of which each lane holds one in every 32, the one for this lane's sum at
+// `col` of a TileFragment.
+template <int kCount>
+__device__ __forceinline__ float column_term(const float (&terms)[kCount], int col) {
+  return __shfl_sync(~0U, terms[col / 32], col % 32 + TileFragment::first_col(lane_index()));
+}
+
+// The epilogue, with no addend, of a warp's rows from column `first` on. Each lane reads the bias
+// of a few columns and shares them, which takes fewer registers than reading its own.
+template <int kSums>
+__device__ __forceinline__ void apply_staged_epilogue(const Epilogue& epilogue, int group,
+                                                      int first, int n, float (&sums)[kSums]) {
+  const Matrix& bias = epilogue.bias;
+  float columns[ceil_div(2 * kSums, 32)];
+  apply_epilogue<TileFragment>(epilogue, epilogue.alpha, sums, [&](int col) {
+#pragma unroll
+    for (int i = 0; 32 * i < 2 * kSums; ++i) {
+      if (col > 0) break;
+      const int own = first + 32 * i + lane_index();
+      columns[i] = read_if(own < n, bias, bias.offset(group, 0, own));
+    }
+    return column_term(columns, col);
+  });
+}
+
 // Rounds the eight sums that a lane has of a warp's 16 x 16, and stores them to shared memory.
 template <ng_dtype kType>
 __device__ __forceinline__ void stage_eight(uint32_t address, const float* sums) {

@@ -12,10 +12,15 @@ CUtensorMapDataType integer_of(int bytes) {
   return bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
 }
 
+CUtensorMapSwizzle swizzle_of(int box_bytes, MapOptions options) {
+  if (box_bytes != options.swizzle) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  return box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+}
+
 }  // namespace
 
 Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_rows, int box_cols,
-                         CUtensorMap& map, bool reads_ahead) {
+                         CUtensorMap& map, MapOptions options) {
   static const auto encoder = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(
       cuda::driver_function("cuTensorMapEncodeTiled"));
   if (encoder == nullptr) return runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
@@ -31,12 +36,11 @@ Status encode_tensor_map(const Matrix& matrix, const Extents& extents, int box_r
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows),
                             1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const CUresult result =
-      encoder(&map, integer_of(bytes), 3, matrix.data, sizes, strides, box, steps,
-              CU_TENSOR_MAP_INTERLEAVE_NONE,
-              box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-              reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encoder(
+      &map, integer_of(bytes), 3, matrix.data, sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box_cols * bytes, options),
+      options.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
   return runtime_error("CUDA failed to encode a tensor map: driver error %d", result);
 }

@@ -245,11 +245,11 @@ Status encode_maps(Params& params) {
   // It gains 1% with a few hundred tokens to a group, and loses 2% on weights that L2 drops first.
   const bool reads_ahead = !params.evict_weights;
   NG_TRY(encode_tensor_map(problem.w.codes, {groups, problem.n, problem.k}, kVariant.rows,
-                           kStageRowBytes, params.w_map, reads_ahead));
+                           kStageRowBytes, params.w_map, {.reads_ahead = reads_ahead}));
   for (int box = 0; box < kTokenBoxes; ++box) {
     NG_TRY(encode_tensor_map(problem.x.codes, {groups, problem.m, problem.k},
                              box_rows(box, params.m), kStageRowBytes, params.x_maps[box],
-                             reads_ahead));
+                             {.reads_ahead = reads_ahead}));
   }
   const Matrix& scales = problem.x.scales;
   const Matrix columns{scales.data, scales.dtype, scales.group_stride, scales.col_stride,

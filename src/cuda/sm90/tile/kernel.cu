@@ -46,7 +46,10 @@ class TileConsumer {
     if (!params_.plain_output) {
       if (!params_.staged_output) return store_direct(tile, slabs);
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) output_.adjust(tile, total_[slab]);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        apply_staged_epilogue(params_.problem.epilogue, tile.tokens.group, tile.col,
+                              params_.schedule.n, total_[slab]);
+      }
     }
     hold(slabs);
   }

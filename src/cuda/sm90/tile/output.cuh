@@ -17,25 +17,6 @@ class OutputBuffers {
  public:
   __device__ explicit OutputBuffers(const Params& params) : params_(params) {}
 
-  // The epilogue. Each lane reads the bias of a few columns and shares them, which takes fewer
-  // registers than reading its own.
-  template <int kSums>
-  __device__ __forceinline__ void adjust(const Tile& tile, float (&sums)[kSums]) const {
-    const Epilogue& epilogue = params_.problem.epilogue;
-    const Matrix& bias = epilogue.bias;
-    float columns[ceil_div(kVariant.rows, 32)];
-    apply_epilogue<TileFragment>(epilogue, epilogue.alpha, sums, [&](int col) {
-      const int lane = lane_index();
-#pragma unroll
-      for (int i = 0; 32 * i < kVariant.rows; ++i) {
-        if (col > 0) break;
-        const int own = tile.col + 32 * i + lane;
-        columns[i] = read_if(own < params_.problem.n, bias, bias.offset(tile.tokens.group, 0, own));
-      }
-      return __shfl_sync(~0U, columns[col / 32], col % 32 + TileFragment::first_col(lane));
-    });
-  }
-
   // Run by each warp of the slab's warpgroup.
   template <int kSums>
   __device__ __forceinline__ void fill(int slab, int warp, const float (&sums)[kSums]) {

@@ -1,0 +1,181 @@
+// The dense loop's argument, and the warps that fill its rings.
+//
+// A stage's `full` barrier takes an arrival from each of its loaders, with the bytes, and its
+// `empty` barrier one from every consumer warp of the cluster. A slot of weight scales is filled by
+// the lanes of a warp and emptied at a named barrier, as in ring.cuh.
+#pragma once
+
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/common/ring.cuh"
+#include "cuda/sm90/dense/order.hpp"
+
+namespace ng::sm90::dense {
+
+// A helper warp prefetches the map of its own number, and a loader uses it. The last is for a last
+// tile of fewer tokens.
+enum Map { kWeightMap, kTokenMap, kScaleMap, kOutputMap, kLastTokenMap, kMaps };
+
+struct Params {
+  Order order;
+  int k_blocks;
+  int m;
+  bool early_weights;  // The first lap of them is loaded before the earlier grid ends.
+  bool evict_weights;  // L2 drops them first.
+  bool plain_output;   // No bias or alpha.
+  int n;
+  Matrix w_scales;
+  Matrix x_scales;
+  CUtensorMap maps[kMaps];
+  Epilogue epilogue;
+};
+
+using RingPosition = Position<0>;
+using SlotPosition = Position<kSlotBarriers>;
+
+constexpr int scale_box_width(int m, const Variant& variant) {
+  return round_up(m < variant.tokens ? m : variant.tokens, 4);
+}
+
+// Every block has a first tile.
+template <Design kDesign, class Visit>
+__device__ __forceinline__ void for_each_tile(const Order& order, Visit&& visit) {
+  int item = order.first_item(blockIdx.x);
+#pragma unroll 1
+  do {
+    visit(order.origin(kDesign, item, order.rank(blockIdx.x)));
+    item += order.clusters;
+  } while (item < order.items);
+}
+
+// Every warp calls it before it uses a barrier.
+template <Design kDesign>
+__device__ __forceinline__ void meet_at_start(const Params& params) {
+  if (params.order.cluster.size() > 1) ptx::cluster_sync_relaxed();
+  ptx::bar_sync<kDesign.threads() / 32>(kLoaderStart);
+}
+
+// What a loader asks for at each stage of a tile.
+struct Box {
+  const CUtensorMap& map;
+  ptx::BoxCorner at;  // In the first stage of the tile.
+  ptx::BoxCorner step;
+  uint32_t target;  // In the first stage of the ring.
+  uint32_t pitch;
+  uint32_t bytes;
+  uint64_t policy;
+};
+
+// A turn of this loop must be shorter than a stage's time, which can be 200 cycles. Two blocks that
+// share a box take turns to load it for both. A lap is as far as it runs ahead of the earlier grid.
+template <Design kDesign, bool kShared>
+__device__ __forceinline__ void load_boxes(Box box, int left, RingPosition& stage) {
+#pragma unroll 1
+  do {
+    const BarrierPair barriers = stage.barriers();
+    const uint32_t target = box.target + stage.index * box.pitch;
+    barriers.wait_empty();
+    if constexpr (!kShared) {
+      if (ptx::elect_sync()) ptx::tma_load(target, box.map, box.at, barriers.full(), box.policy);
+    } else if (((left ^ blockIdx.x) & 1) == 0 && ptx::elect_sync()) {
+      ptx::tma_load_multicast(target, box.map, box.at, barriers.full(), box.policy, 0b11);
+    }
+    if (ptx::elect_sync()) ptx::mbarrier_arrive_expect_tx(barriers.full(), box.bytes);
+    box.at.col += box.step.col;
+    box.at.row += box.step.row;
+    stage.advance(kDesign.stages());
+    if (stage.index == 0) ptx::griddepcontrol_wait();
+  } while (--left > 0);
+}
+
+template <Design kDesign>
+__device__ __forceinline__ Box box_of(const Params& params, int loader, Origin tile,
+                                      uint32_t base) {
+  const bool weights = loader == kWeightMap;
+  const bool scales = kDesign.scales_stages() && loader == kScaleMap;
+  const int tokens = min(params.m - tile.row, kDesign.tokens);
+  const bool shorter = loader == kTokenMap && tile.row > 0 && tokens < kDesign.tokens;
+  const int in_stage = weights ? kDesign.tokens * kStageRowBytes : 0;
+  const int rows = weights ? kDesign.rows : tokens;
+  // The scales' map has a row for each stage.
+  return {.map = params.maps[shorter ? kLastTokenMap : loader],
+          .at = {scales ? tile.row : 0,
+                 scales    ? 0
+                 : weights ? tile.col
+                           : tile.row,
+                 0},
+          .step = {scales ? 0 : kStageRowBytes, scales ? 1 : 0, 0},
+          .target = base + (scales ? kDesign.x_scales() : kDesign.ring() + in_stage),
+          .pitch = static_cast<uint32_t>(scales ? kDesign.x_scale_bytes() : kDesign.stage_bytes()),
+          .bytes = static_cast<uint32_t>(scales ? 4 * scale_box_width(params.m, kDesign)
+                                                : rows * kStageRowBytes),
+          .policy = ptx::createpolicy(weights && params.evict_weights)};
+}
+
+// The loaders of the weights, the tokens and their scales all run this one piece of code.
+template <Design kDesign>
+__device__ __forceinline__ void load_stages(const Params& params, int loader) {
+  RingPosition stage{.base = kept_base()};
+  const Cluster cluster = params.order.cluster;
+  const bool shared = loader == kWeightMap ? cluster.m > 1 : loader == kTokenMap && cluster.n > 1;
+  bool started = false;
+  for_each_tile<kDesign>(params.order, [&](Origin tile) {
+    const Box box = box_of<kDesign>(params, loader, tile, stage.base);
+    if (!started) {
+      meet_at_start<kDesign>(params);
+      if (loader != kWeightMap || !params.early_weights) ptx::griddepcontrol_wait();
+      started = true;
+    }
+    if (shared) {
+      load_boxes<kDesign, true>(box, params.k_blocks, stage);
+    } else {
+      load_boxes<kDesign, false>(box, params.k_blocks, stage);
+    }
+  });
+
+  // The block must outlive its peer's last arrivals on its barriers. These waits also bound those
+  // of the other warps.
+  ptx::griddepcontrol_wait();
+#pragma unroll 1
+  for (int i = 0; i < kDesign.stages(); ++i, stage.advance(kDesign.stages())) {
+    stage.barriers().wait_empty();
+  }
+}
+
+// The weights' scales may have any strides, so they come by cp.async.
+template <Design kDesign>
+__device__ __forceinline__ void load_slots(const Params& params) {
+  SlotPosition slot;
+  int unused = kSlots;
+  const auto wait_read = [&] {
+    if (unused == 0) ptx::bar_sync<kDesign.consumer_warps() + 1>(kScalesRead + slot.index);
+    unused = max(unused - 1, 0);
+  };
+  for_each_tile<kDesign>(params.order, [&](Origin tile) {
+    const auto scale_of = [&](int run, int block) {
+      const unsigned row = min(tile.col + run * kDesign.run_rows(), params.n - 1);
+      return params.w_scales.at<float>(0, row / kScaleBlock, block);
+    };
+    ptx::prefetch_to_l2(
+        scale_of(lane_index() % 2 * (kDesign.runs() - 1), min(lane_index(), params.k_blocks - 1)));
+    ptx::griddepcontrol_wait();
+#pragma unroll 1
+    for (int first = 0; first < params.k_blocks; first += kSlotStages, slot.advance(kSlots)) {
+      const int block = min(first + lane_index(), params.k_blocks - 1);
+      const uint32_t target = slot.base + kDesign.slots() + slot.index * kDesign.slot_bytes() +
+                              lane_index() * kDesign.w_scale_bytes();
+      wait_read();
+#pragma unroll 1
+      for (int run = 0; run < kDesign.runs(); ++run) {
+        ptx::cp_async_4(target + 4 * run, scale_of(run, block));
+      }
+      ptx::cp_async_mbarrier_arrive_noinc(slot.barriers().full());
+    }
+  });
+  // No barrier is left half complete.
+#pragma unroll 1
+  for (int i = 0; i < kSlots; ++i, slot.advance(kSlots)) wait_read();
+}
+
+}  // namespace ng::sm90::dense

@@ -1,0 +1,126 @@
+#include "cuda/sm90/dense/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/sm90/common/limits.hpp"
+#include "cuda/sm90/common/planning.hpp"
+#include "cuda/sm90/dense/costs.hpp"
+
+namespace ng::sm90::dense {
+namespace {
+
+const char* scale_refusal(const GemmProblem& problem, const Design& design) {
+  if (!design.scales_stages()) return nullptr;
+  const Matrix& scales = problem.x.scales;
+  if (scales.dtype != NG_FLOAT32 || problem.w.scales.dtype != NG_FLOAT32) {
+    return "it only reads FP32 scales";
+  }
+  if (problem.w.row_offset != 0) return "the weight starts half-way into a scale block along N";
+  const Matrix columns{scales.data, NG_FLOAT32, 0, scale_pitch(problem), 1};
+  if ((problem.m > 1 && scales.row_stride != 1) || !suits_tma(columns, problem.m)) {
+    return "the columns of x's scales must be contiguous, and start at multiples of 16 bytes";
+  }
+  return nullptr;
+}
+
+// One stage of a tile of which so many slabs hold tokens.
+double stage_us(const DenseCosts& costs, const Design& design, double slabs, double tokens) {
+  const double tensor =
+      slabs * (design.rows * costs.tensor_per_row + costs.tensor_per_slab +
+               (design.pieces - 1) * costs.per_piece + design.runs() * costs.per_run);
+  const double step = design.overlaps
+                          ? costs.overlapped_chain + design.rows * costs.overlapped_chain_per_row
+                          : costs.chain + design.rows * costs.chain_per_row;
+  const double chain =
+      design.slabs_per_consumer() * step * (design.scales_stages() ? 1 : costs.unscaled);
+  const double load = (tokens + design.rows) * kStageRowBytes * costs.sm_per_byte;
+  return blend(costs.stage_blend, {tensor, chain, load, costs.latency / (design.stages() - 1)});
+}
+
+// The bounds are those of the other loops (cost_model.cpp).
+double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const Design& design,
+                   const Order& order, const Target& target) {
+  const auto m = static_cast<double>(problem.m);
+  const auto n = static_cast<double>(problem.n);
+  const double stages = std::ceil(static_cast<double>(problem.k) / kStageRowBytes);
+  const double k_bytes = stages * kStageRowBytes;
+  const double tokens = std::min<double>(m, design.tokens);
+  // A warpgroup computes all of its slabs if the first holds tokens.
+  const auto slabs_of = [&](double live) {
+    return std::min<double>(std::ceil(live / kSlab), design.consumers) *
+           design.slabs_per_consumer();
+  };
+  const bool shares = order.cluster.size() > 1;
+  const double outputs = tokens * design.rows;
+  const double rounds = ceil_div(order.items, order.clusters);
+  const double stage = stage_us(costs, design, slabs_of(tokens), tokens) *
+                       (1 + (shares ? costs.multicast_stage : 0));
+  const double sm =
+      rounds * (stages * stage + costs.epilogue + outputs * costs.epilogue_per_output);
+
+  const double weight_bytes = order.items * k_bytes * design.rows * order.cluster.n;
+  const double token_bytes = std::ceil(n / design.rows) / order.cluster.n * m * k_bytes;
+  const double idle = 1 - order.items * order.cluster.size() / (rounds * target.sms());
+  const double memory = ((n + m) * k_bytes + m * n * 2 * costs.write_cost) *
+                        (1 + idle * costs.idle_cost) /
+                        (target.device->memory_gb_per_s * 1e3 * costs.memory_efficiency);
+  const double slabs =
+      std::floor(m / design.tokens) * design.slabs() + slabs_of(std::fmod(m, design.tokens));
+  const double power =
+      slabs * kSlab * n * stages * costs.power_per_output / target.device->sm_count +
+      (token_bytes + weight_bytes) * costs.power_per_l2_byte;
+  return blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power}) + costs.launch +
+         outputs * costs.tail_per_output + (shares ? costs.multicast_launch : 0);
+}
+
+const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
+                      std::vector<Config>& configs) {
+  if (const char* reason = recipe_refusal(problem, design.recipe())) return reason;
+  if (const char* reason = scale_refusal(problem, design)) return reason;
+  if (!has_staged_output(problem) || !suits_tma(problem.epilogue.out, problem.n)) {
+    return "it only writes 16-bit rows of aligned 16-byte vectors, with no addend";
+  }
+  const int64_t rows = ceil_div(problem.m, design.tokens);
+  const int64_t cols = ceil_div(problem.n, design.rows);
+  if (rows * cols > kMaxItems) return "the output has too many tiles";
+  const int blocks = resident_blocks(design.shared_bytes(), 1, *target.device);
+  for (const Cluster cluster : {Cluster{1, 1}, Cluster{2, 1}, Cluster{1, 2}}) {
+    const int capacity = resident_clusters(cluster.size(), blocks, target);
+    if (capacity == 0 || rows % cluster.m != 0 || cols % cluster.n != 0) continue;
+    const Order order = order_of(problem, design, cluster, capacity);
+    configs.push_back({.values = {cluster.m, cluster.n},
+                       .estimated_us = estimate_us(kDenseCosts, problem, design, order, target)});
+  }
+  return nullptr;
+}
+
+KernelInfo describe(const Design& design) {
+  const Recipe recipe = design.recipe();
+  return {
+      .name = format("sm90_dense_%s_%dx%d%c%d", recipe.name, design.tokens, design.rows,
+                     design.overlaps ? 'o' : 't', design.batch),
+      .operation = pairing_of(recipe.w).operation,
+      .formats = recipe.formats,
+      .requirements =
+          "a 16-bit output; rows of x, w and out, and columns of x's block scales, "
+          "contiguous and at multiples of 16 bytes",
+      .tags = "wgmma tma throughput",
+      .parameters = {"cluster_m", "cluster_n"},
+      .takes = {{pairing_of(recipe.w).x}, {recipe.w}, {GroupLayout::kDense}},
+  };
+}
+
+}  // namespace
+
+std::vector<Kernel<GemmProblem>> gemm_kernels() {
+  const auto start = [](const GemmProblem& problem, auto design, const auto& config,
+                        const Launch& launch) {
+    const Cluster cluster{static_cast<uint8_t>(config.values[0]),
+                          static_cast<uint8_t>(config.values[1])};
+    return launch_gemm(problem, design, cluster, launch);
+  };
+  return kernels_of(kDesigns, describe, configure, start);
+}
+
+}  // namespace ng::sm90::dense

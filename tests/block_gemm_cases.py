@@ -1,11 +1,11 @@
 """The problems on which every configuration of the dense block GEMM is checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from operands import OUT_DTYPES, POISON, ceil_div, lay_out, pack_ue8m0, random_codes
-from sweep import Problem
+from operands import OUT_DTYPES, POISON, ceil_div, lay_out, pack_ue8m0, random_codes, round_up
+from sweep import DENSE_LOOP, Problem
 
 BF16, FP16, FP32 = OUT_DTYPES
 
@@ -45,6 +45,25 @@ class Case:
     @property
     def obeys_norm_rule(self):
         return self.out_dtype == BF16 and not self.extreme_bytes
+
+    def suited_to(self, family):
+        """The nearest case that a family takes, where it would refuse most as they are."""
+        if family != DENSE_LOOP:
+            return self
+        return replace(
+            self,
+            n=round_up(self.n, 8),
+            out_dtype=FP16 if self.out_dtype == FP32 else self.out_dtype,
+            out_layout="padded" if self.out_layout == "padded" else "packed",
+            addend=None,
+            addend_layout=self.addend_layout if self.bias else "packed",
+            in_place=False,
+            per_row=False,
+            w_offset=(0, 0),
+            ue8m0="",
+            extreme_bytes=False,
+            x_scale_layout="transposed",
+        )
 
     def build(self, device, place=lay_out):
         generator = torch.Generator().manual_seed(self.seed)
@@ -215,9 +234,10 @@ CASES = {
 }
 
 # Tiny and ragged, and together they reach every kernel.
-MEMCHECK_CASES = {
+_TINY = {
     **{f"{name}-few_rows": Case(3, 131, 1040, bias=BF16, **each) for name, each in SCHEMES.items()},
     **{f"{name}-many_rows": Case(131, 264, 272, **each) for name, each in SCHEMES.items()},
     "narrow": Case(259, 139, 272),
     "ue8m0": Case(43, 67, 336, addend=FP16, ue8m0="xw", w_offset=(64, 0), out_dtype=FP32),
 }
+MEMCHECK_CASES = {name: replace(case, x_scale_layout="packed") for name, case in _TINY.items()}

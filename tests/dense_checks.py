@@ -1,14 +1,16 @@
 """Checks that every dense GEMM must pass, whatever its formats. `family` is a `sweep.Family`."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
 import torch
 
 import narrowgemm as ng
-from operands import bits, lay_out
+from operands import bits, lay_out, token_major
 from sweep import (
+    DENSE_LOOP,
     FAMILY_MARKS,
     SAME_SIGN_ALLOWANCE,
     Exactly,
@@ -35,12 +37,16 @@ def _limit_sms(case, device):
 
 
 def pairings(cases, families=None, cpu_work=math.inf):
-    """Parameters for each family with each case that suits it."""
+    """Parameters for each family with each case that suits it. Of equal cases, the first."""
+    names = {}
+    for (name, case), family in itertools.product(cases.items(), families or family_names()):
+        if _suits(family, case) and (
+            family not in CPU_WORK or case.m * case.n * case.k <= cpu_work
+        ):
+            names.setdefault((family, case.suited_to(family)), name)
     return [
         pytest.param(family, case, id=f"{family}-{name}", marks=FAMILY_MARKS[family])
-        for name, case in cases.items()
-        for family in families or family_names()
-        if _suits(family, case) and (family not in CPU_WORK or case.m * case.n * case.k <= cpu_work)
+        for (family, case), name in names.items()
     ]
 
 
@@ -146,9 +152,10 @@ def check_rows_far_apart(family, problem, operand):
 def check_without_slack(family, case):
     """A sanitizer sees a stray access only where no guard bytes follow the tensor."""
 
-    def exact_copy(matrix, _layout, device):
-        return matrix.to(device)
+    def exact_copy(matrix, layout, device):
+        return token_major(matrix, device) if layout == "transposed" else matrix.to(device)
 
+    case = case.suited_to(family.name)
     # Everything but the GEMM runs on the CPU, because a sanitizer slows every kernel down.
     problem = case.build(family.device, exact_copy)
     reference = case.build("cpu").reference
@@ -179,4 +186,6 @@ def check_reach(cases, operation):
             for each in (*on_h100.candidates, *problem.explain().candidates)
             if _suits(family_of(each.kernel), case)
         }
-    assert reached == set(swept_kernels(operation))
+    # The dense loop has its own form of each case, which test_sweep_reach.py plans.
+    expected = {name for name in swept_kernels(operation) if family_of(name) != DENSE_LOOP}
+    assert {name for name in reached if family_of(name) != DENSE_LOOP} == expected

@@ -8,7 +8,7 @@ import torch
 
 import narrowgemm as ng
 from narrowgemm._lora import run_expand, run_lookup, run_shrink
-from operands import FP8, ceil_div
+from operands import FP8, ceil_div, token_major
 
 BF16 = torch.bfloat16
 
@@ -29,6 +29,17 @@ def nvfp4(rows, k):
 
 def block_gemm(m, n, k):
     return functools.partial(ng.fp8_block_gemm, *fp8(m, k), *fp8(n, k, rows_per_scale=128))
+
+
+def layer_gemm(m, n, k):
+    x, scales = fp8(m, k)
+    operands = (x, token_major(scales, x.device), *fp8(n, k, rows_per_scale=128))
+    return functools.partial(ng.fp8_block_gemm, *operands)
+
+
+def scaled_gemm(m, n, k):
+    x, w = wide(m, k, dtype=FP8), wide(n, k, dtype=FP8)
+    return functools.partial(ng.fp8_scaled_gemm, x, torch.rand(m, 1), w, torch.rand(n, 1))
 
 
 def linear(m, n, k):
@@ -131,6 +142,9 @@ CASES = {
     "stream_split": Case(block_gemm, (8, 64, 2**18), "sm90_stream", ("split=2",), 2),
     "tile": Case(block_gemm, (256, 4096, 4096), "sm90_tile"),
     "tile_multicast": Case(block_gemm, (256, 4096, 4096), "sm90_tile", ("cluster_n=2",), 2),
+    "dense": Case(layer_gemm, (256, 4096, 4096), "sm90_dense"),
+    "dense_multicast": Case(layer_gemm, (256, 4096, 4096), "sm90_dense", ("cluster_n=2",), 2),
+    "dense_channel": Case(scaled_gemm, (256, 4096, 4096), "sm90_dense"),
     "linear": Case(linear, (8, 4096, 4096), "sm90_stream"),
     "ragged": Case(grouped_gemm, (512, 2048, 4096), "sm90_ragged"),
     "skinny": Case(gemm, (8, 16, 2**19), "sm90_skinny"),

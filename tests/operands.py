@@ -82,3 +82,12 @@ def lay_out(matrix, layout, device):
     copy = Guarded(1, matrix.shape, matrix.dtype, layout, device).matrices[0]
     bits(copy).copy_(bits(matrix))
     return copy
+
+
+def token_major(scales, device):
+    """A copy in the "transposed" layout, in an allocation that ends with its last element."""
+    _, *strides = placement("transposed", *scales.shape)
+    span = 1 + sum((extent - 1) * step for extent, step in zip(scales.shape, strides, strict=True))
+    memory = torch.zeros(span, dtype=scales.dtype, device=scales.device)
+    memory.as_strided(scales.shape, strides).copy_(scales)
+    return memory.to(device).as_strided(scales.shape, strides)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import torch
 
 import narrowgemm as ng
-from operands import OUT_DTYPES
+from operands import OUT_DTYPES, token_major
 from random_calls import HALVES, random_call
 from trials import launch, moved, offered
 
@@ -55,6 +55,7 @@ def _grid(operator, tokens, **axes):
 _TOKENS, _BOTH = (13, 37, 77, 141, 270), (False, True)
 _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 _GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
+_LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     # Two SMs must share an odd number of tiles.
@@ -75,6 +76,8 @@ EVERY_VARIANT = [
     *_grid("lora_shrink", (77, 141), dtype=HALVES, slices=(2,), k=(1096, 259)),
     *_grid("lora_expand", (77, 141), dtype=HALVES, slices=(2,)),
     *_grid("lora_lookup", (141,), permuted=(True,)),
+    # The dense loop's rings are deep.
+    *_grid("fp8_block_gemm", _TOKENS, k=(1168,), **_LAYER),
 ]
 # These are for the kernels around a product, so one variant of each family does.
 _WILD, _INDICES = (True,), (torch.int32, torch.int64)
@@ -138,6 +141,13 @@ def call_of(form, tokens):
     return random_call(form, operator, **PLAIN | choices | {"m": tokens})
 
 
+def arguments_of(call, device):
+    arguments = moved(call, device)
+    if call.draw.named.get("token_major"):
+        arguments["x_scale"] = token_major(call.arguments["x_scale"], device)
+    return arguments
+
+
 def _classify(form, label):
     """The variant, the feature that the configuration adds, and the tokens of its tile."""
     operator, _, choices = FORMS[form]
@@ -150,7 +160,7 @@ def _classify(form, label):
     if form >= len(EVERY_VARIANT):
         loop = re.match(r"[^_]+(_nvfp4(?=_[ts]))?_[^_]+", kernel)[0]
         return f"{loop} {operator} {choices}", "", 0
-    if tile := re.search(r"_(\d+)x\d+$", kernel):
+    if tile := re.search(r"_(\d+)x\d+", kernel):
         packed = " on packed x" if choices.get("dtype") == torch.uint8 else ""
         return kernel + packed + " in groups" * (operator == "matmul"), feature, int(tile[1])
     parts = [f"{name}={values[name]}" for name in COMPILED_PARAMETERS if name in values]
@@ -169,7 +179,7 @@ def plan(device):
         # On two SMs a block takes several tiles in turn, and laps its ring.
         for num_sms, tokens in itertools.product((2, 0), counts):
             with ng.configure(num_sms=num_sms):
-                labels = offered(operator, moved(call_of(form, tokens), "cpu"), device)
+                labels = offered(operator, arguments_of(call_of(form, tokens), "cpu"), device)
             for label in itertools.chain(*labels.values()):
                 variant, feature, tile = _classify(form, label)
                 if (variant, feature) not in settled:
@@ -199,7 +209,7 @@ def work(jobs, device):
     for job in jobs:
         print("start", job.label, "for", job.variant, flush=True)
         call = call_of(job.form, job.tokens)
-        arguments = moved(call, device)
+        arguments = arguments_of(call, device)
         with ng.configure(num_sms=job.num_sms):
             launch(call.operator, arguments, job.label)
         fault = call.fault({name: arguments[name].cpu() for name in call.expected})

@@ -20,6 +20,9 @@ from operands import Guarded, bits
 # The fallbacks, which may refuse nothing.
 TAKE_EVERYTHING = ("cpu", "portable_mma")
 
+# The family that takes only what an ordinary layer asks for, and no groups.
+DENSE_LOOP = "sm90_dense"
+
 # Tensor cores truncate, so over terms of one sign their errors add up and do not cancel. Without
 # the promotion every 128 of K the error would be many times larger still.
 SAME_SIGN_ALLOWANCE = 4
@@ -46,9 +49,11 @@ FAMILY_MARKS = {family_of(kernel.name): _marks(kernel) for kernel in ng.kernels(
 
 
 def swept_kernels(operation, grouped=False):
-    """An operation's kernels. Those that need groups are left out of the dense sweeps."""
+    """An operation's kernels, but for those that take no groups, or else those that need them."""
     kernels = ng.kernels(operation)
-    return [each.name for each in kernels if grouped or not each.requirements.startswith("groups")]
+    if grouped:
+        return [each.name for each in kernels if family_of(each.name) != DENSE_LOOP]
+    return [each.name for each in kernels if not each.requirements.startswith("groups")]
 
 
 def family_names(operation="fp8_block_gemm", grouped=False):

@@ -18,7 +18,7 @@ def test_every_configuration(family, case):
 
 @pytest.mark.parametrize("rows", [7, 90])
 def test_a_repeated_call_gives_the_same_bits(family, rows):
-    problem = Case(rows, 136, 2064, out_dtype=FP32).build(family.device)
+    problem = Case(rows, 136, 2064, out_dtype=FP32).suited_to(family.name).build(family.device)
     checks.check_repeats(family, problem)
 
 
@@ -30,7 +30,7 @@ def test_a_repeated_call_gives_the_same_bits(family, rows):
 def test_a_row_has_the_same_bits_in_every_batch(family, scheme, dtype):
     n, k = (200, 2064) if family.device == "cuda" else (9, 400)
     case = Case(4096, n, k, out_dtype=dtype, alpha=0.3, bias=FP32, addend=FP32, **SCHEMES[scheme])
-    whole = case.build(family.device)
+    whole = (case if dtype == FP32 else case.suited_to(family.name)).build(family.device)
     checks.check_batch_invariance(family, whole)
 
 

@@ -205,7 +205,7 @@ def test_first_calls_neither_synchronise_nor_compile(tmp_path):
 @pytest.mark.parametrize("family", [*families("portable"), *families("sm90")], indirect=True)
 @pytest.mark.parametrize("rows", [7, 120])
 def test_no_kernel_has_more_blocks_than_the_sm_limit(family, rows):
-    problem = Case(rows, 20000, 272, ue8m0="xw").build("cuda")
+    problem = Case(rows, 20000, 272, ue8m0="xw").suited_to(family.name).build("cuda")
     out = problem.outputs(1).matrices[0]
 
     def largest_grid():

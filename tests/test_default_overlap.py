@@ -133,7 +133,9 @@ def test_converted_scales_are_complete_before_a_gemm_starts(gemm):
     assert chain(convert, gemm).edges == [SERIAL]
 
 
-@pytest.mark.parametrize("name", ["stream_split", "tile_multicast", "nvfp4_tile_split"])
+@pytest.mark.parametrize(
+    "name", ["stream_split", "tile_multicast", "dense_multicast", "nvfp4_tile_split"]
+)
 def test_a_kernel_that_overlaps_keeps_its_cluster_and_its_arguments(name):
     call, results = CASES[name].prepare(), []
     captured = Chain(lambda: results.extend([call(), call()]))

@@ -17,8 +17,8 @@ def test_the_plan_reaches_every_kernel_and_its_clusters():
     for call in (sanitize_gpu.call_of(job.form, job.tokens) for job in jobs):
         assert call.fault(call.arguments), f"this {call.operator} has nothing to do"
     features = {(job.variant, job.feature) for job in jobs}
-    for variant in {job.variant for job in jobs if re.fullmatch(r"sm90_[ts]\w+", job.variant)}:
-        assert (variant, "multicast" if "_tile_" in variant else "split") in features
+    for variant in {job.variant for job in jobs if re.fullmatch(r"sm90_[dts]\w+", job.variant)}:
+        assert (variant, "split" if variant.startswith("sm90_s") else "multicast") in features
     grouped = {job.label for job in jobs if job.variant.endswith("in groups")}
     for loop in ("sm90_nvfp4_stream", "sm90_nvfp4_tile"):
         assert any(label.startswith(loop) for label in grouped), loop

@@ -6,11 +6,14 @@ import itertools
 
 import pytest
 
+import block_gemm_cases
+import dense_checks
 import narrowgemm as ng
 import test_experts
 import test_grouped_gemm
+import unblocked_gemm_cases
 from grouped_cases import GroupedProblem, build, of_sizes
-from sweep import families, family_of, swept_kernels
+from sweep import DENSE_LOOP, families, family_of, swept_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -66,3 +69,22 @@ def test_the_kernels_that_the_dense_sweeps_leave_out_are_in_the_grouped_ones():
 
 def test_every_family_takes_the_expert_layer():
     assert offered_families(test_experts.make("cpu", 150)) == ON_GPU
+
+
+DENSE_SWEEPS = {
+    "block": ("fp8_block_gemm", block_gemm_cases.CASES),
+    "block-memcheck": ("fp8_block_gemm", block_gemm_cases.MEMCHECK_CASES),
+    "channel": ("fp8_scaled_gemm", unblocked_gemm_cases.CASES["fp8"]),
+}
+
+
+@pytest.mark.parametrize(("operation", "cases"), DENSE_SWEEPS.values(), ids=DENSE_SWEEPS)
+def test_every_kernel_of_the_dense_loop_takes_all_of_its_cases(operation, cases):
+    kernels = {name for name in swept_kernels(operation) if family_of(name) == DENSE_LOOP}
+    pairs = dense_checks.pairings(cases, [DENSE_LOOP])
+    assert kernels and pairs
+    for pair in pairs:
+        _, case = pair.values
+        ng.configure(num_sms=case.num_sms)
+        offered = {each.kernel for each in case.build("cpu").explain("h100").candidates}
+        assert kernels <= offered, pair.id

@@ -43,15 +43,15 @@ def test_every_configuration(family, case):
 @each_kind
 def test_a_repeated_call_gives_the_same_bits(family, kind):
     rows = 140 if family.name == "sm90_tile" else 7
-    problem = case_of(kind, rows, 136, 2064, out_dtype=FP32).build(family.device)
-    checks.check_repeats(family, problem)
+    case = case_of(kind, rows, 136, 2064, out_dtype=FP32).suited_to(family.name)
+    checks.check_repeats(family, case.build(family.device))
 
 
 @each_kind
 def test_a_row_has_the_same_bits_in_every_batch(family, kind):
     n, k = (200, 2064) if family.device == "cuda" else (5, 144)
-    whole = case_of(kind, 4096, n, k, out_dtype=FP32, bias=FP32).build(family.device)
-    checks.check_batch_invariance(family, whole)
+    whole = case_of(kind, 4096, n, k, out_dtype=FP32, bias=FP32).suited_to(family.name)
+    checks.check_batch_invariance(family, whole.build(family.device))
 
 
 @each_operation

@@ -1,7 +1,7 @@
 """The problems on which `fp8_scaled_gemm` and `gemm` are checked."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ import narrowgemm as ng
 from block_gemm_cases import BF16, FP16, FP32, Case, dtype_name
 from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference, fast_sum_error
 from operands import FP8, OUT_DTYPES, lay_out, random_codes
-from sweep import FAMILY_MARKS, Problem, family_names, sum_error_of
+from sweep import DENSE_LOOP, FAMILY_MARKS, Problem, family_names, sum_error_of
 
 
 @dataclass
@@ -69,6 +69,10 @@ class UnblockedCase(Case):
     def obeys_norm_rule(self):
         return super().obeys_norm_rule and not self.fast
 
+    def suited_to(self, family):
+        """Scales by row may have any strides."""
+        return replace(super().suited_to(family), x_scale_layout=self.x_scale_layout)
+
     def build(self, device, place=lay_out):
         generator = torch.Generator().manual_seed(self.seed)
         x = place(self._values(self.m, generator), self.x_layout, device)
@@ -108,6 +112,7 @@ def case_of(kind, m, n, k, **options):
 
 
 FAMILIES = {kind: family_names(case_of(kind, 1, 1, 1).operation) for kind in KINDS}
+FAMILIES["fp8_fast"].remove(DENSE_LOOP)  # It runs the same code as for "fp8".
 
 
 def each_family_and(*kinds):

@@ -37,6 +37,12 @@ def _fp8_error(device: torch.device) -> float:
     return _checker.FP8_TENSOR_CORES if device.type == "cuda" else _checker.FP32_SUMS
 
 
+def _token_major(scale: Tensor, device: torch.device) -> Tensor:
+    """Return a copy whose columns are contiguous, and start at multiples of 16 bytes."""
+    columns = torch.nn.functional.pad(scale.T, (0, -len(scale) % 4)).contiguous()
+    return columns.to(device).T[: len(scale)]
+
+
 def _block(device: torch.device, m: int) -> Iterator[Case]:
     x, x_scale, tokens = _fp8(m, _K, block=_GROUP)
     bias = gaussian(_N)
@@ -47,7 +53,8 @@ def _block(device: torch.device, m: int) -> Iterator[Case]:
         w_scale = w_scale[start // block[0] :]
         dtype = torch.bfloat16 if block == _BLOCK else torch.float32
         options = {"bias": bias, "out_dtype": dtype, "w_offset": (start, start)}
-        run = bind(device, ng.fp8_block_gemm, x, x_scale, w, w_scale, **options)
+        scale = x_scale if start else _token_major(x_scale, device)
+        run = bind(device, ng.fp8_block_gemm, x, scale, w, w_scale, **options)
         check = within_bound(Reference(tokens, weights, bias=bias), _fp8_error(device))
         yield Case("fp8_block_gemm", f"M = {m}, scales per {block}, offset {start}", run, check)
 

@@ -30,6 +30,8 @@ SIZES = {
     **PAIRED,
     # A ring holds several tiles at once, and the last warpgroups have no tokens.
     "short_k": {"m": 270, "n": 888, "k": 48, "num_sms": 2, "bias": FP32, "out_dtype": FP16},
+    # Each tile takes three slots of weight scales, so the next one starts on the other of the two.
+    "slots": {"m": 140, "n": 760, "k": 8336, "num_sms": 2},
     **{f"{m}_tokens": {"m": m, "n": 760, "k": LONG_K, "out_dtype": FP16} for m in (1, 2, 3)},
 }
 

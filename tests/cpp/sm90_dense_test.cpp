@@ -121,7 +121,7 @@ TEST(DenseLayout, PutsTheOutputWhereTmaLooksForIt) {
 TEST(DenseLayout, AStepAlongARowFindsTheSamePlaceInEveryWarpsBoxes) {
   for (const Design& design : every_width()) {
     for (int warp = 0; warp < 16; ++warp) {
-      const uint32_t boxes = kBarrierBytes + warp * design.warp_output_bytes();
+      const uint32_t boxes = kOutput + warp * design.warp_output_bytes();
       for (int lane = 0; lane < 32; ++lane) {
         const uint32_t start = boxes + output_offset(design, lane % 16, lane / 16 * 8);
         for (int col = 0; col < design.rows; col += 16) {
@@ -138,22 +138,24 @@ TEST(DenseLayout, FitsSharedMemoryWithEveryPartAligned) {
     SCOPED_TRACE(testing::Message() << design.tokens << "x" << design.rows);
     EXPECT_LE(design.shared_bytes(), 227 * 1024);
     EXPECT_GE(design.stages(), kMinStages);
-    EXPECT_LE(design.stages() * kPairBytes, kBarrierBytes);
-    EXPECT_LE(kBarrierBytes + design.tokens / kWarpRows * design.warp_output_bytes(),
-              design.ring());
+    EXPECT_LE(design.stages() * kPairBytes, kSlotBarriers);
+    EXPECT_LE(kSlotBarriers + kSlots * kPairBytes, kOutput);
+    EXPECT_LE(kOutput + design.tokens / kWarpRows * design.warp_output_bytes(), design.ring());
 
     // A swizzle follows the address, and repeats after eight of its spans.
     const int box_alignment = std::max(128, 8 * design.swizzle());
-    EXPECT_EQ(kBarrierBytes % box_alignment, 0);
+    EXPECT_EQ(kOutput % box_alignment, 0);
     EXPECT_EQ(kWarpRows * 2 * design.box_cols() % box_alignment, 0);
     EXPECT_EQ(design.ring() % 1024, 0);
     EXPECT_EQ(design.stage_bytes() % 1024, 0);
     EXPECT_EQ(design.rows / design.pieces * kStageRowBytes % 1024, 0);
-    EXPECT_EQ(design.scales() % 128, 0);
-    EXPECT_EQ(design.scale_bytes() % 128, 0);
-    if (!design.scales_stages()) continue;
-    EXPECT_LE(4 * (design.tokens + round_up(design.runs(), 4)), design.scale_bytes());
-    EXPECT_LE(design.runs(), 32);
+    EXPECT_EQ(design.x_scales() % 128, 0);
+    EXPECT_EQ(design.x_scale_bytes() % 128, 0);
+
+    // Several weight scales are read four at a time.
+    EXPECT_EQ(design.slots() % 16, 0);
+    EXPECT_GE(design.w_scale_bytes(), 4 * design.runs());
+    EXPECT_EQ(design.w_scale_bytes() % (design.runs() > 1 ? 16 : 4), 0);
   }
 }
 

@@ -148,7 +148,7 @@ TEST(DenseLayout, FitsSharedMemoryWithEveryPartAligned) {
     EXPECT_EQ(kWarpRows * 2 * design.box_cols() % box_alignment, 0);
     EXPECT_EQ(design.ring() % 1024, 0);
     EXPECT_EQ(design.stage_bytes() % 1024, 0);
-    EXPECT_EQ(design.rows / design.pieces * kStageRowBytes % 1024, 0);
+    EXPECT_EQ(design.rows * kStageRowBytes % 1024, 0);
     EXPECT_EQ(design.x_scales() % 128, 0);
     EXPECT_EQ(design.x_scale_bytes() % 128, 0);
 

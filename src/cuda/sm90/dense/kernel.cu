@@ -16,6 +16,15 @@
 #include "cuda/sm90/dense/loaders.cuh"
 #include "cuda/sm90/dense/plan.hpp"
 
+#ifndef AHEAD
+#define AHEAD 1
+#endif
+#ifndef LONGER
+#define LONGER 1
+#endif
+#ifndef READS
+#define READS 2
+#endif
 namespace ng::sm90::dense {
 namespace {
 
@@ -42,7 +51,8 @@ class Consumer {
     for (int i = 0; i < kSlabs * kSums; ++i) total_[i / kSums][i % kSums] = 0;
     for_each_slot([&](int stages) {
 #pragma unroll 1
-      for (; stages >= kDesign.batch; stages -= kDesign.batch) consume<kDesign.batch>();
+      for (; stages >= kDesign.batch * LONGER; stages -= kDesign.batch * LONGER)
+        consume<kDesign.batch * LONGER>();
 #pragma unroll 1
       for (; stages > 0; --stages) consume<1>();
     });
@@ -61,8 +71,6 @@ class Consumer {
   static constexpr int kSlabs = kDesign.slabs_per_consumer();
   static constexpr int kSlabStride = kSlab * kDesign.consumers;
   static constexpr int kSums = kDesign.rows / 2;
-  static constexpr int kPieceSums = kDesign.piece_sums();
-  static constexpr int kStageSteps = kSlabs * kDesign.pieces;
 
   // The first of a thread's tokens in a slab. The other is eight further on.
   __device__ int token_of(int slab) const {
@@ -119,59 +127,63 @@ class Consumer {
   template <int kStages>
   __device__ __forceinline__ void consume() {
     constexpr int kLag = kDesign.overlaps ? 1 : 0;
-    constexpr int kSteps = kStages * kStageSteps;
-    float partial[kLag + 1][kPieceSums];
+    constexpr int kSteps = kStages * kSlabs;
+    float partial[kLag + 1][kSums];
     RingPosition stages[kStages];
-    BlockScales scales{};
+    BlockScales scales[kStages]{};
+    constexpr bool kAhead = READS == 3 && kLag == 0;
+    const auto take = [&](int step) {
+      if (step < kSteps && step % kSlabs == 0) {
+        stages[step / kSlabs] = stage_;
+        stage_.barriers().wait_full_watched();
+        stage_.advance(kDesign.stages());
+      }
+    };
+    const auto read = [&](int step) {
+      if (kDesign.scales_stages() && step < kSteps && step % kSlabs == 0) {
+        read_block_scales(stages[step / kSlabs].index, scales[step / kSlabs]);
+      }
+    };
 #pragma unroll
     for (int step = 0; step < kSteps + kLag; ++step) {
       if (step < kSteps) {
-        if (step % kStageSteps == 0) {
-          stages[step / kStageSteps] = stage_;
-          stage_.barriers().wait_full_watched();
-          stage_.advance(kDesign.stages());
-        }
-        start(partial[step % (kLag + 1)], stages[step / kStageSteps].index, step % kStageSteps);
+        if (!kAhead || step == 0) take(step);
+        if (READS == 1 || (READS >= 2 && ((kLag == 0 && !kAhead) || step == 0))) read(step);
+        start(partial[step % (kLag + 1)], stages[step / kSlabs].index, step % kSlabs);
       }
       if (const int done = step - kLag; done >= 0) {
-        const RingPosition& stage = stages[done / kStageSteps];
-        if constexpr (kDesign.scales_stages()) {
-          if (done % kStageSteps == 0) read_block_scales(stage.index, scales);
-        }
+        if (READS == 0) read(done);
+        if (kAhead) take(step + 1), read(step + 1);
         if (step < kSteps) {
           ptx::wgmma_wait_group<kLag>();
         } else {
           ptx::wgmma_wait_group<0>();
         }
-        if (done % kStageSteps == kStageSteps - 1) release_(stage.barriers());
-        promote(partial[done % (kLag + 1)], scales, done % kStageSteps);
+        if (done % kSlabs == kSlabs - 1) release_(stages[done / kSlabs].barriers());
+        if (READS >= 2 && kLag == 1) read(step);
+        promote(partial[done % (kLag + 1)], scales[done / kSlabs], done % kSlabs);
       }
     }
   }
 
-  __device__ __forceinline__ void start(float (&partial)[kPieceSums], int stage, int step) const {
+  __device__ __forceinline__ void start(float (&partial)[kSums], int stage, int slab) const {
     constexpr int kRow = kStageRowBytes / kDescriptorUnit;
     const uint32_t first = ring_ + stage * (kDesign.stage_bytes() / kDescriptorUnit);
-    const int token = step / kDesign.pieces * kSlabStride + warp_ / 4 * kSlab;
-    const int row = kDesign.tokens + step % kDesign.pieces * 2 * kPieceSums;
-    start_product<Variant(kDesign)>(partial, first + token * kRow, first + row * kRow, 0);
+    const int token = slab * kSlabStride + warp_ / 4 * kSlab;
+    start_product<Variant(kDesign)>(partial, first + token * kRow, first + kDesign.tokens * kRow,
+                                    0);
   }
 
-  __device__ __forceinline__ void promote(float (&partial)[kPieceSums], const BlockScales& scales,
-                                          int step) {
-    const int slab = step / kDesign.pieces;
-    const int first = step % kDesign.pieces * kPieceSums;
+  __device__ __forceinline__ void promote(float (&partial)[kSums], const BlockScales& scales,
+                                          int slab) {
+    float(&total)[kSums] = total_[slab];
     ptx::pin(partial);
 #pragma unroll
-    for (int i = 0; i < kPieceSums; ++i) {
-      float& total = total_[slab][first + i];
-      if constexpr (kDesign.scales_stages()) {
-        total = fmaf(scales.of_sum(slab, first + i), partial[i], total);
-      } else {
-        total += partial[i];
-      }
-      ptx::pin(total);
+    for (int i = 0; i < kSums; ++i) {
+      total[i] = kDesign.scales_stages() ? fmaf(scales.of_sum(slab, i), partial[i], total[i])
+                                         : total[i] + partial[i];
     }
+    ptx::pin(total);
   }
 
   // A warpgroup with no tokens still owes the ring its arrivals.
@@ -312,18 +324,17 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
 }
 
 Status encode_maps(const GemmProblem& problem, const Design& design, Params& params) {
-  // Weights that are read once gain from longer bursts.
-  NG_TRY(encode_tensor_map(problem.w.codes, {1, problem.n, problem.k}, design.rows, kStageRowBytes,
-                           params.maps[kWeightMap], {.reads_ahead = problem.m <= design.tokens}));
-  // Rows past the end of the tokens would cost more than real ones.
-  const auto encode_tokens = [&](Map map, int rows) {
-    return encode_tensor_map(problem.x.codes, {1, problem.m, problem.k}, rows, kStageRowBytes,
-                             params.maps[map]);
+  const auto encode = [&](int map, const Matrix& codes, int rows, int height, MapOptions options) {
+    const Extents extents{1, rows, problem.k};
+    NG_TRY(encode_tensor_map(codes, extents, std::min(rows, height), kStageRowBytes,
+                             params.maps[map], options));
+    if (rows < height || rows % height == 0) return Status{};
+    return encode_tensor_map(codes, extents, rows % height, kStageRowBytes,
+                             params.maps[kLastWeightMap + map], options);
   };
-  NG_TRY(encode_tokens(kTokenMap, std::min(params.m, design.tokens)));
-  if (const int rest = params.m % design.tokens; rest > 0 && params.m > design.tokens) {
-    NG_TRY(encode_tokens(kLastTokenMap, rest));
-  }
+  NG_TRY(encode(kWeightMap, problem.w.codes, params.n, design.rows,
+                {.reads_ahead = AHEAD && problem.m <= design.tokens}));
+  NG_TRY(encode(kTokenMap, problem.x.codes, params.m, design.tokens, {}));
   if (design.scales_stages()) {
     NG_TRY(encode_tensor_map({problem.x.scales.data, NG_FLOAT32, 0, scale_pitch(problem), 1},
                              {1, params.k_blocks, problem.m}, 1, scale_box_width(params.m, design),

@@ -24,17 +24,15 @@ inline constexpr int kOutput = 1024;
 // std::gcd that its front end does not fold.
 constexpr int power_in(int value, int most) { return std::min(value & -value, most); }
 
-// A consumer warpgroup takes a stage in steps: one for each piece of each of its slabs.
+// A consumer warpgroup takes a stage in steps, one for each of its slabs.
 struct Design : Variant {
   bool overlaps = false;  // A step is promoted while the next is on the tensor cores.
-  int pieces = 1;         // Runs of the weight rows, which need fewer registers each.
   int batch = 4;          // Stages in one turn of the loop.
 
   constexpr int threads() const { return 32 * (kHelperWarps + consumer_warps()); }
   constexpr int stage_loaders() const { return scales_stages() ? 3 : 2; }
-  constexpr int piece_sums() const { return rows / 2 / pieces; }
   constexpr int sum_registers() const {
-    return slabs_per_consumer() * rows / 2 + (overlaps ? 2 : 1) * piece_sums();
+    return (slabs_per_consumer() + (overlaps ? 2 : 1)) * rows / 2;
   }
   // What setmaxnreg gives a consumer and a helper, or 0 where an even share is enough.
   constexpr int consumer_registers() const {
@@ -84,35 +82,30 @@ constexpr uint32_t output_along_row(const Design& design, uint32_t place, uint32
 }
 
 constexpr Design in_turn(RecipeId recipe, int tokens, int rows, int batch = 4) {
-  return {tile(recipe, tokens, rows), false, 1, batch};
+  return {tile(recipe, tokens, rows), false, batch};
 }
 
-constexpr Design overlapped(RecipeId recipe, int tokens, int rows, int batch = 4) {
-  return {tile(recipe, tokens, rows), true, rows > 128 ? 2 : 1, batch};
+// A batch ends with idle tensor cores, so a longer one gains up to 2%, where its code is short.
+constexpr Design overlapped(RecipeId recipe, int tokens, int rows) {
+  return {tile(recipe, tokens, rows), true, rows % 64 == 0 ? 8 : 4};
 }
 
 // clang-format off
 inline constexpr std::array kDesigns{
-    overlapped(kBlock, 64, 16), overlapped(kBlock, 64, 32), overlapped(kBlock, 64, 48),
-    overlapped(kBlock, 64, 64), overlapped(kBlock, 64, 80), overlapped(kBlock, 64, 96),
-    overlapped(kBlock, 64, 112), overlapped(kBlock, 64, 128), overlapped(kBlock, 64, 160),
-    overlapped(kBlock, 64, 192),
-    overlapped(kBlock, 64, 64, 8), overlapped(kBlock, 64, 96, 8), overlapped(kBlock, 64, 128, 8),
+    overlapped(kBlock, 64, 32), overlapped(kBlock, 64, 48), overlapped(kBlock, 64, 64),
+    overlapped(kBlock, 64, 80), overlapped(kBlock, 64, 96), overlapped(kBlock, 64, 112),
+    overlapped(kBlock, 64, 128),
     overlapped(kBlock, 128, 64), overlapped(kBlock, 128, 80), overlapped(kBlock, 128, 96),
-    overlapped(kBlock, 128, 112), overlapped(kBlock, 128, 128), overlapped(kBlock, 128, 160),
-    overlapped(kBlock, 128, 192), overlapped(kBlock, 128, 128, 8), overlapped(kBlock, 128, 96, 8),
-    in_turn(kBlock, 128, 112), in_turn(kBlock, 128, 128), in_turn(kBlock, 128, 144),
-    in_turn(kBlock, 128, 160), in_turn(kBlock, 128, 176), in_turn(kBlock, 128, 192),
-    in_turn(kBlock, 128, 128, 8), in_turn(kBlock, 128, 192, 8),
+    overlapped(kBlock, 128, 112), overlapped(kBlock, 128, 128), in_turn(kBlock, 128, 144),
+    in_turn(kBlock, 128, 160), in_turn(kBlock, 128, 192, 8),
     in_turn(kBlock, 192, 64), in_turn(kBlock, 192, 96), in_turn(kBlock, 192, 112),
-    in_turn(kBlock, 192, 128),
-    overlapped(kBlock, 256, 96), in_turn(kBlock, 256, 112), in_turn(kBlock, 256, 128),
-    in_turn(kBlock, 256, 128, 2),
+    in_turn(kBlock, 192, 128), in_turn(kBlock, 256, 112), in_turn(kBlock, 256, 128),
 
     overlapped(kChannel, 64, 32), overlapped(kChannel, 64, 48), overlapped(kChannel, 64, 64),
-    overlapped(kChannel, 64, 96), overlapped(kChannel, 64, 128), overlapped(kChannel, 128, 80),
-    overlapped(kChannel, 128, 96), overlapped(kChannel, 128, 128), in_turn(kChannel, 128, 160),
-    in_turn(kChannel, 128, 192), in_turn(kChannel, 256, 112), in_turn(kChannel, 256, 128),
+    overlapped(kChannel, 64, 96), overlapped(kChannel, 64, 128),
+    overlapped(kChannel, 128, 80), overlapped(kChannel, 128, 96), overlapped(kChannel, 128, 128),
+    in_turn(kChannel, 128, 160), in_turn(kChannel, 128, 192), in_turn(kChannel, 192, 96),
+    in_turn(kChannel, 192, 128), in_turn(kChannel, 256, 112), in_turn(kChannel, 256, 128),
 };
 // clang-format on
 

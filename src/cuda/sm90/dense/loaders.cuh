@@ -13,18 +13,18 @@
 
 namespace ng::sm90::dense {
 
-// A helper warp prefetches the map of its own number, and a loader uses it. The last is for a last
-// tile of fewer tokens.
-enum Map { kWeightMap, kTokenMap, kScaleMap, kOutputMap, kLastTokenMap, kMaps };
+// A helper warp prefetches the map of its own number, and a loader uses it. The last two are for a
+// last tile that is shorter, since a row past the end costs TMA more than a real one.
+enum Map { kWeightMap, kTokenMap, kScaleMap, kOutputMap, kLastWeightMap, kLastTokenMap, kMaps };
 
 struct Params {
   Order order;
   int k_blocks;
   int m;
+  int n;
   bool early_weights;  // The first lap of them is loaded before the earlier grid ends.
   bool evict_weights;  // L2 drops them first.
   bool plain_output;   // No bias or alpha.
-  int n;
   Matrix w_scales;
   Matrix x_scales;
   CUtensorMap maps[kMaps];
@@ -94,17 +94,14 @@ __device__ __forceinline__ Box box_of(const Params& params, int loader, Origin t
                                       uint32_t base) {
   const bool weights = loader == kWeightMap;
   const bool scales = kDesign.scales_stages() && loader == kScaleMap;
-  const int tokens = min(params.m - tile.row, kDesign.tokens);
-  const bool shorter = loader == kTokenMap && tile.row > 0 && tokens < kDesign.tokens;
+  const int first = weights ? tile.col : tile.row;
+  const int height = weights ? kDesign.rows : kDesign.tokens;
+  const int rows = min((weights ? params.n : params.m) - first, height);
+  const bool shorter = !scales && first > 0 && rows < height;
   const int in_stage = weights ? kDesign.tokens * kStageRowBytes : 0;
-  const int rows = weights ? kDesign.rows : tokens;
   // The scales' map has a row for each stage.
-  return {.map = params.maps[shorter ? kLastTokenMap : loader],
-          .at = {scales ? tile.row : 0,
-                 scales    ? 0
-                 : weights ? tile.col
-                           : tile.row,
-                 0},
+  return {.map = params.maps[loader + (shorter ? kLastWeightMap : 0)],
+          .at = {scales ? first : 0, scales ? 0 : first, 0},
           .step = {scales ? 0 : kStageRowBytes, scales ? 1 : 0, 0},
           .target = base + (scales ? kDesign.x_scales() : kDesign.ring() + in_stage),
           .pitch = static_cast<uint32_t>(scales ? kDesign.x_scale_bytes() : kDesign.stage_bytes()),

@@ -34,7 +34,7 @@ struct Order {
   Divisor last_band;
   int items_before_last_band;
   int items;
-  int clusters;
+  int16_t clusters;
   Cluster cluster;
 
   constexpr int first_item(int block) const { return block >> (cluster.size() - 1); }
@@ -66,7 +66,7 @@ constexpr Order order_of(const GemmProblem& problem, const Variant& variant, Clu
           .last_band = Divisor(rows - rows_before_last),
           .items_before_last_band = rows_before_last * cols,
           .items = rows * cols,
-          .clusters = std::min(rows * cols, capacity),
+          .clusters = static_cast<int16_t>(std::min(rows * cols, capacity)),
           .cluster = cluster};
 }
 

@@ -10,6 +10,11 @@
 namespace ng::sm90::dense {
 namespace {
 
+// With so few tokens the stream loop's blocks are small enough to overlap their neighbours under
+// PDL. The timings behind the costs have none.
+constexpr int kFewTokens = 16;
+constexpr double kOverlapUs = 1;
+
 const char* scale_refusal(const GemmProblem& problem, const Design& design) {
   if (!design.scales_stages()) return nullptr;
   const Matrix& scales = problem.x.scales;
@@ -26,9 +31,8 @@ const char* scale_refusal(const GemmProblem& problem, const Design& design) {
 
 // One stage of a tile of which so many slabs hold tokens.
 double stage_us(const DenseCosts& costs, const Design& design, double slabs, double tokens) {
-  const double tensor =
-      slabs * (design.rows * costs.tensor_per_row + costs.tensor_per_slab +
-               (design.pieces - 1) * costs.per_piece + design.runs() * costs.per_run);
+  const double tensor = slabs * (design.rows * costs.tensor_per_row + costs.tensor_per_slab +
+                                 design.runs() * costs.per_run);
   const double step = design.overlaps
                           ? costs.overlapped_chain + design.rows * costs.overlapped_chain_per_row
                           : costs.chain + design.rows * costs.chain_per_row;
@@ -71,7 +75,8 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
       slabs * kSlab * n * stages * costs.power_per_output / target.device->sm_count +
       (token_bytes + weight_bytes) * costs.power_per_l2_byte;
   return blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power}) + costs.launch +
-         outputs * costs.tail_per_output + (shares ? costs.multicast_launch : 0);
+         outputs * costs.tail_per_output + (shares ? costs.multicast_launch : 0) +
+         (problem.m <= kFewTokens ? kOverlapUs : 0);
 }
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
@@ -98,8 +103,7 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
 KernelInfo describe(const Design& design) {
   const Recipe recipe = design.recipe();
   return {
-      .name = format("sm90_dense_%s_%dx%d%c%d", recipe.name, design.tokens, design.rows,
-                     design.overlaps ? 'o' : 't', design.batch),
+      .name = format("sm90_dense_%s_%dx%d", recipe.name, design.tokens, design.rows),
       .operation = pairing_of(recipe.w).operation,
       .formats = recipe.formats,
       .requirements =

@@ -76,6 +76,10 @@ class _Estimates:
         return slopes
 
 
+def _loop(label: str) -> str:
+    return label.split("_")[1]
+
+
 def _us(race: Race, label: str) -> float:
     """Return a candidate's time. One without is taken to be slow, so that no fit drifts to it."""
     return race.us.get(label) or min(race.us.values()) * (1 + _UNTIMED_LOSS)
@@ -86,11 +90,13 @@ class _Objective:
 
     def __init__(self, planner: Planner, races: Sequence[Race], free: Free) -> None:
         ranking = planner.ranking([race.problem for race in races])
+        # Timings that are older than a loop say nothing against it.
+        known = {(race.order, _loop(label)) for race in races for label in race.us}
         entries = [
             (index, planner.numbers(race.problem)[label], label in race.us, _us(race, label))
             for index, race in enumerate(races)
             for rank, label in enumerate(ranking(race.problem))
-            if label in race.us or rank < _RIVALS
+            if label in race.us or (rank < _RIVALS and (race.order, _loop(label)) in known)
         ]
         self._race, numbers, timed, us = map(np.array, zip(*entries, strict=True))
         self._log_us = np.log(us)

@@ -25,7 +25,7 @@ from narrowgemm.bench._tables import (
     with_fastest,
 )
 
-TOKENS = (1, 16, 32, 64, 128, 256, 1024)
+TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024)
 # (N, K) of qkv, the attention's output, gate with up, and down.
 LAYERS = {
     "Qwen3-8B": ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)),

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import itertools
 import random
 import statistics
 import time
@@ -68,11 +69,12 @@ class Workloads:
         return self._engine.facts()
 
     def time_decode(self, sequences: int) -> float:
-        """Return the mean microseconds of a step."""
+        """Return the median microseconds of a step, which a stall of the host does not move."""
         steps = self._engine.decode(self._prompts(sequences, PROMPT), SETTLING_STEPS + TIMED_STEPS)
         with _without_collector():
             ends = [time.perf_counter() for _ in steps]
-        return (ends[-1] - ends[-1 - TIMED_STEPS]) / TIMED_STEPS * 1e6
+        timed = itertools.pairwise(ends[-1 - TIMED_STEPS :])
+        return statistics.median(end - start for start, end in timed) * 1e6
 
     def time_prefill(self) -> float:
         """Return the median microseconds to the first token, once the GPU is under load."""

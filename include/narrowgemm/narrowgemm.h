@@ -17,6 +17,7 @@
 #include "narrowgemm/lora.h"
 #include "narrowgemm/matmul.h"
 #include "narrowgemm/nvfp4.h"
+#include "narrowgemm/prologue.h"
 #include "narrowgemm/quantize.h"
 
 #endif /* NARROWGEMM_NARROWGEMM_H_ */

@@ -74,6 +74,12 @@ struct Operation<ng_matmul_args> : Functions<ng_matmul, ng_matmul_plan> {};
 template <>
 struct Operation<ng_linear_args> : Functions<ng_linear, ng_linear_plan> {};
 template <>
+struct Operation<ng_mlp_args> : Functions<ng_mlp, ng_mlp_plan> {};
+template <>
+struct Operation<ng_rms_norm_args> : Functions<ng_rms_norm, ng_rms_norm_plan> {};
+template <>
+struct Operation<ng_activate_args> : Functions<ng_activate, ng_activate_plan> {};
+template <>
 struct Operation<ng_moe_args> : Functions<ng_moe, ng_moe_plan> {};
 template <>
 struct Operation<ng_fp8_block_gemm_args> : Functions<ng_fp8_block_gemm, ng_fp8_block_gemm_plan> {};

@@ -1,4 +1,6 @@
-"""The linear layer: a quantiser and a GEMM in one call."""
+"""The linear layer: a step, a quantiser and a GEMM in one call."""
+
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -8,24 +10,69 @@ from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError, UnsupportedError
 from narrowgemm._formats import FORMATS, PLAIN, either, formats_that_meet
 from narrowgemm._gemm import _output
-from narrowgemm._leading import leading_shape, merge, merge_output, restore
+from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
-from narrowgemm._operand_checks import require_tensor
+from narrowgemm._operand_quantize import require_values
 from narrowgemm._operation import operation
 from narrowgemm._options import Options
+from narrowgemm._steps import (
+    Activation,
+    RMSNorm,
+    activation_members,
+    find_activation,
+    norm_members,
+    require_no_residual,
+)
 
 run_linear = operation("linear")
+_run_norm_linear = operation("norm_linear")
+_run_activation_linear = operation("activation_linear")
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The values of `ng_activations`, by a format's granularity.
 _DEFAULT, _ACTIVATIONS = 0, {"group": 2, "row": 3, "tensor": 4, None: 5}
 
 
+@overload
 def linear(
     x: Tensor,
     w: Operand | Tensor,
     *,
+    before: RMSNorm | Activation | str | None = ...,
+    residual: None = ...,
+    bias: Tensor | None = ...,
+    addend: Tensor | None = ...,
+    activations: str | None = ...,
+    input_scale: Tensor | None = ...,
+    pow2_scales: bool = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    kernel: str | None = ...,
+    options: Options | None = ...,
+) -> Tensor: ...
+@overload
+def linear(
+    x: Tensor,
+    w: Operand | Tensor,
+    *,
+    before: RMSNorm | Activation | str | None = ...,
+    residual: Tensor,
+    bias: Tensor | None = ...,
+    addend: Tensor | None = ...,
+    activations: str | None = ...,
+    input_scale: Tensor | None = ...,
+    pow2_scales: bool = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    kernel: str | None = ...,
+    options: Options | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+def linear(
+    x: Tensor,
+    w: Operand | Tensor,
+    *,
+    before: RMSNorm | Activation | str | None = None,
+    residual: Tensor | None = None,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     activations: str | None = None,
@@ -35,15 +82,20 @@ def linear(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
     options: Options | None = None,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Quantise `x` as the weights need it, and compute `x @ w.T + bias + addend`.
 
     It is `quantize` and then `matmul`, as one call whose kernels overlap. Autocast casts plain
-    tensors as for `F.linear`, unless `out` or `out_dtype` is given.
+    tensors as for `F.linear`, unless `out` or `out_dtype` is given. It leaves the input of a
+    step as it is.
 
     Args:
         x: `[..., K]`; bfloat16, float16 or float32, with any strides.
         w: `[N, K]`: an `Operand`, or a tensor of bfloat16 or float16.
+        before: A step that replaces `x` by the result of `rms_norm` or `activate`, inside the
+            quantiser's kernel: an `RMSNorm`, an `Activation`, or the name of one. With a gate, `x`
+            is `[..., 2 * K]`.
+        residual: Like `x`, to which it is added before the norm.
         bias: `[N]`.
         addend: Of the result's shape, such as a residual. Pass `out` itself to accumulate in place.
         activations: The format to which `x` is quantised: one that `w` meets in `matmul`, or for
@@ -58,55 +110,95 @@ def linear(
         options: This call's own settings.
 
     Returns:
-        `out`, or a new tensor.
+        `out`, or a new tensor. With `residual`, a pair of that and the new tensor `x + residual`.
 
     Raises:
         InvalidArgumentError: An argument is wrong. Nothing has been written.
         UnsupportedError: No kernel takes this pair of formats.
     """
-    require_tensor("x", x)
-    if out is None and out_dtype is None and any_autocast():
-        x, w = autocast(x), autocast_plain(w)
-    dtype, w_format = x.dtype, format_of("w", w)
-    if dtype not in _DTYPES:
-        raise InvalidArgumentError(
-            f"x has dtype {dtype}; it should be bfloat16, float16 or float32"
-        )
-    code = _DEFAULT if activations is None else _activations_code(activations, w, w_format)
+    if out is None and out_dtype is None and any_autocast() and isinstance(x, Tensor):
+        x, w = autocast(x) if before is None else x, autocast_plain(w)
+    require_values("x", x)
+    w_format = format_of("w", w)
+    code = activations_code(activations, "w", w, w_format)
 
     leading, whole = None, out
     if x.ndim != 2:
-        leading = leading_shape("x", x)
-        if out is not None:
-            inputs = named_tensors(x=x, w=w, bias=bias, input_scale=input_scale)
-            out = merge_output("out", out, leading, inputs)
-        if addend is not None:
-            addend = out if addend is whole else merge("addend", addend, leading)
-        x = merge("x", x, leading)
+        norm_weight = before.weight if isinstance(before, RMSNorm) else None
+        inputs = (
+            {}
+            if out is None
+            else named_tensors(
+                x=x,
+                w=w,
+                bias=bias,
+                input_scale=input_scale,
+                residual=residual,
+                norm_weight=norm_weight,
+            )
+        )
+        x, addend, out, leading = merge_layer(x, addend, out, inputs)
 
     weights = members(w)
     if out is None or out_dtype is not None:
-        out = _output(x, weights[0], out, out_dtype, dtype)
+        out = _output(x, weights[0], out, out_dtype, x.dtype)
     if w_format == "nvfp4" and input_scale is not None:
         check_on_first_use(x)
-    elif dtype == torch.float32 and PLAIN in formats_that_meet(w_format):
-        x = x.half() if weights[0].dtype == torch.float16 else x.bfloat16()
-    run_linear(
-        x, *weights, input_scale, bias, addend, out, code, bool(pow2_scales), kernel, options
+    elif before is None:
+        x = as_16_bit(x, w, w_format)
+
+    step: tuple[Any, ...] = ()
+    run = run_linear
+    if isinstance(before, RMSNorm):
+        run, step = _run_norm_linear, norm_members(before, x, residual, leading)
+    else:
+        require_no_residual(residual)
+        if before is not None:
+            run, step = (
+                _run_activation_linear,
+                activation_members(find_activation("before", before)),
+            )
+    run(
+        x, *step, *weights, input_scale, bias, addend, out, code, bool(pow2_scales), kernel, options
     )
-    return out if leading is None else restore(out, leading, whole)
+    out = out if leading is None else restore(out, leading, whole)
+    if residual is None:
+        return out
+    return out, step[2] if leading is None else restore(step[2], leading)
 
 
-def _activations_code(activations: str, w: Operand | Tensor, w_format: str) -> int:
+def merge_layer(
+    x: Tensor, addend: Tensor | None, out: Tensor | None, inputs: dict[str, object]
+) -> tuple[Tensor, Tensor | None, Tensor | None, Shape]:
+    """Make matrices of a layer's tensors, and also return their leading shape."""
+    leading, whole = leading_shape("x", x), out
+    if out is not None:
+        out = merge_output("out", out, leading, inputs)
+    if addend is not None:
+        addend = out if addend is whole else merge("addend", addend, leading)
+    return merge("x", x, leading), addend, out, leading
+
+
+def as_16_bit(x: Tensor, w: Operand | Tensor, w_format: str) -> Tensor:
+    """Round float32 input for weights that meet it in 16 bits."""
+    if x.dtype != torch.float32 or PLAIN not in formats_that_meet(w_format):
+        return x
+    return x.half() if isinstance(w, Tensor) and w.dtype == torch.float16 else x.bfloat16()
+
+
+def activations_code(activations: str | None, name: str, w: Operand | Tensor, w_format: str) -> int:
+    """The value of `ng_activations`, if the weights of this name meet that format."""
+    if activations is None:
+        return _DEFAULT
     if not isinstance(activations, str) or activations not in FORMATS:
         raise InvalidArgumentError(f"activations is {activations!r}; it should name a format")
     choices = formats_that_meet(w_format)
     if w_format != PLAIN and FORMATS[w_format].granularity in ("block", "group"):
         choices += ("fp8-token", "fp8-tensor")
     if activations not in choices:
-        names = tuple(name for name in choices if name != PLAIN)
+        names = tuple(each for each in choices if each != PLAIN)
         raise UnsupportedError(
-            f'activations is "{activations}"; with w in {word(w)} it should be '
+            f'activations is "{activations}"; with {name} in {word(w)} it should be '
             f"{either(names) + ', or else ' if names else ''}None"
         )
     return _ACTIVATIONS[FORMATS[activations].granularity]

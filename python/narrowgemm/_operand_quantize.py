@@ -17,6 +17,15 @@ _NVFP4_MAX = 448.0 * 6.0  # The largest scale times the largest code.
 _LARGEST = torch.finfo(torch.float32).max
 
 
+def require_values(name: str, x: Tensor) -> None:
+    """Refuse all but a tensor that can be quantised."""
+    checks.require_tensor(name, x)
+    if x.dtype not in _DTYPES:
+        raise InvalidArgumentError(
+            f"{name} has dtype {x.dtype}; it should be bfloat16, float16 or float32"
+        )
+
+
 def quantize(
     x: Tensor,
     format: str,
@@ -50,11 +59,7 @@ def quantize(
         InvalidArgumentError: An argument is wrong.
     """
     row = find_format(format)
-    checks.require_tensor("x", x)
-    if x.dtype not in _DTYPES:
-        raise InvalidArgumentError(
-            f"x has dtype {x.dtype}; it should be bfloat16, float16 or float32"
-        )
+    require_values("x", x)
     checks.check_shape("x", x.shape, format, row)
     if row.granularity is None:
         checks.require_unused(format, scale=scale, pow2_scales=pow2_scales or None)

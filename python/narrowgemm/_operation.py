@@ -22,8 +22,6 @@ from narrowgemm._overloads import (
 
 _T = TypeVar("_T")
 
-_TENSOR = torch.TensorType.get()
-
 
 def widen_e8m0(scale: _T) -> _T | Tensor:
     """Turn `float8_e8m0fnu` scales into float32, which holds each exactly. All else stays."""
@@ -65,8 +63,7 @@ def operation(name: str) -> Callable[..., None]:
     overload = getattr(torch.ops.narrowgemm, name).default
     parameters = list(enumerate(overload._schema.arguments))
     written = tuple(i for i, each in parameters if each.is_write)
-    # An optional output is a workspace.
-    results = tuple(i for i, each in parameters if each.is_write and each.type == _TENSOR)
+    results = tuple(i for i, each in parameters if each.is_write and each.name != "workspace")
     fp8_scales = tuple(
         i for i, each in parameters if "fp8" in name and "scale" in each.name and not each.is_write
     )
@@ -88,7 +85,8 @@ def operation(name: str) -> Callable[..., None]:
                 values = functional(*arguments, batch_invariant, options)
             values = [depend(x, tensors) for x in (values if len(results) > 1 else [values])]
             for i, value in zip(results, values, strict=True):
-                assign(arguments[i], value)
+                if arguments[i] is not None:
+                    assign(arguments[i], value)
         elif torch.is_grad_enabled() and (sources := [x for x in tensors if x.requires_grad]):
             with torch.no_grad():
                 overload(*arguments, batch_invariant, options)

@@ -87,7 +87,8 @@ def define_functional(overload: Any, results: tuple[int, ...]) -> Any:
     """Define an operator that returns new values for the arguments at `results`, and writes none.
 
     `torch.func` takes no custom operator that writes. A kernel for functionalisation on the
-    operator itself would keep `torch.compile` from writing in place.
+    operator itself would keep `torch.compile` from writing in place. An output that is left out
+    gets an empty value.
     """
     name = "_functional_" + overload._schema.name.partition("::")[2]
     parameters = overload._schema.arguments
@@ -98,7 +99,8 @@ def define_functional(overload: Any, results: tuple[int, ...]) -> Any:
             for parameter, each in zip(parameters, arguments, strict=True)
         ]
         overload(*copies)
-        return copies[results[0]] if len(results) == 1 else tuple(copies[i] for i in results)
+        values = [copies[0].new_empty(0) if copies[i] is None else copies[i] for i in results]
+        return values[0] if len(values) == 1 else tuple(values)
 
     inputs = ", ".join(
         f"{each.type.getElementType()}? {each.name}"

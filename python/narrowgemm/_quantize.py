@@ -89,6 +89,13 @@ def _token_major_strides(shape: tuple[int, ...]) -> list[int]:
     return [*reversed(strides), (tokens + 3) // 4 * 4]
 
 
+def new_scales(x: Tensor, shape: Shape, granularity: Granularity | None) -> Tensor:
+    """Allocate scales on the device of `x`, as the GEMM reads them best."""
+    if granularity == "group":
+        return x.new_empty_strided(shape, _token_major_strides(shape), dtype=torch.float32)
+    return x.new_empty(shape, dtype=torch.float32)
+
+
 def quantize_matrix_like_deep_gemm(
     x: Tensor, granularity: Granularity, block_size: int, pow2_scales: bool
 ) -> tuple[Tensor, Tensor]:
@@ -209,10 +216,7 @@ def quantize_fp8(
         codes, scale = out
     else:
         codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-        if granularity == "group":
-            scale = x.new_empty_strided(shape, _token_major_strides(shape), dtype=torch.float32)
-        else:
-            scale = x.new_empty(shape, dtype=torch.float32)
+        scale = new_scales(x, shape, granularity)
     code = _GRANULARITIES[granularity]
     _run_quantize(x, codes, scale, code, block_size, _AMAX, bool(pow2_scales), kernel, options)
     return codes, scale

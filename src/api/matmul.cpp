@@ -1,4 +1,4 @@
-// The entry points of the GEMM, the linear layer and the expert layer, and of their short forms.
+// The entry points of the GEMM and the layers, and of their short forms.
 #include "ops/matmul.hpp"
 
 #include "api/boundary.hpp"
@@ -20,6 +20,14 @@ ng_status ng_linear(const ng_linear_args* args, const ng_call* call) {
 
 ng_status ng_linear_plan(const ng_linear_args* args, const ng_call* call, ng_plan* plan) {
   return ng::api::plan_operation(ng::ops::linear, args, call, plan);
+}
+
+ng_status ng_mlp(const ng_mlp_args* args, const ng_call* call) {
+  return ng::api::run_operation(ng::ops::mlp, args, call);
+}
+
+ng_status ng_mlp_plan(const ng_mlp_args* args, const ng_call* call, ng_plan* plan) {
+  return ng::api::plan_operation(ng::ops::mlp, args, call, plan);
 }
 
 ng_status ng_moe(const ng_moe_args* args, const ng_call* call) {

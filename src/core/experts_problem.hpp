@@ -4,7 +4,6 @@
 // expert, and then by their own order, and each becomes one row of both products.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "core/gemm_problem.hpp"
@@ -74,14 +73,6 @@ struct ExpertSteps {
 
 NG_HOST_DEVICE float activation_scale(uint32_t amax_bits) {
   return scale_from_amax(amax_bits, NG_SCALE_AMAX, false);
-}
-
-NG_HOST_DEVICE float swiglu(float gate, float up) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(gate, 1 + __expf(-gate)) * up;
-#else
-  return gate / (1 + std::exp(-gate)) * up;
-#endif
 }
 
 }  // namespace ng

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/activation.hpp"
 #include "core/epilogue.hpp"
 #include "core/output_tile.hpp"
 #include "cpu/parallel.hpp"
@@ -90,7 +91,9 @@ Status activate(const ExpertsProblem& problem, const Launch& launch) {
   parallel_for(problem.ends[problem.experts - 1], launch.cpu_threads, [&](int64_t row) {
     const int cols = problem.intermediate();
     std::vector<float> values = read_row(problem.gate_up.out, row, 2 * cols);
-    for (int col = 0; col < cols; ++col) values[col] = swiglu(values[col], values[cols + col]);
+    for (int col = 0; col < cols; ++col) {
+      values[col] = swiglu<HostMath>(values[col], values[cols + col]);
+    }
     write_row(problem.input, problem.down, row, values);
   });
   return {};

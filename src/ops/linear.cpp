@@ -1,24 +1,32 @@
 #include "ops/linear.hpp"
 
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cinttypes>
+#include <optional>
 
-#include "core/gemm_key.hpp"
-#include "core/nvfp4_problem.hpp"
-#include "core/quant_key.hpp"
-#include "ops/arena.hpp"
-#include "ops/dispatch.hpp"
+#include "ops/layer.hpp"
 #include "ops/matmul.hpp"
-#include "ops/quantize_fp8.hpp"
+#include "ops/prologue.hpp"
 
 namespace ng::ops {
 namespace {
 
 using Args = ng_linear_args;
 
-constexpr OperandNames kWeightNames = NG_OPERAND_NAMES("w");
+// What messages call a layer's arguments.
+struct Names {
+  const char* x;
+  OperandNames w;
+  const char* input_scale;
+  const char* bias;
+};
+
+constexpr Names kLinearNames{"x", NG_OPERAND_NAMES("w"), "input_scale", "bias"};
+constexpr Names kGateUpNames{"x", NG_OPERAND_NAMES("w_gate_up"), "gate_up_input_scale",
+                             "gate_up_bias"};
+constexpr Names kDownNames{"the result of w_gate_up", NG_OPERAND_NAMES("w_down"),
+                           "down_input_scale", "down_bias"};
+
 constexpr std::array kActivationNames{
     "the default",        "16-bit", "FP8 with a scale per group", "FP8 with a scale per token",
     "FP8 with one scale", "NVFP4"};
@@ -38,15 +46,16 @@ bool suits(ng_activations activations, const Format& w) {
                                                  : activations != NG_ACTIVATIONS_16BIT;
 }
 
-Status read_activations(const Args& args, const Format& w, ng_activations& activations) {
+Status read_activations(const Args& args, const char* scale_name, const Format& w,
+                        ng_activations& activations) {
   if (args.activations < NG_ACTIVATIONS_DEFAULT || args.activations > NG_ACTIVATIONS_NVFP4) {
     return invalid_argument("activations is %d; it should be an ng_activations, from 0 to %d",
                             args.activations, NG_ACTIVATIONS_NVFP4);
   }
-  const Argument scale{"input_scale", args.input_scale};
+  const Argument scale{scale_name, args.input_scale};
   NG_TRY(check_any_rank(scale, {NG_ABSENT, NG_FLOAT32}));
   if (scale.present() && element_count(scale.tensor) != 1) {
-    return invalid_argument("input_scale has %" PRId64 " elements; it should have 1",
+    return invalid_argument("%s has %" PRId64 " elements; it should have 1", scale_name,
                             element_count(scale.tensor));
   }
   const ng_activations usual = default_activations(w, scale.present());
@@ -58,10 +67,11 @@ Status read_activations(const Args& args, const Format& w, ng_activations& activ
   }
   const bool is_nvfp4 = activations == NG_ACTIVATIONS_NVFP4;
   if (is_nvfp4 && !scale.present()) {
-    return invalid_argument("input_scale is absent; NVFP4 activations need it as a global scale");
+    return invalid_argument("%s is absent; NVFP4 activations need it as a global scale",
+                            scale_name);
   }
   if (!is_nvfp4 && activations != NG_ACTIVATIONS_FP8_TENSOR && scale.present()) {
-    return invalid_argument("input_scale is given; it should be absent when activations are %s",
+    return invalid_argument("%s is given; it should be absent when activations are %s", scale_name,
                             name);
   }
   if (args.pow2_scales != 0 && (activations == NG_ACTIVATIONS_16BIT || scale.present())) {
@@ -71,188 +81,129 @@ Status read_activations(const Args& args, const Format& w, ng_activations& activ
 }
 
 // The format in which the GEMM reads x.
-Status read_input_format(const Args& args, ng_activations activations, GemmProblem& gemm) {
+Status read_input_format(const Args& args, ng_activations activations, bool has_step,
+                         GemmProblem& gemm) {
   gemm.x.format = pairing_of(gemm.w.format).x;
   if (activations == NG_ACTIVATIONS_NVFP4) gemm.x.format = formats::kNvfp4;
   if (activations != NG_ACTIVATIONS_16BIT) return {};
-  gemm.x.format = args.x.dtype == NG_FLOAT16 ? formats::kF16 : formats::kBf16;
-  return check_tensor({"x", args.x}, {NG_FLOAT16, NG_BFLOAT16}, 2);
+  const bool is_f16 =
+      args.x.dtype == NG_FLOAT32 ? gemm.w.format == formats::kF16 : args.x.dtype == NG_FLOAT16;
+  gemm.x.format = is_f16 ? formats::kF16 : formats::kBf16;
+  return has_step ? Status{} : check_tensor({"x", args.x}, {NG_FLOAT16, NG_BFLOAT16}, 2);
 }
 
-Status check_arguments(const Args& args, bool planning, ng_activations& activations,
-                       GemmProblem& gemm) {
-  const Argument x{"x", args.x};
-  OperandReader w(args.w, kWeightNames);
-  NG_TRY(check_tensor(x, kFloats, 2));
+// Makes all checks but those of memory.
+Status read_layer(const Args& args, const Names& names, std::optional<Layer>& layer) {
+  PrologueProblem prologue;
+  NG_TRY(read_prologue({names.x, args.x}, args.norm, args.activation, prologue));
+  GemmProblem gemm;
+  OperandReader w(args.w, names.w);
   NG_TRY(w.read_codes({2, 2}, gemm.w));
-  gemm.m = args.x.shape[0];
+  gemm.m = prologue.rows;
   gemm.n = w.extents().rows;
-  gemm.k = args.x.shape[1];
-  NG_TRY(w.check_extents({.rows = gemm.n, .k = gemm.k}, "N rows with the K of x"));
+  gemm.k = prologue.cols;
+  NG_TRY(w.check_extents({.rows = gemm.n, .k = gemm.k},
+                         args.activation.function == NG_FUNCTION_NONE
+                             ? "N rows with the K of x"
+                             : "N rows with the K of the activation's result"));
   NG_TRY(w.read_scales(true, gemm.w, gemm.epilogue.w_global));
-  NG_TRY(read_activations(args, gemm.w.format, activations));
-  NG_TRY(read_input_format(args, activations, gemm));
+  ng_activations activations = NG_ACTIVATIONS_DEFAULT;
+  NG_TRY(read_activations(args, names.input_scale, gemm.w.format, activations));
+  NG_TRY(read_input_format(args, activations, prologue.is_present(), gemm));
+  NG_TRY(check_tensor({names.bias, args.bias}, kOptionalFloats, 1));
+  NG_TRY(check_shape({names.bias, args.bias}, {gemm.n}, "[N]"));
   NG_TRY(read_outputs(args.bias, args.addend, args.out, {.rows = gemm.m, .k = gemm.k}, w.extents(),
                       gemm.epilogue));
-  return check_memory({{"out", args.out}},
-                      {x,
+  const char* operation = nullptr;
+  NG_TRY(find_pairing(gemm.x.format, gemm.w.format, operation));
+  layer.emplace(prologue, gemm, operation, args, activations);
+  return {};
+}
+
+// Checks what the call writes against the inputs of one of its layers.
+Status check_layer_memory(const Args& args, const Names& names, const NormMemory& norm,
+                          const ng_tensor& addend, const ng_tensor& out, bool planning) {
+  const OperandReader w(args.w, names.w);
+  return check_memory({{"out", out}, norm.sum},
+                      {norm.first(),
+                       norm.weight,
+                       norm.residual,
                        w.codes(),
                        w.scale(),
                        w.global_scale(),
-                       {"input_scale", args.input_scale},
-                       {"bias", args.bias},
-                       unless_in_place({"addend", args.addend}, args.out)},
+                       {names.input_scale, args.input_scale},
+                       {names.bias, args.bias},
+                       unless_in_place({"addend", addend}, out)},
                       planning);
 }
 
-// Rows start on cache lines, so TMA takes them whatever K is.
-int64_t code_pitch(int64_t bytes) { return round_up(std::max<int64_t>(bytes, 1), 128); }
+// The result of the first layer, which `Layer::run` places.
+Status describe_gate_up_result(const ng_mlp_args& args, ng_tensor& result) {
+  NG_TRY(check_tensor({"x", args.x}, kFloats, 2));
+  OperandReader w(args.w_gate_up, kGateUpNames.w);
+  Operand unused;
+  NG_TRY(w.read_codes({2, 2}, unused));
+  result = args.x;
+  result.data = nullptr;
+  result.shape[1] = w.extents().rows;
+  result.strides[0] =
+      scratch_matrix(static_cast<ng_dtype>(args.x.dtype), result.shape[1]).row_stride;
+  result.strides[1] = 1;
+  return {};
+}
 
-// The quantiser's problem, and the operand that it makes for the GEMM. Both lie in the scratch once
-// they are placed, and until then are as good for planning.
-class Fp8Input {
- public:
-  static constexpr const char* kOperation = kQuantizeFp8;
-
-  Fp8Input(const Args& args, ng_activations activations, const GemmProblem& gemm) {
-    problem_.rows = gemm.m;
-    problem_.cols = gemm.k;
-    problem_.values = as_matrix(args.x);
-    problem_.codes = {nullptr, NG_FLOAT8_E4M3, 0, code_pitch(gemm.k), 1};
-    problem_.scale = {args.input_scale.data, NG_FLOAT32};
-    problem_.pow2_scales = args.pow2_scales != 0;
-    problem_.granularity = NG_PER_TENSOR;
-    if (args.input_scale.dtype != NG_ABSENT) problem_.rule = NG_SCALE_GIVEN;
-    if (activations == NG_ACTIVATIONS_FP8_TOKEN) {
-      problem_.granularity = NG_PER_ROW;
-      problem_.scale.row_stride = 1;
-      scale_count_ = gemm.m;
-    } else if (activations == NG_ACTIVATIONS_FP8_GROUP) {
-      const int width = gemm.x.format.scale_cols;
-      problem_.granularity = NG_PER_GROUP;
-      problem_.block_shift = std::countr_zero(static_cast<unsigned>(width));
-      // The Hopper loops copy the scales of four neighbouring tokens at once.
-      problem_.scale.row_stride = 1;
-      problem_.scale.col_stride = round_up(gemm.m, 4);
-      scale_count_ = problem_.scale.col_stride * ceil_div(gemm.k, width);
-    }
-    code_bytes_ = gemm.m * problem_.codes.row_stride;
-    join_dense_rows(problem_);
+Status find_addend(const ng_mlp_args& args, ng_tensor& addend) {
+  addend = args.addend;
+  if (args.add_input == 0) return {};
+  if (addend.dtype != NG_ABSENT) {
+    return invalid_argument("addend is given; with add_input it should be absent");
   }
-
-  const QuantProblem& problem() const { return problem_; }
-  bool is_idle() const { return writes_nothing(problem_); }
-
-  void place(Arena& arena, GemmProblem& gemm) {
-    problem_.codes.data = arena.take(code_bytes_);
-    if (problem_.rule != NG_SCALE_GIVEN) {
-      problem_.scale.data = arena.take(sizeof(float) * scale_count_);
-    }
-    gemm.x.codes = problem_.codes;
-    gemm.x.scales = problem_.scale;
-    if (gemm.x.format.scales_sum()) gemm.x.scales.col_stride = 1;
-  }
-
- private:
-  QuantProblem problem_;
-  int64_t code_bytes_ = 0;
-  int64_t scale_count_ = 1;
-};
-
-class Nvfp4Input {
- public:
-  static constexpr const char* kOperation = kQuantizeNvfp4;
-
-  Nvfp4Input(const Args& args, const GemmProblem& gemm)
-      : problem_{.rows = gemm.m,
-                 .blocks = gemm.k / kNvfp4Block,
-                 .values = as_matrix(args.x),
-                 .codes = {nullptr, NG_UINT8, 0, code_pitch(gemm.k / 2), 1},
-                 .global_scale = {args.input_scale.data, NG_FLOAT32},
-                 .layout = ScaleLayout::k128x4} {
-    problem_.scale = {nullptr, NG_UINT8, 0, problem_.visited_blocks(), 1};
-  }
-
-  const Nvfp4Problem& problem() const { return problem_; }
-  bool is_idle() const { return problem_.blocks == 0; }
-
-  void place(Arena& arena, GemmProblem& gemm) {
-    problem_.codes.data = arena.take(problem_.rows * problem_.codes.row_stride);
-    problem_.scale.data = arena.take(problem_.visited_rows() * problem_.visited_blocks());
-    gemm.x.codes = problem_.codes;
-    gemm.x.scales = problem_.scale;
-    gemm.x.scale_layout = problem_.layout;
-    gemm.epilogue.x_global = {static_cast<const float*>(problem_.global_scale.data)};
-  }
-
- private:
-  Nvfp4Problem problem_;
-};
-
-template <class Input>
-Status quantize_and_multiply(Input input, const char* operation, GemmProblem& gemm, int device,
-                             const ng_call& call, ng_plan* report) {
-  Arena sizes(nullptr);
-  input.place(sizes, gemm);
-  if (input.is_idle()) {
-    // K is 0, so the GEMM reads nothing that the scratch would hold.
-    return dispatch(operation, gemm, device, call, report);
-  }
-
-  // The caller forces, and hears of, the GEMM's kernels only.
-  ng_call unforced = call;
-  unforced.kernel = nullptr;
-  Unheard unheard(report);
-  Dispatch quantizer(Input::kOperation, device, unforced, unheard.get());
-  Dispatch product(operation, device, call, report);
-  NG_TRY(quantizer.prepare());
-  NG_TRY(product.prepare());
-  product.follow_own_kernel();
-  registry::Plan fresh[2];
-  const registry::Plan* first = nullptr;
-  const registry::Plan* second = nullptr;
-  NG_TRY(product.find_plan(gemm, fresh[1], second));
-  NG_TRY(quantizer.find_plan(input.problem(), fresh[0], first));
-
-  // The two kernels' own scratch is dead between them.
-  const size_t own_bytes = std::max(first->config.scratch_bytes, second->config.scratch_bytes);
-  sizes.take(own_bytes);
-  if (report != nullptr) {
-    product.report(*second, sizes.used());
-    return {};
-  }
-  Launch launch;
-  NG_TRY(product.begin_launch(*second, sizes.used(), launch));
-  Arena arena(launch.scratch);
-  input.place(arena, gemm);
-  launch.scratch = arena.take(own_bytes);
-  Launch earlier = launch.before_another();
-  earlier.target.options.constant_weights = false;  // Only the GEMM has that promise.
-  NG_TRY(run_plan(*first, input.problem(), earlier));
-  launch.gemm_us = second->config.estimated_us;
-  return run_plan(*second, gemm, launch);
+  addend = args.norm.residual_out.dtype == NG_ABSENT ? args.x : args.norm.residual_out;
+  NG_TRY(check_tensor({"out", args.out}, kFloats, 2));
+  return check_shape({"out", args.out}, {args.x.shape[0], args.x.shape[1]},
+                     "that of x, for add_input");
 }
 
 }  // namespace
 
 Status linear(const Args& args, const ng_call& call, ng_plan* report) {
-  GemmProblem gemm;
-  ng_activations activations = NG_ACTIVATIONS_DEFAULT;
-  NG_TRY(check_arguments(args, report != nullptr, activations, gemm));
-  const char* operation = nullptr;
-  NG_TRY(find_pairing(gemm.x.format, gemm.w.format, operation));
+  std::optional<Layer> layer;
+  NG_TRY(read_layer(args, kLinearNames, layer));
+  NG_TRY(check_layer_memory(args, kLinearNames, {args.x, args.norm}, args.addend, args.out,
+                            report != nullptr));
+  return Layer::run({&*layer}, args.x.device, call, report);
+}
 
-  const int device = args.x.device;
-  if (gemm.m == 0 || gemm.n == 0) return dispatch_nothing(operation, device, call, report);
-  if (activations == NG_ACTIVATIONS_16BIT) {
-    gemm.x.codes = as_matrix(args.x);
-    return dispatch(operation, gemm, device, call, report);
+Status mlp(const ng_mlp_args& args, const ng_call& call, ng_plan* report) {
+  if (args.activation.function == NG_FUNCTION_NONE) {
+    return invalid_argument("the activation is 0, which is none; it should be an ng_function");
   }
-  if (activations == NG_ACTIVATIONS_NVFP4) {
-    return quantize_and_multiply(Nvfp4Input(args, gemm), operation, gemm, device, call, report);
-  }
-  return quantize_and_multiply(Fp8Input(args, activations, gemm), operation, gemm, device, call,
-                               report);
+  Args gate_up{};
+  gate_up.activations = args.activations;
+  gate_up.pow2_scales = args.pow2_scales;
+  Args down = gate_up;
+  gate_up.x = args.x;
+  gate_up.norm = args.norm;
+  gate_up.w = args.w_gate_up;
+  gate_up.input_scale = args.gate_up_input_scale;
+  gate_up.bias = args.gate_up_bias;
+  NG_TRY(describe_gate_up_result(args, gate_up.out));
+  down.x = gate_up.out;
+  down.activation = args.activation;
+  down.w = args.w_down;
+  down.input_scale = args.down_input_scale;
+  down.bias = args.down_bias;
+  down.out = args.out;
+  NG_TRY(find_addend(args, down.addend));
+
+  std::optional<Layer> first;
+  std::optional<Layer> second;
+  NG_TRY(read_layer(gate_up, kGateUpNames, first));
+  NG_TRY(read_layer(down, kDownNames, second));
+  const NormMemory norm(args.x, args.norm);
+  NG_TRY(check_layer_memory(gate_up, kGateUpNames, norm, args.addend, args.out, report != nullptr));
+  NG_TRY(check_layer_memory(down, kDownNames, norm, args.addend, args.out, report != nullptr));
+  return Layer::run({&*first, &*second}, args.x.device, call, report);
 }
 
 }  // namespace ng::ops

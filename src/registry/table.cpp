@@ -5,13 +5,16 @@
 #include "core/gemm_problem.hpp"
 #include "core/lora_problem.hpp"
 #include "core/nvfp4_problem.hpp"
+#include "core/prologue_problem.hpp"
 #include "core/quant_problem.hpp"
 #include "cpu/gemm_kernels.hpp"
 #include "cpu/lora_kernels.hpp"
 #include "cpu/nvfp4_kernels.hpp"
+#include "cpu/prologue_kernels.hpp"
 #include "cpu/quant_kernels.hpp"
 #include "cuda/lora/kernels.hpp"
 #include "cuda/portable/gemm_kernels.hpp"
+#include "cuda/prologue/kernels.hpp"
 #include "cuda/quantize/kernels.hpp"
 #include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm90/common/plan.hpp"
@@ -39,6 +42,7 @@ const auto& tables() {
                   cpu::gemm_kernels()),
       concatenate(portable::nvfp4_kernels(), cpu::nvfp4_kernels()),
       concatenate(portable::quant_kernels(), cpu::quant_kernels()),
+      concatenate(portable::prologue_kernels(), cpu::prologue_kernels()),
       concatenate(portable::lora_kernels(), cpu::lora_kernels())));
   return *lists;
 }
@@ -53,6 +57,7 @@ const std::vector<Kernel<Problem>>& kernels_for() {
 template const std::vector<Kernel<GemmProblem>>& kernels_for();
 template const std::vector<Kernel<Nvfp4Problem>>& kernels_for();
 template const std::vector<Kernel<QuantProblem>>& kernels_for();
+template const std::vector<Kernel<PrologueProblem>>& kernels_for();
 template const std::vector<Kernel<LoraProblem>>& kernels_for();
 
 const std::vector<Entry>& all_kernels() {

@@ -19,7 +19,7 @@
 
 namespace ng::binding {
 
-inline constexpr size_t kMaxParameters = 24;
+inline constexpr size_t kMaxParameters = 36;
 inline constexpr size_t kMaxArgsBytes = 2048;
 
 // How a call fails. Python has a type of exception for each status.
@@ -100,13 +100,31 @@ Parameter real(const char* name, const float* Args::*member) {
   return parameter(name, Kind::kReal, member);
 }
 
+// A member of a struct that starts at `start` in the argument struct.
+inline Parameter within(size_t start, Parameter member) {
+  member.offset += start;
+  return member;
+}
+
+// The members of the ng_operand at `start`.
+// NOLINTBEGIN(bugprone-macro-parentheses): the literals are joined.
+#define NG_WEIGHT_PARAMETERS(name, start)                                             \
+  within(start, input(name, &ng_operand::codes)),                                     \
+      within(start, optional_input(name "_scale", &ng_operand::scale)),               \
+      within(start, optional_input(name "_global_scale", &ng_operand::global_scale)), \
+      within(start, integer(name "_format", &ng_operand::format)),                    \
+      within(start, integer(name "_scale_layout", &ng_operand::scale_layout)),        \
+      within(start, integer(name "_row_offset", &ng_operand::row_offset)),            \
+      within(start, integer(name "_k_offset", &ng_operand::k_offset))
+// NOLINTEND(bugprone-macro-parentheses)
+
 // Define one at namespace scope for each operation. Its first parameter is a required tensor, whose
-// device supplies the stream and the scratch.
+// device supplies the stream and the scratch. `kForm` tells apart several of one function.
 template <class Args, ng_status (*kRun)(const Args*, const ng_call*),
-          ng_status (*kPlan)(const Args*, const ng_call*, ng_plan*)>
+          ng_status (*kPlan)(const Args*, const ng_call*, ng_plan*), int kForm = 0>
 class Binding {
  public:
-  Binding(const char* name, std::initializer_list<Parameter> parameters) {
+  Binding(const char* name, const std::vector<Parameter>& parameters) {
     static_assert(sizeof(Args) <= kMaxArgsBytes && offsetof(Args, size) == 0);
     operation() = {name, parameters, sizeof(Args), run, plan};
     register_operation(operation(), boxed);

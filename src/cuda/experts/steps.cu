@@ -6,9 +6,11 @@
 // the rows of its own run of tokens. The last block also writes the experts' ends and the tiles.
 #include "cuda/experts/steps.hpp"
 
+#include "core/activation.hpp"
 #include "core/divisor.hpp"
 #include "core/epilogue.hpp"
 #include "cuda/common/block_scan.cuh"
+#include "cuda/common/fast_math.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/quantize/chunk.cuh"
@@ -319,7 +321,7 @@ __global__ void __launch_bounds__(kThreads)
     Chunk<NG_FLOAT32> values;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      values.insert(i, float_to_bits(swiglu(gate.value(i), up.value(i))));
+      values.insert(i, float_to_bits(swiglu<cuda::FastMath>(gate.value(i), up.value(i))));
     }
     return values;
   };

@@ -102,11 +102,17 @@ __device__ Chunk<kTo> convert(const Chunk<kFrom>& from, const Function& function
 // branch, which would double the registers of 16-bit data.
 template <ng_dtype kType>
 __device__ Chunk<NG_FLOAT8_E4M3> encode(const Chunk<kType>& chunk, const Scaler& scaler,
-                                        const QuantProblem& problem) {
-  if (Scaler::product_suffices(problem.rule, problem.pow2_scales)) {
+                                        ng_scale_rule rule, bool pow2_scales) {
+  if (Scaler::product_suffices(rule, pow2_scales)) {
     return convert<NG_FLOAT8_E4M3>(chunk, [&](float value) { return scaler.multiply(value); });
   }
   return convert<NG_FLOAT8_E4M3>(chunk, [&](float value) { return scaler.divide(value); });
+}
+
+// The same under any scale.
+template <ng_dtype kType>
+__device__ Chunk<NG_FLOAT8_E4M3> encode_any(const Chunk<kType>& chunk, const Scaler& scaler) {
+  return convert<NG_FLOAT8_E4M3>(chunk, [&](float value) { return scaler.divide_any(value); });
 }
 
 // The largest magnitude among chunks, as FP32 bits. 16-bit elements are compared two at a time.
@@ -137,7 +143,7 @@ __device__ inline uint32_t team_max(uint32_t value, int size) {
   value = __reduce_max_sync(kWarp, value);
   if (size == 32) return value;
 
-  __shared__ uint32_t of_warp[kMaxTeam / 32];
+  __shared__ uint32_t of_warp[32];
   const int lane = static_cast<int>(threadIdx.x % 32);
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();

@@ -61,9 +61,8 @@ __global__ void __launch_bounds__(kSweepThreads)
 #pragma unroll
     for (const Chunk<kType>& chunk : held) {
       codes.store(problem.rule == NG_SCALE_GIVEN
-                      ? convert<NG_FLOAT8_E4M3>(
-                            chunk, [&](float value) { return scaler.divide_any(value); })
-                      : encode(chunk, scaler, problem));
+                      ? encode_any(chunk, scaler)
+                      : encode(chunk, scaler, problem.rule, problem.pow2_scales));
     }
   });
 }

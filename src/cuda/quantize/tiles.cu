@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(kMaxTeam, kMode == Mode::kScalar ? 1 : kCtasPe
     for (int round = last_round;; round -= kChunks) {
       Cursor<NG_FLOAT8_E4M3, kVector> codes(problem.codes, teams, share, round);
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) codes.store(encode(held[i], scaler, problem));
+      for (int i = 0; i < kChunks; ++i) {
+        codes.store(encode(held[i], scaler, problem.rule, problem.pow2_scales));
+      }
       if (round == 0) break;
       values = {problem.values, teams, share, round - kChunks};
 #pragma unroll

@@ -1,0 +1,177 @@
+"""The MLP block: a norm, two GEMMs and the activation between them in one call."""
+
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from narrowgemm._arguments import autocast_plain, format_of, members, named_tensors
+from narrowgemm._autocast import any_autocast, autocast
+from narrowgemm._errors import InvalidArgumentError
+from narrowgemm._gemm import _output
+from narrowgemm._leading import restore
+from narrowgemm._linear import activations_code, as_16_bit, merge_layer
+from narrowgemm._nvfp4_check import check_on_first_use
+from narrowgemm._operand import Operand
+from narrowgemm._operand_quantize import require_values
+from narrowgemm._operation import operation
+from narrowgemm._options import Options
+from narrowgemm._steps import Activation, RMSNorm, activation_members, find_activation, norm_members
+
+_run_mlp = operation("mlp")
+
+
+@overload
+def mlp(
+    x: Tensor,
+    w_gate_up: Operand | Tensor,
+    w_down: Operand | Tensor,
+    *,
+    activation: Activation | str = ...,
+    norm: RMSNorm | None = ...,
+    residual: None = ...,
+    add_input: bool = ...,
+    addend: Tensor | None = ...,
+    gate_up_bias: Tensor | None = ...,
+    down_bias: Tensor | None = ...,
+    activations: str | None = ...,
+    gate_up_input_scale: Tensor | None = ...,
+    down_input_scale: Tensor | None = ...,
+    pow2_scales: bool = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    kernel: str | None = ...,
+    options: Options | None = ...,
+) -> Tensor: ...
+@overload
+def mlp(
+    x: Tensor,
+    w_gate_up: Operand | Tensor,
+    w_down: Operand | Tensor,
+    *,
+    activation: Activation | str = ...,
+    norm: RMSNorm | None = ...,
+    residual: Tensor,
+    add_input: bool = ...,
+    addend: Tensor | None = ...,
+    gate_up_bias: Tensor | None = ...,
+    down_bias: Tensor | None = ...,
+    activations: str | None = ...,
+    gate_up_input_scale: Tensor | None = ...,
+    down_input_scale: Tensor | None = ...,
+    pow2_scales: bool = ...,
+    out: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    kernel: str | None = ...,
+    options: Options | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+def mlp(
+    x: Tensor,
+    w_gate_up: Operand | Tensor,
+    w_down: Operand | Tensor,
+    *,
+    activation: Activation | str = "swiglu",
+    norm: RMSNorm | None = None,
+    residual: Tensor | None = None,
+    add_input: bool = False,
+    addend: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activations: str | None = None,
+    gate_up_input_scale: Tensor | None = None,
+    down_input_scale: Tensor | None = None,
+    pow2_scales: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+    options: Options | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Compute `down(activation(gate_up(norm(x))))`, with the bits of two calls of `linear`.
+
+    Args:
+        x: `[..., H]`; bfloat16, float16 or float32, with any strides.
+        w_gate_up: `[2 * I, H]`, the gate's rows first unless the activation is interleaved, or
+            `[I, H]` for an activation without a gate. An `Operand`, or a 16-bit tensor.
+        w_down: `[N, I]`, in any format.
+        activation: An `Activation`, or the name of one.
+        norm: Is applied to `x` first.
+        residual: Like `x`, to which it is added before the norm.
+        add_input: Adds `x`, or `x + residual`, to the result, as a block's skip connection does.
+        addend: Is added to the result instead. It may be `out` itself.
+        gate_up_bias: One for each row of `w_gate_up`.
+        down_bias: `[N]`.
+        activations: As in `linear`, the format to which the inputs of both GEMMs are quantised.
+        gate_up_input_scale: The first GEMM's `input_scale`, as in `linear`.
+        down_input_scale: The second one's.
+        pow2_scales: Rounds each FP8 scale that is found up to a power of two.
+        out: To write into, with the shape of `x` but N for H.
+        out_dtype: bfloat16, float16 or float32. By default that of `x`.
+        kernel: Forces the kernel of both GEMMs. `explain` describes the first.
+        options: This call's own settings.
+
+    Returns:
+        `out`, or a new tensor. With `residual`, a pair of that and the new tensor `x + residual`.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong. Nothing has been written.
+        UnsupportedError: No kernel takes a pair of formats.
+    """
+    if out is None and out_dtype is None and any_autocast() and isinstance(x, Tensor):
+        x = autocast(x) if norm is None else x
+        w_gate_up, w_down = autocast_plain(w_gate_up), autocast_plain(w_down)
+    require_values("x", x)
+    if norm is not None and not isinstance(norm, RMSNorm):
+        raise InvalidArgumentError(f"norm is a {type(norm).__name__}; it should be an RMSNorm")
+    function = activation_members(find_activation("activation", activation))
+    first, second = format_of("w_gate_up", w_gate_up), format_of("w_down", w_down)
+    code = activations_code(activations, "w_gate_up", w_gate_up, first)
+    activations_code(activations, "w_down", w_down, second)
+
+    leading, whole = None, out
+    if x.ndim != 2:
+        inputs = named_tensors(
+            x=x,
+            w_gate_up=w_gate_up,
+            w_down=w_down,
+            residual=residual,
+            norm_weight=None if norm is None else norm.weight,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            gate_up_input_scale=gate_up_input_scale,
+            down_input_scale=down_input_scale,
+        )
+        x, addend, out, leading = merge_layer(x, addend, out, inputs)
+
+    gate_up, down = members(w_gate_up), members(w_down)
+    out = _output(x, down[0], out, out_dtype, x.dtype)
+    if (first == "nvfp4" and gate_up_input_scale is not None) or (
+        second == "nvfp4" and down_input_scale is not None
+    ):
+        check_on_first_use(x)
+    if norm is None and gate_up_input_scale is None:
+        if add_input and addend is None and x.shape == out.shape:
+            addend, add_input = x, False  # Before x loses any bits.
+        x = as_16_bit(x, w_gate_up, first)
+    step = norm_members(norm, x, residual, leading)
+    _run_mlp(
+        x,
+        *step,
+        *function,
+        *gate_up,
+        *down,
+        gate_up_input_scale,
+        down_input_scale,
+        gate_up_bias,
+        down_bias,
+        addend,
+        out,
+        code,
+        bool(pow2_scales),
+        bool(add_input),
+        kernel,
+        options,
+    )
+    out = out if leading is None else restore(out, leading, whole)
+    if residual is None:
+        return out
+    return out, step[2] if leading is None else restore(step[2], leading)

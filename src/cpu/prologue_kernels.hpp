@@ -1,0 +1,13 @@
+// The CPU's norm and activations.
+#pragma once
+
+#include <vector>
+
+#include "core/kernel.hpp"
+#include "core/prologue_problem.hpp"
+
+namespace ng::cpu {
+
+std::vector<Kernel<PrologueProblem>> prologue_kernels();
+
+}  // namespace ng::cpu

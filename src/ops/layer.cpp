@@ -1,0 +1,230 @@
+#include "ops/layer.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <span>
+
+#include "core/gemm_key.hpp"
+#include "core/quant_key.hpp"
+#include "ops/dispatch.hpp"
+#include "ops/quantize_fp8.hpp"
+
+namespace ng::ops {
+namespace {
+
+void* take_rows(Arena& arena, const Matrix& matrix, int64_t rows) {
+  return arena.take(rows * matrix.row_stride * element_bytes(matrix.dtype));
+}
+
+// The cache keeps a plan only until this thread plans again.
+template <class Problem>
+Status copy_plan(const Dispatch& dispatch, const Problem& problem, registry::Plan& plan) {
+  const registry::Plan* found = nullptr;
+  NG_TRY(dispatch.find_plan(problem, plan, found));
+  if (found != &plan) plan = *found;
+  return {};
+}
+
+}  // namespace
+
+Matrix scratch_matrix(ng_dtype dtype, int64_t cols) {
+  return {nullptr, dtype, 0, round_up(std::max<int64_t>(cols, 1), 128 / element_bytes(dtype)), 1};
+}
+
+Layer::Layer(const PrologueProblem& prologue, const GemmProblem& gemm, const char* operation,
+             const ng_linear_args& args, ng_activations activations)
+    : operation_(operation),
+      activations_(activations),
+      prologue_{prologue},
+      gemm_{gemm, gemm.m != 0 && gemm.n != 0} {
+  PrologueProblem& step = prologue_.problem;
+  const bool is_16bit = activations == NG_ACTIVATIONS_16BIT;
+  step.out = scratch_matrix(is_16bit ? gemm.x.format.dtype() : step.x.dtype, gemm.k);
+  if (activations == NG_ACTIVATIONS_NVFP4) {
+    describe_nvfp4(args);
+  } else if (!is_16bit) {
+    describe_fp8(args, activations);
+  }
+  prologue_.is_needed =
+      step.is_present() && !step.writes_nothing() && (gemm_.is_needed || step.norm.sum.present());
+}
+
+void Layer::describe_fp8(const ng_linear_args& args, ng_activations activations) {
+  const GemmProblem& gemm = gemm_.problem;
+  QuantProblem& problem = fp8_.problem;
+  problem.rows = gemm.m;
+  problem.cols = gemm.k;
+  problem.codes = scratch_matrix(NG_FLOAT8_E4M3, gemm.k);
+  problem.scale = {args.input_scale.data, NG_FLOAT32};
+  problem.pow2_scales = args.pow2_scales != 0;
+  problem.granularity = NG_PER_TENSOR;
+  Scaling fused = Scaling::kNone;  // A scale of all rows needs a kernel of its own.
+  if (args.input_scale.dtype != NG_ABSENT) {
+    problem.rule = NG_SCALE_GIVEN;
+    fused = Scaling::kGiven;
+  } else if (activations == NG_ACTIVATIONS_FP8_TOKEN) {
+    problem.granularity = NG_PER_ROW;
+    problem.scale.row_stride = 1;
+    scale_count_ = gemm.m;
+    fused = Scaling::kRow;
+  } else if (activations == NG_ACTIVATIONS_FP8_GROUP) {
+    const int width = gemm.x.format.scale_cols;
+    problem.granularity = NG_PER_GROUP;
+    problem.block_shift = std::countr_zero(static_cast<unsigned>(width));
+    // The Hopper loops copy the scales of four neighbouring tokens at once.
+    problem.scale.row_stride = 1;
+    problem.scale.col_stride = round_up(gemm.m, 4);
+    scale_count_ = problem.scale.col_stride * ceil_div(gemm.k, width);
+    fused = Scaling::kGroup;
+  }
+
+  PrologueProblem& step = prologue_.problem;
+  if (step.is_present() && fused != Scaling::kNone) {
+    step.scaling = fused;
+    step.group_shift = problem.block_shift;
+    step.pow2_scales = problem.pow2_scales;
+    return;
+  }
+  problem.values = step.is_present() ? step.out : step.x;
+  join_dense_rows(problem);
+  fp8_.is_needed = gemm_.is_needed && !writes_nothing(problem);
+}
+
+void Layer::describe_nvfp4(const ng_linear_args& args) {
+  const GemmProblem& gemm = gemm_.problem;
+  Nvfp4Problem& problem = nvfp4_.problem;
+  problem.rows = gemm.m;
+  problem.blocks = gemm.k / kNvfp4Block;
+  problem.codes = scratch_matrix(NG_UINT8, gemm.k / 2);
+  problem.global_scale = {args.input_scale.data, NG_FLOAT32};
+  problem.layout = ScaleLayout::k128x4;
+  problem.scale = {nullptr, NG_UINT8, 0, problem.visited_blocks(), 1};
+  nvfp4_.is_needed = gemm_.is_needed && problem.blocks != 0;
+}
+
+// Links each kernel's input to the output before it. Without memory, that is as good for planning.
+void Layer::place(Arena& arena) {
+  PrologueProblem& step = prologue_.problem;
+  GemmProblem& gemm = gemm_.problem;
+  Matrix values = step.x;
+  if (step.is_present() && step.scaling == Scaling::kNone) {
+    step.out.data = take_rows(arena, step.out, gemm.m);
+    values = step.out;
+  }
+
+  if (activations_ == NG_ACTIVATIONS_16BIT) {
+    gemm.x.codes = values;
+  } else if (activations_ == NG_ACTIVATIONS_NVFP4) {
+    Nvfp4Problem& problem = nvfp4_.problem;
+    problem.values = values;
+    problem.codes.data = take_rows(arena, problem.codes, gemm.m);
+    problem.scale.data = arena.take(problem.visited_rows() * problem.visited_blocks());
+    gemm.x.codes = problem.codes;
+    gemm.x.scales = problem.scale;
+    gemm.x.scale_layout = problem.layout;
+    gemm.epilogue.x_global = {static_cast<const float*>(problem.global_scale.data)};
+  } else {
+    QuantProblem& problem = fp8_.problem;
+    problem.values = values;
+    problem.codes.data = take_rows(arena, problem.codes, gemm.m);
+    if (problem.rule != NG_SCALE_GIVEN)
+      problem.scale.data = arena.take(sizeof(float) * scale_count_);
+    if (step.scaling != Scaling::kNone) {
+      step.out = problem.codes;
+      step.scale = problem.scale;
+    }
+    gemm.x.codes = problem.codes;
+    gemm.x.scales = problem.scale;
+    if (gemm.x.format.scales_sum()) gemm.x.scales.col_stride = 1;
+  }
+}
+
+// The caller forces, and hears of, the GEMM's kernels only.
+Status Layer::plan(int device, const ng_call& call, ng_plan* report) {
+  if (gemm_.is_needed) {
+    Dispatch product(operation_, device, call, report);
+    NG_TRY(product.prepare());
+    if (precedes_gemm()) product.follow_own_kernel();
+    NG_TRY(copy_plan(product, gemm_.problem, gemm_.plan));
+  } else {
+    NG_TRY(dispatch_nothing(operation_, device, call, report));
+  }
+
+  ng_call unforced = call;
+  unforced.kernel = nullptr;
+  Unheard unheard(report);
+  const auto plan_step = [&](const char* operation, auto& step) -> Status {
+    if (!step.is_needed) return {};
+    Dispatch dispatch(operation, device, unforced, unheard.get());
+    NG_TRY(dispatch.prepare());
+    return copy_plan(dispatch, step.problem, step.plan);
+  };
+  NG_TRY(plan_step(prologue_.problem.operation(), prologue_));
+  NG_TRY(plan_step(kQuantizeFp8, fp8_));
+  return plan_step(kQuantizeNvfp4, nvfp4_);
+}
+
+size_t Layer::kernel_scratch_bytes() const {
+  return std::max({prologue_.plan.config.scratch_bytes, fp8_.plan.config.scratch_bytes,
+                   nvfp4_.plan.config.scratch_bytes, gemm_.plan.config.scratch_bytes});
+}
+
+Status Layer::launch(Launch launch) const {
+  Launch earlier = gemm_.is_needed ? launch.before_another() : launch;
+  earlier.target.options.constant_weights = false;  // Only the GEMM has that promise.
+  if (prologue_.is_needed) NG_TRY(run_plan(prologue_.plan, prologue_.problem, earlier));
+  if (fp8_.is_needed) NG_TRY(run_plan(fp8_.plan, fp8_.problem, earlier));
+  if (nvfp4_.is_needed) NG_TRY(run_plan(nvfp4_.plan, nvfp4_.problem, earlier));
+  if (!gemm_.is_needed) return {};
+  if (precedes_gemm()) launch.target.options.constant_weights = true;  // As it was planned.
+  launch.gemm_us = gemm_.plan.config.estimated_us;
+  return run_plan(gemm_.plan, gemm_.problem, launch);
+}
+
+Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call& call,
+                  ng_plan* report) {
+  const std::span layers(list);
+  const auto place_all = [&](Arena& arena) {
+    for (size_t index = 0; index < layers.size(); ++index) {
+      layers[index]->place(arena);
+      if (index + 1 == layers.size()) break;
+      GemmProblem& gemm = layers[index]->gemm_.problem;
+      gemm.epilogue.out.data = take_rows(arena, gemm.epilogue.out, gemm.m);
+      layers[index + 1]->prologue_.problem.x.data = gemm.epilogue.out.data;
+    }
+  };
+  Arena sizes(nullptr);
+  place_all(sizes);
+
+  Unheard unheard(report);
+  size_t kernel_bytes = 0;  // Each kernel's own scratch is dead before the next starts.
+  bool has_operands = false;
+  for (Layer* layer : layers) {
+    NG_TRY(layer->plan(device, call, layer == layers[0] ? report : unheard.get()));
+    kernel_bytes = std::max(kernel_bytes, layer->kernel_scratch_bytes());
+    has_operands |= layer->precedes_gemm() || (layers.size() > 1 && !layer->is_idle());
+  }
+  sizes.take(kernel_bytes);
+  const size_t bytes = has_operands ? sizes.used() : kernel_bytes;
+
+  Dispatch whole(layers[0]->operation_, device, call, report);
+  if (report != nullptr) {
+    whole.report(layers[0]->gemm_.plan, bytes);
+    return {};
+  }
+  NG_TRY(whole.prepare());
+  Launch launch;
+  NG_TRY(whole.begin_launch(layers[0]->gemm_.plan, bytes, launch));
+  if (has_operands) {
+    Arena arena(launch.scratch);
+    place_all(arena);
+    launch.scratch = arena.take(kernel_bytes);
+  }
+  for (size_t index = 0; index < layers.size(); ++index) {
+    const bool is_followed = index + 1 < layers.size() && !layers[index + 1]->is_idle();
+    NG_TRY(layers[index]->launch(is_followed ? launch.before_another() : launch));
+  }
+  return {};
+}
+
+}  // namespace ng::ops

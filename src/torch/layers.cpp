@@ -1,0 +1,89 @@
+// The operations of torch.ops.narrowgemm that start from values: steps, and the layers around them.
+#include "torch/operation.hpp"
+
+namespace ng::binding {
+namespace {
+
+using Parameters = std::vector<Parameter>;
+
+Parameters join(std::initializer_list<Parameters> lists) {
+  Parameters all;
+  for (const Parameters& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+// `weight` makes the parameter of the norm's weight, which is optional in some operations.
+Parameters norm_at(size_t start, Parameter (*weight)(const char*, ng_tensor ng_norm::*) = input) {
+  return {within(start, weight("norm_weight", &ng_norm::weight)),
+          within(start, optional_input("residual", &ng_norm::residual)),
+          within(start, optional_output("residual_out", &ng_norm::residual_out)),
+          within(start, real("eps", &ng_norm::eps)), within(start, flag("gemma", &ng_norm::gemma))};
+}
+
+Parameters activation_at(size_t start) {
+  return {within(start, integer("function", &ng_activation::function)),
+          within(start, flag("interleaved", &ng_activation::interleaved)),
+          within(start, real("limit", &ng_activation::limit)),
+          within(start, real("alpha", &ng_activation::alpha)),
+          within(start, real("beta", &ng_activation::beta)),
+          within(start, real("linear_beta", &ng_activation::linear_beta))};
+}
+
+Parameters step_output_at(size_t start) {
+  return {within(start, output("codes", &ng_step_output::codes)),
+          within(start, optional_output("scale", &ng_step_output::scale)),
+          within(start, optional_input("given_scale", &ng_step_output::given_scale)),
+          within(start, integer("format", &ng_step_output::format)),
+          within(start, flag("pow2_scales", &ng_step_output::pow2_scales))};
+}
+
+using NormArgs = ng_rms_norm_args;
+const Binding<NormArgs, ng_rms_norm, ng_rms_norm_plan> kRmsNorm(
+    "rms_norm", join({{input("x", &NormArgs::x)},
+                      norm_at(offsetof(NormArgs, norm)),
+                      step_output_at(offsetof(NormArgs, out))}));
+
+using ActivateArgs = ng_activate_args;
+const Binding<ActivateArgs, ng_activate, ng_activate_plan> kActivate(
+    "activate", join({{input("x", &ActivateArgs::x)},
+                      activation_at(offsetof(ActivateArgs, activation)),
+                      step_output_at(offsetof(ActivateArgs, out))}));
+
+using LinearArgs = ng_linear_args;
+
+Parameters linear_after(const Parameters& step) {
+  return join(
+      {{input("x", &LinearArgs::x)},
+       step,
+       {NG_WEIGHT_PARAMETERS("w", offsetof(LinearArgs, w)),
+        optional_input("input_scale", &LinearArgs::input_scale),
+        optional_input("bias", &LinearArgs::bias), optional_input("addend", &LinearArgs::addend),
+        output("out", &LinearArgs::out), integer("activations", &LinearArgs::activations),
+        flag("pow2_scales", &LinearArgs::pow2_scales)}});
+}
+
+// Each argument costs host time, so a layer with a step has an operator of its own.
+const Binding<LinearArgs, ng_linear, ng_linear_plan> kLinear("linear", linear_after({}));
+const Binding<LinearArgs, ng_linear, ng_linear_plan, 1> kNormLinear(
+    "norm_linear", linear_after(norm_at(offsetof(LinearArgs, norm))));
+const Binding<LinearArgs, ng_linear, ng_linear_plan, 2> kActivationLinear(
+    "activation_linear", linear_after(activation_at(offsetof(LinearArgs, activation))));
+
+using MlpArgs = ng_mlp_args;
+const Binding<MlpArgs, ng_mlp, ng_mlp_plan> kMlp(
+    "mlp",
+    join({{input("x", &MlpArgs::x)},
+          norm_at(offsetof(MlpArgs, norm), optional_input),
+          activation_at(offsetof(MlpArgs, activation)),
+          {NG_WEIGHT_PARAMETERS("w_gate_up", offsetof(MlpArgs, w_gate_up)),
+           NG_WEIGHT_PARAMETERS("w_down", offsetof(MlpArgs, w_down)),
+           optional_input("gate_up_input_scale", &MlpArgs::gate_up_input_scale),
+           optional_input("down_input_scale", &MlpArgs::down_input_scale),
+           optional_input("gate_up_bias", &MlpArgs::gate_up_bias),
+           optional_input("down_bias", &MlpArgs::down_bias),
+           optional_input("addend", &MlpArgs::addend), output("out", &MlpArgs::out),
+           integer("activations", &MlpArgs::activations),
+           flag("pow2_scales", &MlpArgs::pow2_scales), flag("add_input", &MlpArgs::add_input)}}));
+
+}  // namespace
+}  // namespace ng::binding

@@ -95,6 +95,20 @@ def quantize(granularity):
     return functools.partial(ng.quantize_fp8, wide(2048, 4096), granularity)
 
 
+def rms_norm(k):
+    return functools.partial(ng.rms_norm, wide(2048, k), wide(k))
+
+
+def activate():
+    return functools.partial(ng.activate, wide(2048, 4096))
+
+
+def mlp(m, inner, hidden):
+    shapes = (2 * inner, hidden), (hidden, inner)
+    weights = [ng.Operand(*fp8(*shape, rows_per_scale=128), "fp8-block") for shape in shapes]
+    return functools.partial(ng.mlp, wide(m, hidden), *weights, norm=ng.RMSNorm(wide(hidden)))
+
+
 def quantize_nvfp4():
     return functools.partial(ng.quantize_nvfp4, wide(2048, 4096), torch.ones(1))
 
@@ -157,5 +171,9 @@ CASES = {
     "lora_lookup": Case(lora, ("lookup", 2**17, 64)),
     "quantize_group": Case(quantize, ("group",)),
     "quantize_tensor": Case(quantize, ("tensor",)),
+    "rms_norm": Case(rms_norm, (4096,)),
+    "rms_norm_scalar": Case(rms_norm, (1001,)),
+    "activate": Case(activate),
+    "mlp": Case(mlp, (8, 4096, 4096)),
     "quantize_nvfp4": Case(quantize_nvfp4),
 }

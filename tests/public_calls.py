@@ -87,6 +87,13 @@ def _calls(device):
     def on_wide_input(x, w, w_scale, **rest):
         return ng.linear(x, ng.Operand(w, w_scale, "fp8-block"), **rest)
 
+    def after_norm(x, weight, residual, w, w_scale):
+        return on_wide_input(x, w, w_scale, before=ng.RMSNorm(weight), residual=residual)
+
+    def quantized_swiglu(x):
+        operand = ng.activate(x, format="fp8-group")
+        return operand.codes, operand.scale
+
     def round_trip(x):
         return ng.quantize(x, "nvfp4").dequantize()
 
@@ -107,12 +114,17 @@ def _calls(device):
 
     workspace = torch.zeros(64, dtype=torch.uint8, device=device)
     out = draw(M, N, dtype=torch.float16)
+    normed = {"x": x, "weight": draw(K), "residual": draw(M, K, dtype=BF16)}
     w4 = {"codes": packed["w"], "scale": packed["w_scale"], "global_scale": one}
     return {
         "matmul": (ng.matmul, {"x": x, "w": draw(N, K, dtype=BF16), "bias": bias}),
         "matmul-grouped": (on_operands, grouped | {"offsets": offsets, "out": out}),
         "matmul-w4a16": (on_four_bits, {"x": x} | w4),
         "linear": (on_wide_input, {"x": x, "bias": bias, "addend": out} | fp8("w", "block", N, K)),
+        "linear-norm": (after_norm, normed | fp8("w", "block", N, K)),
+        "rms_norm": (ng.rms_norm, normed),
+        "activate": (quantized_swiglu, {"x": x}),
+        "mlp": (ng.mlp, {"x": x} | {f"w_{name}": w[0].to(BF16) for name, w in wide_stacks.items()}),
         "moe": (ng.moe, routed | {name: each.to(BF16) for name, each in wide_stacks.items()}),
         "quantize": (round_trip, {"x": x}),
         "fp8_block_gemm": (ng.fp8_block_gemm, block | {"bias": bias.to(BF16), "addend": out}),

@@ -15,13 +15,16 @@ import torch
 import nvfp4_reference
 import quantize_reference
 from grouped_cases import UNTOUCHED, Groups
-from narrowgemm._checker import decode_blocks, decode_nvfp4
+from narrowgemm._checker import FP8_TENSOR_CORES, Reference, decode_blocks, decode_nvfp4
 from narrowgemm._expert_checker import LayerReference
+from narrowgemm._step_checker import StepReference, exact_step
+from narrowgemm._steps import FUNCTIONS, Activation, RMSNorm, activation_members
 from operands import FP8, OUT_DTYPES, bits, ceil_div, pack_ue8m0, round_up
 
 HALVES = (torch.bfloat16, torch.float16)
 GRANULARITIES = ("block", "group", "row", "tensor")
 INDEX_KINDS = ("offsets", "counts", "indices")
+SCALINGS = ("none", "group", "group32", "row", "given")
 UNWRITTEN = -77
 
 
@@ -414,11 +417,13 @@ def matmul(draw):
     return _constrain_operands(call, "x", "w")
 
 
-def linear(draw):
+def linear(draw, alike=False):
+    """With `alike`, the rows of x differ only in their signs."""
     x_kind, w_kind = PAIRS[draw.option("pair", list(PAIRS))]
     m, n, k = draw.sizes(16 if w_kind == "nvfp4" else None)
     is_wide = x_kind in HALVES
     x = draw.integers(x_kind if is_wide else draw.option("dtype", OUT_DTYPES), m, k).contiguous()
+    x = x.sign() * x[:1].abs() if alike else x
     # This makes each scale a power of two, so quantising changes nothing.
     x[:, ::16] = 6 if x_kind == "nvfp4" else 7
     activations, scale, pow2 = 0, torch.tensor(2.0) if x_kind == "nvfp4" else None, False
@@ -435,6 +440,118 @@ def linear(draw):
     arguments |= {"activations": activations, "pow2_scales": pow2}
     call = Call(arguments, {"out": _plus(x.double() @ weights.T, bias, addend)})
     return _constrain_operands(call, "w")
+
+
+def _norm_arguments(draw, total, weight, eps):
+    """Arguments under which the norm reads `total`, and the outputs that come with them."""
+    arguments = {"x": total, "norm_weight": weight, "residual": None, "residual_out": None}
+    arguments |= {"eps": eps, "gemma": draw.option("gemma")}
+    if arguments["gemma"]:
+        arguments["norm_weight"] = weight - 1
+    if not draw.option("add"):
+        return arguments, {}
+    residual = draw.integers(total.dtype, *total.shape)
+    arguments |= {"x": total - residual, "residual": residual}
+    arguments["residual_out"] = unwritten(total.dtype, *total.shape)
+    return arguments, {"residual_out": total}
+
+
+def _activation_arguments(step):
+    names = ("function", "interleaved", "limit", "alpha", "beta", "linear_beta")
+    return dict(zip(names, activation_members(step), strict=True))
+
+
+def _step_call(draw, arguments, expected, x, step):
+    """Adds the outputs of a step that reads `x`."""
+    reference = StepReference(exact_step(x, step), x.dtype)
+    (m, k), scaling = reference.exact.shape, draw.option("scaling", SCALINGS)
+    format, width = {"none": (0, 0), "group": (2, 128), "group32": (5, 32)}.get(
+        scaling, (1, k or 1)
+    )
+    arguments |= {"codes": unwritten(FP8 if format else x.dtype, m, k), "format": format}
+    arguments |= {"scale": None, "given_scale": None, "pow2_scales": False}
+    if scaling == "none":
+        return Call(arguments, expected | {"codes": reference.check_values})
+    if scaling == "given":
+        arguments["given_scale"] = draw.scales() / 32
+        scales = [arguments["given_scale"].expand(m, 1)] * 2
+    else:
+        pow2 = arguments["pow2_scales"] = draw.rarely("pow2")
+        arguments["scale"] = unwritten(torch.float32, m, 1 if format == 1 else ceil_div(k, width))
+        scales = reference.scale_range(width, pow2)
+        if k or format == 1:
+            expected["scale"] = lambda scale: reference.check_scales(scale, width, pow2)
+    expected["codes"] = lambda codes: reference.check_codes(codes, *scales, width)
+    return Call(arguments, expected)
+
+
+def rms_norm(draw):
+    dtype, m, k = draw.option("dtype", OUT_DTYPES), draw.size("m", 100), draw.depth()
+    total = draw.integers(dtype, m, k)
+    weight = draw.integers(draw.option("weight", (dtype, dtype, *OUT_DTYPES)), k)
+    arguments, expected = _norm_arguments(draw, total, weight, 0.25)
+    return _step_call(draw, arguments, expected, total, RMSNorm(weight, 0.25))
+
+
+def activate(draw):
+    name, m, k = draw.option("function", list(FUNCTIONS)), draw.size("m", 100), draw.depth()
+    has_gate = name != "relu2"
+    limit = 2.5 if has_gate and draw.rarely("limit") else None
+    step = Activation(name, limit, has_gate and draw.rarely("interleaved"))
+    x = draw.values(torch.float32, m, k * (1 + has_gate)).clamp(-6, 6)
+    x = x.to(draw.option("dtype", OUT_DTYPES))
+    return _step_call(draw, {"x": x, **_activation_arguments(step)}, {}, x, step)
+
+
+def norm_linear(draw):
+    """Each row has one magnitude, so its norm is the weight with signs."""
+    draw.option("dtype", HALVES)
+    call = linear(draw, alike=True)
+    x = call.arguments["x"]
+    weight = x[0].abs() if len(x) else x.new_ones(x.shape[1])
+    arguments, expected = _norm_arguments(draw, x.sign() * 8, weight, 0.0)
+    call.arguments |= arguments
+    call.expected |= expected
+    return call
+
+
+def activation_linear(draw):
+    """SwiGLU of a gate of 32 is 32 times up."""
+    call = linear(draw)
+    x, step = call.arguments["x"], Activation("swiglu", interleaved=draw.rarely("interleaved"))
+    pair = torch.stack([torch.full_like(x, 32), x / 32], 2 if step.interleaved else 1)
+    call.arguments |= {"x": pair.flatten(1), **_activation_arguments(step)}
+    return call
+
+
+def mlp(draw):
+    """ReLU squared of an exact product has known bits, which leaves only the last sums open."""
+    kind = draw.option("format", (torch.bfloat16, "row", "block", "nvfp4"))
+    step = 16 if kind == "nvfp4" else draw.choice((1, 16))
+    m, inner, hidden = draw.size("m", 100), draw.size("n", 300, step), draw.size("k", 300, step)
+    x = draw.integers(torch.bfloat16, m, hidden).contiguous()
+    x[:, ::16] = 7
+    first, up = _operand(draw, "w_gate_up", kind, (inner, hidden))
+    second, down = _operand(draw, "w_down", kind, (hidden, inner))
+    seen = (x.double() @ up.T).bfloat16().relu().square()
+    if granularity := {"row": "row", "block": "group"}.get(kind):
+        codes, scale = quantize_reference.quantize(seen, granularity)
+        seen = codes.double() * quantize_reference.spread(scale, seen.shape, granularity, 128)
+    bias, add_input = draw.term("down_bias", hidden), draw.option("add_input")
+    reference = Reference(seen, down, bias=bias, addend=x if add_input else None)
+
+    def judge(out):
+        verdict = reference.check(out, FP8_TENSOR_CORES)
+        return None if verdict.passed else str(verdict)
+
+    arguments = {"x": x, **first, **second, **_activation_arguments(Activation("relu2"))}
+    arguments |= dict.fromkeys(
+        ("norm_weight", "residual", "residual_out", "addend", "gate_up_bias")
+    )
+    arguments |= {"gate_up_input_scale": None, "down_input_scale": None, "down_bias": bias}
+    arguments |= {"eps": 0.0, "gemma": False, "activations": 0, "pow2_scales": False}
+    arguments |= {"add_input": add_input, "out": unwritten(torch.bfloat16, m, hidden)}
+    return _constrain_operands(Call(arguments, {"out": judge}), "w_gate_up", "w_down")
 
 
 def moe(draw):
@@ -657,6 +774,11 @@ RECIPES = {
     nvfp4_gemm: 3,
     matmul: 5,
     linear: 3,
+    rms_norm: 2,
+    activate: 2,
+    norm_linear: 1,
+    activation_linear: 1,
+    mlp: 1,
     moe: 2,
     quantize_nvfp4: 1,
     dequantize_nvfp4: 1,

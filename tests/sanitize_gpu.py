@@ -26,7 +26,7 @@ import torch
 
 import narrowgemm as ng
 from operands import OUT_DTYPES, token_major
-from random_calls import HALVES, random_call
+from random_calls import HALVES, SCALINGS, random_call
 from trials import launch, moved, offered
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -39,6 +39,7 @@ SYNCCHECK_OPTIONS = ["--num-cuda-barriers", "128"]
 CLEAN = re.compile(r"=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed.*)")
 
 COMPILED_PARAMETERS = ("tokens", "rows", "columns", "depth", "chunks", "vector", "blocks")
+COMPILED_CHOICES = ("dtype", "out", "granularity", "k", "scaling", "interleaved")
 PLAIN = {"n": 200, "k": 528, "rank": 40, "groups": 3, "segments": 3, "batch": (), "heads": ()}
 PLAIN |= {"out": torch.bfloat16, "k_offset": 0, "all_tokens": True, "first_expert": 0}
 PLAIN |= dict.fromkeys(("broadcast", "per_row", "x_ue8m0", "w_ue8m0", "wild", "fast"), False)
@@ -56,6 +57,7 @@ _TOKENS, _BOTH = (13, 37, 77, 141, 270), (False, True)
 _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 _GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
+_SWIGLU = {"function": ("swiglu",), "limit": (False,)}
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     # Two SMs must share an odd number of tiles.
@@ -69,6 +71,9 @@ EVERY_VARIANT = [
     *_grid("quantize_fp8", (5,), dtype=OUT_DTYPES, granularity=("row",), k=(528, 33000)),
     *_grid("quantize_fp8", (13,), dtype=OUT_DTYPES, granularity=("tensor",)),
     *_grid("quantize_fp8", (130,), dtype=HALVES[:1], granularity=("block", "group")),
+    *_grid("rms_norm", (13,), dtype=HALVES, scaling=SCALINGS, add=(True,), weight=OUT_DTYPES[-1:]),
+    *_grid("activate", (13,), dtype=HALVES, scaling=SCALINGS, **_SWIGLU, interleaved=_BOTH),
+    *_grid("rms_norm", (3,), dtype=OUT_DTYPES, scaling=("row",), k=(4099,)),
     *_grid("dequantize_fp8", (13,), out=OUT_DTYPES),
     *_grid("quantize_nvfp4", (13,), dtype=OUT_DTYPES),
     *_grid("dequantize_nvfp4", (13,), out=OUT_DTYPES),
@@ -113,9 +118,11 @@ PLANNED += [
     )
 ]
 PLANNED += [
-    ("linear", (13,), {"pair": pair, "n": 80, "k": 144, "activations": 0, "static": False})
+    (operator, (13,), {"pair": pair, "n": 80, "k": 144, "activations": 0, "static": False})
+    for operator in ("linear", "norm_linear", "activation_linear")
     for pair in ("block", "row", "nvfp4")
 ]
+PLANNED += [("mlp", (13,), {"format": format, "n": 96, "k": 160}) for format in ("block", "nvfp4")]
 PLANNED += [
     (
         "moe",
@@ -166,9 +173,7 @@ def _classify(form, label):
     parts = [f"{name}={values[name]}" for name in COMPILED_PARAMETERS if name in values]
     if operator == "lora_expand":
         parts = []
-    parts += [
-        str(choices[name]) for name in ("dtype", "out", "granularity", "k") if name in choices
-    ]
+    parts += [str(choices[name]) for name in COMPILED_CHOICES if name in choices]
     return " ".join([kernel, operator, *parts]), feature, values.get("tokens", 0)
 
 

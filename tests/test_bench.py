@@ -143,6 +143,8 @@ def test_the_quantiser_check_finds_wrong_scales_and_codes(granularity, block):
         ),
         ("model", "model", ["narrowgemm", "narrowgemm, PDL"]),
         ("quantize", "quantize", ["narrowgemm", "copy"]),
+        ("quantize", "fused quantize", ["narrowgemm", "unfused", "copy"]),
+        ("linear", "mlp", ["narrowgemm", "unfused"]),
         ("nvfp4", "nvfp4", ["W4A4", "W4A16", "torch BF16"]),
         ("nvfp4", "nvfp4 quantize", ["narrowgemm", "copy"]),
         ("host", "host", ["narrowgemm", "compat.deep_gemm"]),

@@ -110,6 +110,12 @@ def test_the_steps_of_a_call_overlap(theirs):
     assert not captured.releases(-2)
 
 
+def test_an_mlp_is_four_kernels_that_overlap(theirs):
+    captured = chain(theirs, CASES["mlp"].prepare(), theirs)
+    assert captured.edges == [SERIAL, EARLY, EARLY, EARLY, SERIAL]
+    assert not captured.releases(4)
+
+
 def test_a_modules_gemm_overlaps_with_its_quantiser(theirs):
     layer = ng.nn.Fp8BlockLinear(*product("cuda", 8, 1024, 1024)[2:])
     x = torch.randn(8, 1024, device="cuda").bfloat16()

@@ -8,7 +8,7 @@ from collections import defaultdict
 import torch
 
 import narrowgemm as ng
-from narrowgemm import _experts, _gemm, _linear, _lora, _matmul, _nvfp4, _quantize
+from narrowgemm import _experts, _fused, _gemm, _linear, _lora, _matmul, _mlp, _nvfp4, _quantize
 from operands import GUARD_BYTES, POISON, bits, round_up
 
 # What the public functions call. Unlike most of those, they write into given tensors.
@@ -21,6 +21,11 @@ EAGER = {
     "nvfp4_gemm": _nvfp4.run_nvfp4_gemm,
     "matmul": _matmul.run_matmul,
     "linear": _linear.run_linear,
+    "norm_linear": _linear._run_norm_linear,
+    "activation_linear": _linear._run_activation_linear,
+    "mlp": _mlp._run_mlp,
+    "rms_norm": _fused._run_rms_norm,
+    "activate": _fused._run_activate,
     "moe": _matmul.run_moe,
     "quantize_nvfp4": _nvfp4._run_quantize,
     "dequantize_nvfp4": _nvfp4._run_dequantize,
@@ -36,7 +41,7 @@ EAGER = {
 # The planner offers these only when they are forced, on some GPUs or on all.
 WITHHELD = {"portable_sm89", "sm120_nvfp4_model"} & {k.name for k in ng.kernels() if k.built}
 
-LAYERS = ("fp8_experts", "moe")
+LAYERS = ("fp8_experts", "moe", "mlp")
 
 # The operands whose layout can rule the tuned kernels out.
 STREAMED = {"x", "w", "codes", "weights", "w_gate_up", "w_down"}
@@ -121,7 +126,9 @@ def _spoil(call, arguments):
     if way == "overlap" and out.numel() > 1:
         arguments[output] = out.as_strided(out.shape, [0] * out.ndim)
         return [output]
-    may_be_first = call.operator in LAYERS and out.dtype == first.dtype
+    may_be_first = (
+        call.operator in LAYERS or output == "residual_out"
+    ) and out.dtype == first.dtype
     if way == "alias" and out.numel() and first.numel() and not may_be_first:
         start = first.storage_offset() * first.itemsize // out.itemsize
         arguments[output] = out.as_strided(out.shape, out.stride(), start)
@@ -220,7 +227,9 @@ class Trial:
             # A kernel that is offered for a layer's first product may not suit its second.
             return self.call.operator in LAYERS and "cannot run this call" in self.error
         # The library names an operand's members after a dot, where an operator has "_".
-        names = "|".join(name.removeprefix("device_").replace("_", "[._]") for name in self.blamed)
+        names = "|".join(
+            name.removeprefix("device_").replace("_", "('s |[._])") for name in self.blamed
+        )
         return re.search(rf"(\b|device_)({names})\b.*(should|no operation takes)", self.error)
 
     def __str__(self):

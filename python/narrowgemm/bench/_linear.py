@@ -9,7 +9,7 @@ from torch import Tensor
 
 import narrowgemm as ng
 from narrowgemm import _checker
-from narrowgemm.bench import _dense
+from narrowgemm.bench import _dense, _steps
 from narrowgemm.bench._block_operands import Weights
 from narrowgemm.bench._harness import Contender, Harness, Outputs
 from narrowgemm.bench._product import CONSTANT, Product, each_product
@@ -75,6 +75,7 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
             call.in_bf16(),
         ]
         yield Case(_NAME, call.problem, harness.race(contenders, call.rotation, brisk=True))
+    yield from _steps.block_cases(harness, options)
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
@@ -82,6 +83,7 @@ def _tables(all_cases: Sequence[Case]) -> list[Table]:
     return [
         times_table(f"{title}, M x N x K, in µs", cases, [*_MODES, _TORCH], [_TORCH]),
         summary_table(f"{title}: peer / ours", cases, [(_TORCH, mode) for mode in _MODES]),
+        _steps.block_table(all_cases),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The quantize suite: the block and group quantisers against a copy of as many bytes."""
+"""The quantize suite: the plain and the fused quantisers against a copy of as many bytes."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 import narrowgemm as ng
 from narrowgemm import _checker
-from narrowgemm.bench import _peers, _variants
+from narrowgemm.bench import _peers, _steps, _variants
 from narrowgemm.bench._harness import Contender, Harness, Outputs
 from narrowgemm.bench._launch import both_ways
 from narrowgemm.bench._results import Case
@@ -109,11 +109,14 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
                 yield Case(_NAME, problem, harness.race(contenders, rotation))
             # What a graph allocated is otherwise held until memory runs out.
             torch.cuda.empty_cache()
+    if not options.variants:
+        yield from _steps.quantizer_cases(harness, options, copy)
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
     peers = (_ANGELSLIM, COPY)
-    return [times_table("Quantisers, in µs", of_suite(all_cases, _NAME), [OURS, *peers], peers)]
+    plain = times_table("Quantisers, in µs", of_suite(all_cases, _NAME), [OURS, *peers], peers)
+    return [plain, _steps.quantizer_table(all_cases)]
 
 
 SUITE = Suite(_cases, _tables)

@@ -17,8 +17,11 @@ __device__ void separate(Chunk<kType>& first, Chunk<kType>& second) {
   }
 }
 
+// Left to aim at a full SM, the compiler delays half of a thread's loads to save registers.
 template <ng_dtype kType, int kChunks, Scaling kScaling, bool kPlainSwiglu>
-__global__ void __launch_bounds__(kMaxPrologueThreads)
+__global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxPrologueThreads
+                                                            : kMaxDealtThreads,
+                                  kScaling == Scaling::kRow ? 1 : 3)
     activate_kernel(const VectorParams params, const Activation activation,
                     const ptx::Successor successor) {
   const bool interleaved = !kPlainSwiglu && activation.interleaved;
@@ -44,14 +47,14 @@ __global__ void __launch_bounds__(kMaxPrologueThreads)
 
     // Every function of zeros is zero, so what lies outside a row adds nothing to an amax.
     Chunk<kType> results[kChunks];
-    if constexpr (kPlainSwiglu) {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kChunks; ++c) {
+      if constexpr (kPlainSwiglu) {
         results[c] = make_chunk<kType>(
             [&](int i) { return swiglu<cuda::FastMath>(gates[c].value(i), ups[c].value(i)); });
+      } else {
+        results[c] = activate_chunk(activation, gates[c], ups[c]);
       }
-    } else {
-      activate_chunks(activation, gates, ups, results);
     }
     writer.write(place, results);
   });

@@ -49,7 +49,7 @@ const char* configure_vector(const PrologueProblem& problem, const Target& targe
     const double us = estimate_us(problem, target, chunks);
     if (!needs_whole_rows(problem.is_norm(), problem.scaling)) {
       configs.push_back({{chunks, 128}, us});
-      configs.push_back({{chunks, 256}, us + 0.01});
+      configs.push_back({{chunks, kMaxDealtThreads}, us + 0.01});
     } else if (tiles <= kMaxPrologueThreads / team_size(chunks)) {
       configs.push_back({{chunks, round_up(tiles * team_size(chunks), 32)}, us});
     }

@@ -20,6 +20,7 @@ enum PrologueParameter : uint8_t { kPrologueChunks, kPrologueThreads };
 
 inline constexpr int kPrologueTile = 128;
 inline constexpr int kMaxPrologueThreads = 1024;
+inline constexpr int kMaxDealtThreads = 256;  // Where tiles are dealt out.
 
 constexpr int team_size(int chunks) { return kPrologueTile / kChunk / chunks; }
 constexpr bool needs_whole_rows(bool is_norm, Scaling scaling) {

@@ -67,18 +67,16 @@ __device__ inline float inverse_rms(float lane_squares, float inverse_cols, floa
   return rsqrtf(fmaf(butterfly_sum<32>(lane_squares), inverse_cols, eps));
 }
 
-template <ng_dtype kType, int kChunks>
-__device__ void activate_chunks(const Activation& activation, const Chunk<kType> (&gates)[kChunks],
-                                const Chunk<kType> (&ups)[kChunks],
-                                Chunk<kType> (&results)[kChunks]) {
-  with_function(activation.function, [&](auto function) {
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      results[c] = make_chunk<kType>([&](int i) {
-        return activate<cuda::FastMath, decltype(function)::value>(activation, gates[c].value(i),
-                                                                   ups[c].value(i));
-      });
-    }
+// Choosing the function for each chunk keeps the compiler from widening all chunks ahead of the
+// branch, for which there are too few registers.
+template <ng_dtype kType>
+__device__ Chunk<kType> activate_chunk(const Activation& activation, const Chunk<kType>& gate,
+                                       const Chunk<kType>& up) {
+  return with_function(activation.function, [&](auto function) {
+    return make_chunk<kType>([&](int i) {
+      return activate<cuda::FastMath, decltype(function)::value>(activation, gate.value(i),
+                                                                 up.value(i));
+    });
   });
 }
 

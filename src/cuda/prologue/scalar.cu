@@ -83,9 +83,8 @@ __device__ void evaluate(const PrologueProblem& problem, const Spot& spot, float
   } else {
     const Activation& activation = problem.activation;
     const int offset = activation.up_offset(problem.cols);
-    const Chunk<kType> gates[]{spot.load<kType>(problem.x, activation.step())};
-    const Chunk<kType> ups[]{spot.load<kType>(problem.x, activation.step(), offset)};
-    activate_chunks(activation, gates, ups, results);
+    results[0] = activate_chunk(activation, spot.load<kType>(problem.x, activation.step()),
+                                spot.load<kType>(problem.x, activation.step(), offset));
   }
 }
 

@@ -129,7 +129,8 @@ class Writer {
     for (int c = 0; c < kChunks; ++c) {
       if constexpr (kScaling == Scaling::kNone) {
         place.store(c, chunks[c], params_.out);
-      } else if constexpr (kScaling == Scaling::kGiven) {
+      } else if constexpr (kScaling == Scaling::kGiven || kChunks == 1) {
+        // For one chunk, this is quicker than a jump into cold code.
         place.store(c, encode_any(chunks[c], scaler), params_.out);
       } else {
         place.store(c, encode(chunks[c], scaler, NG_SCALE_AMAX, params_.pow2_scales), params_.out);

@@ -144,6 +144,27 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
     args.w.format = NG_FORMAT_FP8_128X128;
     args.out = dense(NG_BFLOAT16, {s.m, s.n});
   };
+  const auto mlp = [](auto& args, Sizes s) {
+    args.x = args.out = dense(NG_BFLOAT16, {s.m, s.k});
+    args.norm.weight = dense(NG_BFLOAT16, {s.k});
+    args.w_gate_up.codes = dense(NG_BFLOAT16, {s.n, s.k});
+    args.activation.function = NG_FUNCTION_RELU2;
+    args.w_down.codes = dense(NG_BFLOAT16, {s.k, s.n});
+  };
+  const auto step = [](auto& args, Sizes s) {
+    args.x = dense(NG_BFLOAT16, {s.m, s.k});
+    args.out.codes = dense(kFp8, {s.m, s.k});
+    args.out.scale = dense(NG_FLOAT32, {s.m, blocks(s.k)});
+    args.out.format = NG_FORMAT_FP8_1X128;
+  };
+  const auto norm = [=](auto& args, Sizes s) {
+    step(args, s);
+    args.norm.weight = dense(NG_BFLOAT16, {s.k});
+  };
+  const auto activate = [=](auto& args, Sizes s) {
+    step(args, s);
+    args.activation.function = NG_FUNCTION_RELU2;
+  };
   const auto moe = [=](auto& args, Sizes s) {
     args.x = args.out = dense(NG_BFLOAT16, {s.m, s.k});
     args.expert_ids = dense(NG_INT32, {s.m, 1});
@@ -199,6 +220,9 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
       {"weight-only nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, weight_only)},
       {"matmul", of(ng_matmul, ng_matmul_plan, matmul)},
       {"linear", of(ng_linear, ng_linear_plan, linear)},
+      {"mlp", of(ng_mlp, ng_mlp_plan, mlp)},
+      {"rms_norm", of(ng_rms_norm, ng_rms_norm_plan, norm)},
+      {"activate", of(ng_activate, ng_activate_plan, activate)},
       {"moe", of(ng_moe, ng_moe_plan, moe)},
       {"quantize", of(ng_quantize_fp8, ng_quantize_fp8_plan, quantize)},
       {"dequantize", of(ng_dequantize_fp8, ng_dequantize_fp8_plan, dequantize)},

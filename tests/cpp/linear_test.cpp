@@ -1,4 +1,4 @@
-// ng_linear, in a scratch of exactly the size that its plan gives.
+// ng_linear and ng_mlp, in a scratch of exactly the size that its plan gives.
 #include "matmul_support.hpp"
 
 namespace ng::testing {
@@ -58,6 +58,46 @@ TEST(Linear, AGivenScaleGivesExactSums) {
     layer.args.input_scale = view(&scale, NG_FLOAT32, {});
     run_with_scratch(layer.args);
     EXPECT_EQ(layer.out, layer.expected()) << kind.name;
+  }
+}
+
+TEST(Mlp, HasTheBitsOfTwoLayersAndSumsInPlace) {
+  const std::vector<float> weight(kK, 0.5F);
+  for (const Kind& kind : {kRow, kBlock}) {
+    Layer first(kind, NG_ACTIVATIONS_DEFAULT);
+    std::vector<float> residual(first.x.size(), 1);
+    std::vector<float> sum(residual.size());
+    first.args.norm.weight = view(weight.data(), NG_FLOAT32, {kK});
+    first.args.norm.residual = view(residual.data(), NG_FLOAT32, {kM, kK});
+    first.args.norm.residual_out = view(sum.data(), NG_FLOAT32, {kM, kK});
+    run_with_scratch(first.args);
+
+    const Stored down(kind, kNoStack, kK, kN / 2, 3);
+    std::vector<float> expected(sum.size());
+    ng_linear_args second{};
+    second.size = sizeof(second);
+    second.x = first.args.out;
+    second.activation.function = NG_FUNCTION_GPT_OSS;
+    second.w = down.operand();
+    second.addend = first.args.norm.residual_out;
+    second.out = view(expected.data(), NG_FLOAT32, {kM, kK});
+    run_with_scratch(second);
+
+    std::vector<float> out(sum.size(), -7);
+    ng_mlp_args args{};
+    args.size = sizeof(args);
+    args.x = first.args.x;
+    args.norm = first.args.norm;
+    args.norm.residual_out = args.norm.residual;
+    args.w_gate_up = first.args.w;
+    args.activation = second.activation;
+    args.w_down = second.w;
+    args.add_input = 1;
+    args.out = view(out.data(), NG_FLOAT32, {kM, kK});
+    run_with_scratch(args);
+    EXPECT_EQ(out, expected) << kind.name;
+    EXPECT_EQ(residual, sum) << kind.name;
+    EXPECT_EQ(sum[0], first.x[0] + 1) << kind.name;
   }
 }
 

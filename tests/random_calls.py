@@ -529,6 +529,7 @@ def mlp(draw):
     kind = draw.option("format", (torch.bfloat16, "row", "block", "nvfp4"))
     step = 16 if kind == "nvfp4" else draw.choice((1, 16))
     m, inner, hidden = draw.size("m", 100), draw.size("n", 300, step), draw.size("k", 300, step)
+    inner = round_up(inner, step)  # It is a K too, even where it was fixed as an N.
     x = draw.integers(torch.bfloat16, m, hidden).contiguous()
     x[:, ::16] = 7
     first, up = _operand(draw, "w_gate_up", kind, (inner, hidden))

@@ -28,7 +28,9 @@ def valid_calls(operator):
 
 def spelt(operator, name):
     """As an error has it, which names an operand's tensors as its members."""
-    if operator in ("linear", "matmul", "moe"):
+    if name == "norm_weight":
+        return r"norm\.weight"
+    if operator in ("linear", "norm_linear", "activation_linear", "mlp", "matmul", "moe"):
         if member := re.fullmatch(r"(x|w|w_gate_up|w_down)(?:_(scale|global_scale))?", name):
             return rf"{member[1]}\.{member[2] or 'codes'}" + (f"|{name}" if name == "x" else "")
         return name

@@ -129,21 +129,26 @@ def test_a_graph_of_blocks_follows_its_input(device, scheme):
         assert_same(out, work(torch.empty_like(out)))
 
 
-def test_each_call_is_one_operator_and_compiles(device):
+def test_each_call_is_one_operator_under_inductor(device):
     block = Block(device, "block")
 
     def model(x, residual):
         middle, residual = block.gate_up(x, before=block.norm, residual=residual)
         x = block.down(middle, before="swiglu")
         x, residual = block(x, norm=block.norm, residual=residual, add_input=True)
-        return block.gate_up(x, before=ng.RMSNorm(residual[0], gemma=True)), residual
+        return block.gate_up(x, before=ng.RMSNorm(block.norm.weight, gemma=True)), residual
 
     inputs = block.tokens(5), block.tokens(5, seed=1)
     targets = [str(node.target) for node in make_fx(model)(*inputs).graph.nodes]
     ours = [target.split(".")[1] for target in targets if "narrowgemm" in target]
     assert ours == ["norm_linear", "activation_linear", "mlp", "norm_linear"]
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same(compiled(*inputs), model(*inputs))
+    compiled = torch.compile(model, fullgraph=True)
+    for m in (5, 1, 33):
+        inputs = block.tokens(m), block.tokens(m, seed=1)
+        for each in inputs:
+            torch._dynamo.decorators.mark_unbacked(each, 0)
+        with torch.compiler.set_stance("default" if m == 5 else "fail_on_recompile"):
+            assert_same(compiled(*inputs), model(*inputs))
 
 
 X = torch.ones(2, 32, dtype=BF16)

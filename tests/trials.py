@@ -227,9 +227,7 @@ class Trial:
             # A kernel that is offered for a layer's first product may not suit its second.
             return self.call.operator in LAYERS and "cannot run this call" in self.error
         # The library names an operand's members after a dot, where an operator has "_".
-        names = "|".join(
-            name.removeprefix("device_").replace("_", "('s |[._])") for name in self.blamed
-        )
+        names = "|".join(name.removeprefix("device_").replace("_", "[._]") for name in self.blamed)
         return re.search(rf"(\b|device_)({names})\b.*(should|no operation takes)", self.error)
 
     def __str__(self):

@@ -10,7 +10,7 @@ namespace ng::ops {
 namespace {
 
 Status read_norm(Argument x, const ng_norm& norm, PrologueProblem& problem) {
-  const Argument weight{"the norm's weight", norm.weight};
+  const Argument weight{"norm.weight", norm.weight};
   const Argument residual{"residual", norm.residual};
   const Argument sum{"residual_out", norm.residual_out};
   NG_TRY(check_tensor(weight, kOptionalFloats, 1));
@@ -130,7 +130,7 @@ Status run_step(const ng_tensor& x, const ng_norm& norm, const ng_activation& ac
 
 NormMemory::NormMemory(const ng_tensor& given_x, const ng_norm& norm)
     : x(unless_in_place({"x", given_x}, norm.residual_out)),
-      weight{"the norm's weight", norm.weight},
+      weight{"norm.weight", norm.weight},
       residual(unless_in_place({"residual", norm.residual}, norm.residual_out)),
       sum{"residual_out", norm.residual_out} {}
 
@@ -148,7 +148,7 @@ Status read_prologue(Argument x, const ng_norm& norm, const ng_activation& activ
 }
 
 Status rms_norm(const ng_rms_norm_args& args, const ng_call& call, ng_plan* report) {
-  NG_TRY(check_tensor({"the norm's weight", args.norm.weight}, kFloats, 1));
+  NG_TRY(check_tensor({"norm.weight", args.norm.weight}, kFloats, 1));
   return run_step(args.x, args.norm, {}, args.out, call, report);
 }
 

@@ -40,6 +40,8 @@ __global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxPrologueThread
     Chunk<kType> ups[kChunks];
     place.load(gates, x, place.kStep * step);
     place.load(ups, x + offset, place.kStep * step);
+    // Or the compiler moves the last loads behind the first use, which makes two round trips.
+    if constexpr (kChunks > 1) __syncwarp();
     if (interleaved) {
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) separate(gates[c], ups[c]);

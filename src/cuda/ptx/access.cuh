@@ -48,11 +48,6 @@ __device__ __forceinline__ void ld_shared(uint32_t (&words)[4], uint32_t shared)
                : "memory");
 }
 
-// It reads no value, so it may come before a wait for the line's writer.
-__device__ __forceinline__ void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global) : "memory");
-}
-
 // Under an `if`, the arithmetic before a store would move into a branch with it.
 __device__ __forceinline__ void st_global_if(bool wanted, void* global, uint2 value) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.v2.b32 [%1], {%2, %3};\n}"

@@ -7,6 +7,7 @@
 
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/common/ring.cuh"
 #include "cuda/sm90/dense/order.hpp"
@@ -154,7 +155,7 @@ __device__ __forceinline__ void load_slots(const Params& params) {
       const unsigned row = min(tile.col + run * kDesign.run_rows(), params.n - 1);
       return params.w_scales.at<float>(0, row / kScaleBlock, block);
     };
-    ptx::prefetch_to_l2(
+    ptx::prefetch_l2(
         scale_of(lane_index() % 2 * (kDesign.runs() - 1), min(lane_index(), params.k_blocks - 1)));
     ptx::griddepcontrol_wait();
 #pragma unroll 1

@@ -43,6 +43,7 @@ def run(
         environment["NARROWGEMM_BATCH_INVARIANT"] = "1"
     if log_level is None:
         _environment.log_level()  # A bad value should stop us here, and not be missed in a worker.
+        _environment.fuses()
     else:
         environment[_environment.LOG_LEVEL] = log_level.value
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 ENGINES = "NARROWGEMM_ENGINES"
+FUSION = "NARROWGEMM_FUSION"
 LOG_LEVEL = "NARROWGEMM_LOG_LEVEL"
 RECORD = "_NARROWGEMM_RECORD"  # A file in which each process notes the functions that it has run.
 STOOD_ASIDE = "_NARROWGEMM_STOOD_ASIDE"  # This process or a parent found an engine's hooks moved.
@@ -34,6 +35,11 @@ def is_active() -> bool:
 def is_forced() -> bool:
     """Whether devices without tuned kernels are ours too."""
     return _mode() == "force"
+
+
+def fuses() -> bool:
+    """Whether norms and activations should move into our layers, in an engine's compiled graph."""
+    return _choice(FUSION, ("1", "0")) == "1"
 
 
 def has_stood_aside() -> bool:

@@ -4,7 +4,7 @@ A description names the module's tensors and holds none. So a layer follows what
 later does to them: reloading, offloading, or sleeping and waking.
 """
 
-from narrowgemm.integrations.backend._hooks import hooks_are_in_place, stand_aside
+from narrowgemm.integrations.backend._hooks import first_fault, hooks_are_in_place, stand_aside
 from narrowgemm.integrations.backend._layers import (
     Activations,
     Experts,
@@ -23,6 +23,7 @@ __all__ = [
     "LinearCall",
     "Summary",
     "Weights",
+    "first_fault",
     "hooks_are_in_place",
     "stand_aside",
 ]

@@ -21,6 +21,11 @@ def _fault(target: str, members: Iterable[str]) -> str | None:
     return f"{target} has no {', '.join(lost)}" if lost else None
 
 
+def first_fault(hooks: Mapping[str, Iterable[str]]) -> str | None:
+    """What has moved, if anything has. `hooks` is as for `hooks_are_in_place`."""
+    return next(filter(None, (_fault(*hook) for hook in hooks.items())), None)
+
+
 def stand_aside(engine: str, fault: str) -> None:
     """Leave the engine as it is, here and in the processes that it starts, which say no more."""
     _report.logger().warning("%s keeps all its layers, because %s", engine, fault)
@@ -37,7 +42,7 @@ def hooks_are_in_place(engine: str, hooks: Mapping[str, Iterable[str]]) -> bool:
     """
     if _environment.has_stood_aside():
         return False
-    fault = next(filter(None, (_fault(*hook) for hook in hooks.items())), None)
+    fault = first_fault(hooks)
     if fault is not None:
         stand_aside(engine, fault)
     return fault is None

@@ -24,10 +24,10 @@ def install() -> None:
     envs.environment_variables["NARROWGEMM_LAYERS"] = _key
 
 
-def note(layers: list[str], compilation_config: Any) -> None:
-    """Make the key depend on these layers of a model, which is not compiled yet."""
-    _taken.extend(layers)
-    if layers and compilation_config.cache_dir:  # vLLM uses a folder that is given with no key.
+def note(changes: list[str], compilation_config: Any) -> None:
+    """Make the key depend on our layers and passes in a model, which is not compiled yet."""
+    _taken.extend(changes)
+    if changes and compilation_config.cache_dir:  # vLLM uses a folder that is given with no key.
         compilation_config.cache_dir = str(
             Path(compilation_config.cache_dir, f"narrowgemm-{_key()}")
         )

@@ -9,12 +9,18 @@ from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from narrowgemm.integrations.backend import Experts, Linear, Summary, stand_aside
+from narrowgemm.integrations import _environment, _report
+from narrowgemm.integrations.backend import Experts, Linear, Summary, first_fault, stand_aside
 from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _methods, _reasons
 from narrowgemm.integrations.vllm._describe import describe_experts, describe_linear, method_of
 
 # vLLM's kernel left these on the layer. The last two make models quantise the input beforehand.
 _OF_THE_OLD_KERNEL = ("scheme", "input_quant_key", "_input_quant_key")
+_FUSION_HOOKS = {
+    "vllm.compilation.backends:VllmBackend": ("configure_post_pass",),
+    "vllm.compilation.passes.inductor_pass:InductorPass": ("hash_source", "uuid"),
+    "vllm.compilation.passes.pass_manager:PostGradPassManager": ("add",),
+}
 
 
 def _take(layer: Any, description: Linear | Experts) -> None:
@@ -66,6 +72,19 @@ def _judge(model: torch.nn.Module, device: torch.device, config: Any) -> Iterato
         yield _Verdict(name, layer, kind, refusal or description)
 
 
+def _add_passes(engine: str) -> list[str]:
+    """Return their keys. vLLM's compiler is imported this late since that may start CUDA."""
+    if not _environment.fuses():
+        return []
+    if fault := first_fault(_FUSION_HOOKS):
+        _report.logger().warning("%s keeps its norms and activations, because %s", engine, fault)
+        return []
+    from narrowgemm.integrations.vllm import _fusion_pass
+
+    _fusion_pass.install(engine)
+    return [_fusion_pass.FusionPass().uuid()]
+
+
 def take_layers(engine: str, model: torch.nn.Module, device: torch.device) -> None:
     """Decide on every quantised layer before changing any, and say what became of them."""
     try:
@@ -83,5 +102,7 @@ def take_layers(engine: str, model: torch.nn.Module, device: torch.device) -> No
             _take(layer, outcome)
             summary.note(kind, None)
             taken.append(f"{name}: {kind}, {outcome}")
-    _graph_cache.note(taken, config.compilation_config)
+    has_linear = any(isinstance(each.outcome, Linear) for each in verdicts)
+    passes = _add_passes(engine) if has_linear else []
+    _graph_cache.note(taken + passes, config.compilation_config)
     summary.publish(is_first_rank=is_global_first_rank())

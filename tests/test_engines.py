@@ -64,9 +64,17 @@ def test_vllm_deep_gemm_wrapper(drive, where):
     }
 
 
-def test_vllm_layers(drive):
+def best_device():
     is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    log = drive("vllm_layers", "vllm", "cuda" if is_hopper else "cpu")
+    return "cuda" if is_hopper else "cpu"
+
+
+def test_vllm_fusion(drive):
+    assert "fp8-block linear layers" in used(drive("vllm_fusion", "vllm", best_device()))
+
+
+def test_vllm_layers(drive):
+    log = drive("vllm_layers", "vllm", best_device())
     formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4")
     assert used(log) == {
         f"{each} {kind} layers" for each in formats for kind in ("linear", "expert")

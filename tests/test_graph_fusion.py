@@ -2,13 +2,16 @@
 
 import functools
 import operator
+import re
 
 import pytest
 import torch
 from torch import Tensor
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import narrowgemm as ng
+from graph_passes import compiled_with
 from narrowgemm.integrations.backend._fusion import fuse_steps
 from narrowgemm.integrations.backend._steps import Norm
 
@@ -28,7 +31,7 @@ def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[T
 
 
 norm.register_fake(lambda x, *_: torch.empty_like(x))
-add_norm.register_fake(lambda x, *_: (torch.empty_like(x), torch.empty_like(x)))
+add_norm.register_fake(lambda x, residual, *_: (torch.empty_like(x), (x + residual).to(x.dtype)))
 
 
 def read_norm(result):
@@ -51,7 +54,7 @@ def gated(x, function=functional.silu):
 
 def two_blocks(x, residual, wide, g):
     y, residual = add_norm(x, residual, g, EPS)
-    y, residual = add_norm(linear(y) * 0 + 1, residual, g, EPS)
+    y, residual = add_norm(linear(y), residual, g, EPS)
     return linear(y), residual
 
 
@@ -123,47 +126,45 @@ CASES = {
 }
 
 
-class Rewritten(BaseException):
-    """Carries the graph out of Inductor, whose C++ would take long to build."""
-
-
 def inputs(rows):
     generator = torch.Generator().manual_seed(rows)
     shapes = (rows, K), (rows, K), (rows, 2 * K), (K,)
-    return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
-
-
-def compiled(function, after):
-    torch._dynamo.reset()
-    options = {
-        "post_grad_custom_post_pass": after,
-        "enable_auto_functionalized_v2": False,
-        "fx_graph_cache": False,
-    }
-    return torch.compile(function, fullgraph=True, options=options)
-
-
-def dynamic(arguments):
-    for each in arguments[:3]:
+    *batched, g = [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+    for each in batched:
         torch._dynamo.mark_dynamic(each, 0)
-    return arguments
-
-
-def assert_alike(got, expected):
-    # The eager activation rounds twice, and ours once.
-    leaves = torch.utils._pytree.tree_leaves
-    torch.testing.assert_close(leaves(got), leaves(expected), rtol=2**-6, atol=1e-5)
+    return *batched, g
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_what_is_fused_and_its_results(case):
     function, expected = CASES[case]
+    counts = []
+    compiled = compiled_with(lambda graph: counts.append(fuse_steps(graph, read_norm)), function)
+    for rows in (5, 19):
+        given, own = inputs(rows), inputs(rows)
+        # An eager activation is rounded twice, and ours once.
+        torch.testing.assert_close(compiled(*given), function(*own), rtol=2**-6, atol=1e-5)
+        assert all(map(torch.equal, given, own))
+    assert counts == [expected]
 
-    def stop_after(graph):
-        raise Rewritten(graph, fuse_steps(graph, read_norm))
 
-    with pytest.raises(Rewritten) as stop:
-        compiled(function, stop_after)(*dynamic(inputs(5)))
-    graph, counts = stop.value.args
-    assert counts == expected
-    graph.lint()
+def test_inductor_adds_no_kernel_or_copy():
+    def block(x, residual, wide, g):
+        y, total = add_norm(linear(gated(wide)).view(1, -1, K), residual[None], g, EPS)
+        return linear(norm(x, g, EPS)), linear(y), total
+
+    options = {
+        "post_grad_custom_post_pass": lambda graph: fuse_steps(graph, read_norm),
+        "enable_auto_functionalized_v2": False,
+        "fx_graph_cache": False,
+    }
+    compiled = torch.compile(block, fullgraph=True, options=options)
+    _, (code,) = run_and_get_code(compiled, *inputs(5))
+    calls = re.findall(r"^ +(?:buf\d+ = )?(torch\.ops\.[\w.]+|cpp_\w+)\(", code, re.MULTILINE)
+    assert sorted(calls) == [
+        f"torch.ops.narrowgemm.{step}_linear.default" for step in ("activation", "norm", "norm")
+    ]
+    x, residual, wide, g = inputs(19)
+    exact = ng.activate(wide, "swiglu") + residual
+    expected = norm(x, g, EPS), norm(exact, g, EPS)[None], exact[None]
+    torch.testing.assert_close(compiled(x, residual, wide, g), expected, rtol=2**-7, atol=0)

@@ -77,7 +77,9 @@ def install(engine: str) -> None:
         compiled = compile_model(backend, *args, **kwargs)
         for each in backend.pass_manager.passes:
             if isinstance(each, FusionPass) and each.counts:  # A cached graph meets no pass.
-                counted = (_counted(each.counts, thing) for thing in ("norm", "activation", "piece"))
+                counted = (
+                    _counted(each.counts, thing) for thing in ("norm", "activation", "piece")
+                )
                 line = "{}: fused {} and {} in the {} that it compiled; like layers share one"
                 level = logging.INFO if is_global_first_rank() else logging.DEBUG
                 _report.logger().log(level, "%s", line.format(engine, *counted))

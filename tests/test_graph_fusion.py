@@ -13,7 +13,7 @@ from torch.nn import functional
 import narrowgemm as ng
 from graph_passes import compiled_with
 from narrowgemm.integrations.backend._fusion import fuse_steps
-from narrowgemm.integrations.backend._steps import Norm
+from narrowgemm.integrations.backend._matching import Norm
 
 K, EPS = 128, 0.25  # So large an epsilon shows in the result.
 

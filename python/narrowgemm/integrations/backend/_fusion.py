@@ -1,6 +1,5 @@
 """A pass over Inductor's graph that moves norms and activations into our linear layers."""
 
-import math
 import operator
 from collections import Counter
 from typing import Any
@@ -11,11 +10,10 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 
-from narrowgemm.integrations.backend._steps import Gated, Norm, NormReader, step_before, value
+from narrowgemm._steps import Activation, activation_members
+from narrowgemm.integrations.backend._matching import Gated, Norm, NormReader, step_before, value
 
 aten, ours = torch.ops.aten, torch.ops.narrowgemm
-
-_FUNCTIONS = {"swiglu": 1, "geglu": 4, "geglu-tanh": 5}
 
 
 class _Rewriter:
@@ -43,25 +41,19 @@ class _Rewriter:
             return x
         return self._call(aten.reshape.default, x, [-1, self._sizes(x)[-1]])
 
-    def _replace(self, overload: Any, out_index: int, **step: Any) -> Node:
-        fused = self._call(auto_functionalized, overload, **{**self._linear.kwargs, **step})
+    def _replace(self, overload: Any, out_index: int, *first: object) -> Node:
+        """`first` are `x` and the step's arguments. The others stay as they are."""
+        names = (argument.name for argument in overload._schema.arguments)
+        arguments = {**self._linear.kwargs, **dict(zip(names, first, strict=False))}
+        fused = self._call(auto_functionalized, overload, **arguments)
         out = self._call(operator.getitem, fused, out_index)
         for user in self._linear.users:
             user.replace_all_uses_with(out)
         return fused
 
     def take_activation(self, step: Gated) -> None:
-        self._replace(
-            ours.activation_linear.default,
-            1,
-            x=self._matrix(step.x),
-            function=_FUNCTIONS[step.name],
-            interleaved=False,
-            limit=math.inf,
-            alpha=1.702,
-            beta=4.0,
-            linear_beta=25.0,
-        )
+        members = activation_members(Activation(step.name))
+        self._replace(ours.activation_linear.default, 1, self._matrix(step.x), *members)
 
     def take_norm(self, step: Norm) -> None:
         x, residual, residual_out = self._matrix(step.x), None, None
@@ -69,16 +61,8 @@ class _Rewriter:
             residual = self._matrix(step.residual)
             place = {"dtype": value(x).dtype, "device": value(x).device}
             residual_out = self._call(aten.empty.memory_format, self._sizes(x), **place)
-        fused = self._replace(
-            ours.norm_linear.default,
-            2,
-            x=x,
-            norm_weight=step.weight,
-            residual=residual,
-            residual_out=residual_out,
-            eps=step.eps,
-            gemma=step.gemma,
-        )
+        members = step.weight, residual, residual_out, step.eps, step.gemma
+        fused = self._replace(ours.norm_linear.default, 2, x, *members)
         for old in step.sums:
             new = self._call(operator.getitem, fused, 1)
             if value(old).ndim != 2:

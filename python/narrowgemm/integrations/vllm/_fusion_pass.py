@@ -13,8 +13,8 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.distributed.parallel_state import is_global_first_rank
 
 from narrowgemm.integrations import _report
-from narrowgemm.integrations.backend import _fusion, _steps
-from narrowgemm.integrations.backend._steps import Norm
+from narrowgemm.integrations.backend import _fusion, _matching
+from narrowgemm.integrations.backend._matching import Norm
 
 
 def read_norm(result: Node) -> Norm | None:
@@ -40,6 +40,9 @@ def read_norm(result: Node) -> Norm | None:
     return None
 
 
+_UUID: str = InductorPass.hash_source(*map(inspect.getsource, (_fusion, _matching, read_norm)))
+
+
 class FusionPass(InductorPass):  # type: ignore[misc]
     """Counts what it fuses."""
 
@@ -50,8 +53,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         self.counts += _fusion.fuse_steps(graph, read_norm) + Counter(piece=1)
 
     def uuid(self) -> str:
-        sources = map(inspect.getsource, (_fusion, _steps, read_norm))
-        return str(self.hash_source(*sources))
+        return _UUID
 
 
 def _counted(counts: Counter[str], thing: str) -> str:

@@ -123,7 +123,7 @@ def _gated(result: Node) -> Gated | None:
 
 
 def _with_stored_weight(norm: Norm) -> Norm | None:
-    """Our kernels may read a weight early, so it must be none that the graph computes."""
+    """Find Gemma's `1 + weight`. Any other weight that is computed would need a kernel still."""
     weight, gemma = norm.weight, False
     if value(weight).dtype not in (value(norm.x).dtype, torch.float32):
         return None

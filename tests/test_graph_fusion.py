@@ -63,6 +63,13 @@ def separate_sum(x, residual, wide, g):
     return linear(norm(total, g, EPS)), total
 
 
+def reshaped_sum(x, residual, wide, g):
+    y, total = add_norm(x, residual, g, EPS)
+    total = total.view(1, -1, K)
+    heads = total.view(-1, 2, K // 2)
+    return linear(y), total.neg(), heads.neg()
+
+
 def sum_as_addend(x, residual, wide, g):
     y, total = add_norm(x, residual, g, EPS)
     return linear(y, addend=total)
@@ -115,6 +122,7 @@ CASES = {
     "gemma": (lambda x, residual, wide, g: linear(norm(x, g.float() + 1, EPS)), {"norm": 1}),
     "two blocks": (two_blocks, {"norm": 2}),
     "separate sum": (separate_sum, {"norm": 1}),
+    "reshaped sum": (reshaped_sum, {"norm": 1}),
     "input written later": (input_written_later, {"norm": 1}),
     "gates": (all_gates, {"activation": 3}),
     "batched gate": (lambda x, residual, wide, g: linear(gated(wide[None])), {"activation": 1}),

@@ -1,6 +1,7 @@
 """Tests of our pass on vLLM's real norms, activations and linear layers."""
 
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from narrowgemm.integrations.vllm import _graph_cache
 from narrowgemm.integrations.vllm._fusion_pass import FusionPass
 
 EPS = 0.25  # So large that it shows in the result.
+TANH = SimpleNamespace(approximate="tanh")  # Building the module needs vLLM's own extension.
 
 
 def loaded_layer(config, checkpoint="fp8-block"):
@@ -44,6 +46,10 @@ def as_when_vllm_compiles():
         yield
 
 
+def gelu_and_mul(x):
+    return GeluAndMul.forward_native(TANH, x)
+
+
 def quarters(*shape):
     """Their sums are exact in bfloat16."""
     return torch.randint(-8, 9, shape, device=DEVICE).bfloat16() / 4
@@ -55,11 +61,11 @@ def test_a_block(family, checkpoint):
     with on_rank(checkpoint) as config:
         layer, is_gemma = loaded_layer(config, checkpoint), family == "gemma"
         norm = with_weights((GemmaRMSNorm if is_gemma else RMSNorm)(HIDDEN, EPS))
-        activation = GeluAndMul("tanh") if is_gemma else SiluAndMul(compile_native=False)
+        activation = gelu_and_mul if is_gemma else SiluAndMul.forward_native
 
         def block(x, residual, gate_up):
             y, total = norm.forward_native(x, residual)
-            steps = norm.forward_native(x), y, activation.forward_native(gate_up)
+            steps = norm.forward_native(x), y, activation(gate_up)
             return [layer(each) for each in steps], total
 
         x, residual, gate_up = quarters(9, HIDDEN), quarters(9, HIDDEN), quarters(9, 2 * HIDDEN)
@@ -71,7 +77,7 @@ def test_a_block(family, checkpoint):
         # vLLM's own formulas, in a type so wide that they round once, as ours do.
         norm.float()
         steps = [norm.forward_native(each.float()) for each in (x, total)]
-        steps.append(activation.forward_native(gate_up.float()))
+        steps.append(activation(gate_up.float()))
         torch.testing.assert_close(results, [layer(each.bfloat16()) for each in steps])
 
 

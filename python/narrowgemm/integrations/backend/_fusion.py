@@ -11,9 +11,24 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 
 from narrowgemm._steps import Activation, activation_members
-from narrowgemm.integrations.backend._matching import Gated, Norm, NormReader, step_before, value
+from narrowgemm.integrations.backend._matching import (
+    RESHAPES,
+    Gated,
+    Norm,
+    NormReader,
+    step_before,
+    value,
+)
 
 aten, ours = torch.ops.aten, torch.ops.narrowgemm
+
+
+def _move_reshapes(node: Node, anchor: Node) -> None:
+    """Put those of `node` that precede `anchor` behind it."""
+    for user in node.users:
+        if user.target in RESHAPES and user < anchor:
+            anchor.append(user)
+            _move_reshapes(user, user)
 
 
 class _Rewriter:
@@ -67,6 +82,7 @@ class _Rewriter:
             new = self._call(operator.getitem, fused, 1)
             if value(old).ndim != 2:
                 new = self._call(aten.reshape.default, new, self._sizes(step.x))
+            _move_reshapes(old, self._linear)
             old.replace_all_uses_with(new, lambda user: user > self._linear)
 
 

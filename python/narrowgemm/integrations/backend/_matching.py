@@ -14,6 +14,7 @@ from torch.nn import functional
 
 aten = torch.ops.aten
 
+RESHAPES = (aten.reshape.default, aten.view.default)
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": functional.silu,
     "geglu": functional.gelu,
@@ -68,7 +69,7 @@ def _alike(a: object, b: object) -> bool:
 
 def _reshapes(node: Node) -> list[Node]:
     """The node, and back from it those that have the same rows under other leading dimensions."""
-    match _arguments(node, aten.reshape.default, aten.view.default):
+    match _arguments(node, *RESHAPES):
         case (source, _) if _same_shape(value(source).shape[-1:], value(node).shape[-1:]):
             return [node, *_reshapes(source)]
     return [node]
@@ -79,7 +80,7 @@ def _formula(name: str, dtype: torch.dtype) -> Node:
     """The result of a gate's function, as this release of Inductor decomposes it."""
     with torch._guards.tracing(None), unset_fake_temporarily():
         traced = fwd_only(lambda x: _GATES[name](x), [torch.zeros(2, 2, dtype=dtype, device="cpu")])
-    return traced.graph.output_node().all_input_nodes[0]  # type: ignore[no-any-return]
+    return traced.graph.output_node().all_input_nodes[0]
 
 
 def _follows(formula: object, node: object, inputs: set[Node]) -> bool:
@@ -142,9 +143,14 @@ def _norm(result: Node, linear: Node, read_norm: NormReader) -> Norm | None:
     if norm is None or not _alike(result, norm.x) or (norm := _with_stored_weight(norm)) is None:
         return None
 
+    def can_wait(node: Node) -> bool:
+        return all(
+            user is result or user > linear or (user.target in RESHAPES and can_wait(user))
+            for user in node.users
+        )
+
     def can_take(*sums: Node) -> bool:  # The linear layer will write the sum, and by rows.
-        is_later = (user is result or user > linear for each in sums for user in each.users)
-        return all(is_later) and all(value(each).is_contiguous() for each in sums)
+        return all(can_wait(each) and value(each).is_contiguous() for each in sums)
 
     if norm.residual is not None:
         return norm if _alike(norm.x, norm.residual) and can_take(*norm.sums) else None

@@ -40,7 +40,9 @@ def read_norm(result: Node) -> Norm | None:
     return None
 
 
-_UUID: str = InductorPass.hash_source(*map(inspect.getsource, (_fusion, _matching, read_norm)))
+_UUID: str = InductorPass.hash_source(
+    inspect.getsource(_fusion), inspect.getsource(_matching), read_norm
+)
 
 
 class FusionPass(InductorPass):  # type: ignore[misc]

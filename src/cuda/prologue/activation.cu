@@ -40,8 +40,6 @@ __global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxPrologueThread
     Chunk<kType> ups[kChunks];
     place.load(gates, x, place.kStep * step);
     place.load(ups, x + offset, place.kStep * step);
-    // Or the compiler moves the last loads behind the first use, which makes two round trips.
-    if constexpr (kChunks > 1) __syncwarp();
     if (interleaved) {
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) separate(gates[c], ups[c]);
@@ -49,13 +47,16 @@ __global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxPrologueThread
 
     // Every function of zeros is zero, so what lies outside a row adds nothing to an amax.
     Chunk<kType> results[kChunks];
+    // Without this branch, the last loads would wait behind the first one's use.
+    if (kChunks == 1 || place.has(0)) {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      if constexpr (kPlainSwiglu) {
-        results[c] = make_chunk<kType>(
-            [&](int i) { return swiglu<cuda::FastMath>(gates[c].value(i), ups[c].value(i)); });
-      } else {
-        results[c] = activate_chunk(activation, gates[c], ups[c]);
+      for (int c = 0; c < kChunks; ++c) {
+        if constexpr (kPlainSwiglu) {
+          results[c] = make_chunk<kType>(
+              [&](int i) { return swiglu<cuda::FastMath>(gates[c].value(i), ups[c].value(i)); });
+        } else {
+          results[c] = activate_chunk(activation, gates[c], ups[c]);
+        }
       }
     }
     writer.write(place, results);

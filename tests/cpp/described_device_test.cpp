@@ -110,8 +110,9 @@ TEST(DescribedDevice, AnyFiguresGiveAPlanOrAStatus) {
       EXPECT_LT(plan.scratch_bytes, size_t{1} << 62);
 
       // The label of a valid plan forces that plan. With another last parameter, it may be refused.
-      // That of an expert layer may not suit both of its GEMMs.
-      if (name == std::string_view("experts") || name == std::string_view("moe")) continue;
+      // That of an expert layer or an MLP may not suit both of its GEMMs.
+      const std::string_view kind = name;
+      if (kind == "experts" || kind == "moe" || kind == "mlp") continue;
       const std::string label = plan.label;
       ASSERT_EQ(operation(sizes, &plan, label.c_str()), NG_OK) << label << ": " << ng_last_error();
       EXPECT_EQ(plan.label, label);

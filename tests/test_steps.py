@@ -115,6 +115,12 @@ def test_widths_around_each_limit(device, name, k):
     Step(device, name, 2, k).assert_right(("group", "group32", "token"))
 
 
+@pytest.mark.parametrize("k", [6144, 6152, 24576, 24584])
+def test_widths_around_the_other_activations_limits(device, k):
+    Step(device, "swiglu", 2, k).assert_right(("token",))
+    Step(device, "geglu-tanh", 2, k).assert_right(("token",))
+
+
 @pytest.mark.parametrize("name", ["gemma", "gpt-oss", "swiglu"])
 @pytest.mark.parametrize("layout", ["odd_pitch", "misaligned", "odd_transposed", "strided"])
 def test_any_strides(device, name, layout):

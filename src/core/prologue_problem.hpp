@@ -59,7 +59,9 @@ NG_HOST_DEVICE float normalized(float value, float inverse_rms, float weight, fl
 
 inline void add_to_key(PlanKey& key, const PrologueProblem& problem) {
   key.add(problem.rows, problem.cols, problem.x, problem.norm.weight, problem.norm.residual,
-          problem.norm.sum, problem.scaling, problem.out, problem.group_shift);
+          problem.norm.sum, problem.scaling, problem.out, problem.group_shift,
+          problem.activation.function, problem.activation.interleaved,
+          problem.activation.limit == INFINITY);
 }
 
 inline std::string describe(const PrologueProblem& problem) {

@@ -19,9 +19,9 @@ __device__ void separate(Chunk<kType>& first, Chunk<kType>& second) {
 
 // Left to aim at a full SM, the compiler delays half of a thread's loads to save registers.
 template <ng_dtype kType, int kChunks, Scaling kScaling, bool kPlainSwiglu>
-__global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxPrologueThreads
+__global__ void __launch_bounds__(kScaling == Scaling::kRow ? max_row_threads(!kPlainSwiglu)
                                                             : kMaxDealtThreads,
-                                  kScaling == Scaling::kRow ? 1 : 3)
+                                  kScaling == Scaling::kRow ? 1 : 2 + kPlainSwiglu)
     activate_kernel(const VectorParams params, const Activation activation,
                     const ptx::Successor successor) {
   const bool interleaved = !kPlainSwiglu && activation.interleaved;
@@ -71,8 +71,7 @@ Status vector_activation(const PrologueProblem& problem, const Config& config,
   const Activation& activation = problem.activation;
   const cuda::Grid grid = params.grid(config, launch);
   return with_variant(problem, config, [&]<ng_dtype kType, int kChunks, Scaling kScaling>() {
-    if (activation.function == NG_FUNCTION_SWIGLU && !activation.interleaved &&
-        activation.limit == INFINITY) {
+    if (is_plain_swiglu(activation)) {
       return cuda::launch_kernel<activate_kernel<kType, kChunks, kScaling, true>>(
           grid, launch, params, activation);
     }

@@ -42,6 +42,8 @@ const char* configure_vector(const PrologueProblem& problem, const Target& targe
   const int tiles = ceil_div(problem.cols, kPrologueTile);
   if (problem.rows * tiles > 1 << 30) return "it counts its tiles in 32 bits";
 
+  const int most_threads =
+      max_row_threads(!problem.is_norm() && !is_plain_swiglu(problem.activation));
   const size_t first = configs.size();
   for (const int chunks : {1, 4}) {
     // A thread's chunks share a scale.
@@ -50,7 +52,7 @@ const char* configure_vector(const PrologueProblem& problem, const Target& targe
     if (!needs_whole_rows(problem.is_norm(), problem.scaling)) {
       configs.push_back({{chunks, 128}, us});
       configs.push_back({{chunks, kMaxDealtThreads}, us + 0.01});
-    } else if (tiles <= kMaxPrologueThreads / team_size(chunks)) {
+    } else if (tiles <= most_threads / team_size(chunks)) {
       configs.push_back({{chunks, round_up(tiles * team_size(chunks), 32)}, us});
     }
   }

@@ -27,6 +27,16 @@ constexpr bool needs_whole_rows(bool is_norm, Scaling scaling) {
   return is_norm || scaling == Scaling::kRow;
 }
 
+constexpr bool is_plain_swiglu(const Activation& activation) {
+  return activation.function == NG_FUNCTION_SWIGLU && !activation.interleaved &&
+         activation.limit == INFINITY;
+}
+
+// For a whole row. The kernel that has every activation needs more than 64 registers.
+constexpr int max_row_threads(bool any_activation) {
+  return any_activation ? 768 : kMaxPrologueThreads;
+}
+
 // Defined only in a build with CUDA.
 Status vector_norm(const PrologueProblem& problem, const Config& config, const Launch& launch);
 Status vector_activation(const PrologueProblem& problem, const Config& config,

@@ -68,7 +68,8 @@ bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
   };
   if (!is_gemm(first) || !is_gemm(second)) return true;
   if (first.kernel == second.kernel && first.gemm_us == second.gemm_us) return true;
-  return !fit_on_one_sm(first, second, device) &&
+  // Blocks that fit two to an SM would crowd onto the first SMs that become free.
+  return !fit_on_one_sm(first, second, device) && !fit_on_one_sm(second, second, device) &&
          std::max(first.gemm_us, second.gemm_us) < kLongGemmUs;
 }
 

@@ -12,7 +12,7 @@ _KINDS = {
     "attention": r"flash::|flash_fwd|attn|attention|fmha|\bmla|_mla|reshape_and_cache",
     "quantised GEMM": (
         r"deep_gemm|fp8_gemm|fused_moe_kernel|marlin|humming|matmul_ogs|scaled_mm|w8a8"
-        r"|cutlass.*(e4m3|fp8|e2m1)|^ng::.*(tile_|stream_|ragged|gemm|add_parts)"
+        r"|cutlass.*(e4m3|fp8|e2m1)|^ng::.*(tile_|stream_|dense_|ragged|gemm|add_parts)"
         r"|^narrowgemm::\w*(linear|moe|matmul|gemm)"
     ),
     "16-bit GEMM": r"nvjet|gemm|gemv|splitk|cublas|aten::(add)?mm|^ng::.*skinny",

@@ -16,15 +16,6 @@
 #include "cuda/sm90/dense/loaders.cuh"
 #include "cuda/sm90/dense/plan.hpp"
 
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-#ifndef LONGER
-#define LONGER 1
-#endif
-#ifndef READS
-#define READS 2
-#endif
 namespace ng::sm90::dense {
 namespace {
 
@@ -50,11 +41,9 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kSlabs * kSums; ++i) total_[i / kSums][i % kSums] = 0;
     for_each_slot([&](int stages) {
-#pragma unroll 1
-      for (; stages >= kDesign.batch * LONGER; stages -= kDesign.batch * LONGER)
-        consume<kDesign.batch * LONGER>();
-#pragma unroll 1
-      for (; stages > 0; --stages) consume<1>();
+      consume_batches<kDesign.batch>(stages);
+      if constexpr (kDesign.batch > kShortBatch) consume_batches<kShortBatch>(stages);
+      consume_batches<1>(stages);
     });
 
     if constexpr (kDesign.scales_tiles()) apply_row_scales(scales);
@@ -87,7 +76,7 @@ class Consumer {
       slot_.barriers().wait_full_watched();
       w_scales_ = slot_.base + kDesign.slots() + slot_.index * kDesign.slot_bytes();
       take(min(left, kSlotStages));
-      ptx::bar_arrive<kDesign.consumer_warps() + 1>(kScalesRead + slot_.index);
+      ptx::bar_arrive<kDesign.consumer_warps() + 1>(kSlotRead + slot_.index);
       slot_.advance(kSlots);
       left -= kSlotStages;
     } while (left > 0);
@@ -104,8 +93,16 @@ class Consumer {
     }
   };
 
-  __device__ __forceinline__ void read_block_scales(int stage, BlockScales& scales) {
-    const int offset = stage * kDesign.x_scale_bytes();
+  // A stage that is full, and its scales once they are read.
+  struct Taken {
+    RingPosition position;
+    BlockScales scales{};
+  };
+
+  __device__ __forceinline__ void read_block_scales(Taken& stage) {
+    if constexpr (!kDesign.scales_stages()) return;
+    BlockScales& scales = stage.scales;
+    const int offset = stage.position.index * kDesign.x_scale_bytes();
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       ptx::ld_shared(scales.x[i / 2][i % 2],
@@ -122,53 +119,84 @@ class Consumer {
     w_scales_ += kDesign.w_scale_bytes();
   }
 
+  __device__ __forceinline__ void take(Taken& stage) {
+    stage.position = stage_;
+    stage_.barriers().wait_full_watched();
+    stage_.advance(kDesign.stages());
+  }
+
+  template <int kStages>
+  __device__ __forceinline__ void consume_batches(int& left) {
+#pragma unroll 1
+    for (; left >= kStages; left -= kStages) consume<kStages>();
+  }
+
   // A batch ends with nothing pending, since ptxas serialises a wgmma that is in flight across a
-  // loop's back edge.
+  // loop's back edge. A load from shared memory is slow while wgmmas run, and ptxas would put the
+  // wait for it between two of them. So scales are read well before they are needed.
   template <int kStages>
   __device__ __forceinline__ void consume() {
-    constexpr int kLag = kDesign.overlaps ? 1 : 0;
-    constexpr int kSteps = kStages * kSlabs;
-    float partial[kLag + 1][kSums];
-    RingPosition stages[kStages];
-    BlockScales scales[kStages]{};
-    constexpr bool kAhead = READS == 3 && kLag == 0;
-    const auto take = [&](int step) {
-      if (step < kSteps && step % kSlabs == 0) {
-        stages[step / kSlabs] = stage_;
-        stage_.barriers().wait_full_watched();
-        stage_.advance(kDesign.stages());
-      }
-    };
-    const auto read = [&](int step) {
-      if (kDesign.scales_stages() && step < kSteps && step % kSlabs == 0) {
-        read_block_scales(stages[step / kSlabs].index, scales[step / kSlabs]);
-      }
-    };
-#pragma unroll
-    for (int step = 0; step < kSteps + kLag; ++step) {
-      if (step < kSteps) {
-        if (!kAhead || step == 0) take(step);
-        if (READS == 1 || (READS >= 2 && ((kLag == 0 && !kAhead) || step == 0))) read(step);
-        start(partial[step % (kLag + 1)], stages[step / kSlabs].index, step % kSlabs);
-      }
-      if (const int done = step - kLag; done >= 0) {
-        if (READS == 0) read(done);
-        if (kAhead) take(step + 1), read(step + 1);
-        if (step < kSteps) {
-          ptx::wgmma_wait_group<kLag>();
-        } else {
-          ptx::wgmma_wait_group<0>();
-        }
-        if (done % kSlabs == kSlabs - 1) release_(stages[done / kSlabs].barriers());
-        if (READS >= 2 && kLag == 1) read(step);
-        promote(partial[done % (kLag + 1)], scales[done / kSlabs], done % kSlabs);
-      }
+    Taken stages[kStages];
+    take(stages[0]);
+    read_block_scales(stages[0]);
+    if constexpr (kDesign.overlaps) {
+      consume_overlapped(stages);
+    } else {
+      consume_in_turn(stages);
     }
   }
 
-  __device__ __forceinline__ void start(float (&partial)[kSums], int stage, int slab) const {
+  template <int kStages>
+  __device__ __forceinline__ void consume_overlapped(Taken (&stages)[kStages]) {
+    static_assert(kSlabs == 1);
+    float partial[2][kSums];
+    start(partial[0], stages[0], 0);
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+      const bool more = i + 1 < kStages;
+      if (more) {
+        take(stages[i + 1]);
+        start(partial[(i + 1) % 2], stages[i + 1], 0);
+        ptx::wgmma_wait_group<1>();
+      } else {
+        ptx::wgmma_wait_group<0>();
+      }
+      release_(stages[i].position.barriers());
+      if (more) read_block_scales(stages[i + 1]);
+      promote(partial[i % 2], stages[i].scales, 0);
+    }
+  }
+
+  // Two warpgroups only just cover each other's promotions, so they get the next stage ready while
+  // the wgmmas run. Three have time to spare, and would only release a stage later.
+  template <int kStages>
+  __device__ __forceinline__ void consume_in_turn(Taken (&stages)[kStages]) {
+    constexpr bool kAhead = kDesign.consumers == 2;
+    const auto prepare = [&](int i) {
+      if (i == kStages) return;
+      take(stages[i]);
+      read_block_scales(stages[i]);
+    };
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const bool last = slab == kSlabs - 1;
+        float partial[kSums];
+        start(partial, stages[i], slab);
+        if (kAhead && last) prepare(i + 1);
+        ptx::wgmma_wait_group<0>();
+        if (last) release_(stages[i].position.barriers());
+        promote(partial, stages[i].scales, slab);
+      }
+      if (!kAhead) prepare(i + 1);
+    }
+  }
+
+  __device__ __forceinline__ void start(float (&partial)[kSums], const Taken& stage,
+                                        int slab) const {
     constexpr int kRow = kStageRowBytes / kDescriptorUnit;
-    const uint32_t first = ring_ + stage * (kDesign.stage_bytes() / kDescriptorUnit);
+    const uint32_t first = ring_ + stage.position.index * (kDesign.stage_bytes() / kDescriptorUnit);
     const int token = slab * kSlabStride + warp_ / 4 * kSlab;
     start_product<Variant(kDesign)>(partial, first + token * kRow, first + kDesign.tokens * kRow,
                                     0);
@@ -292,6 +320,12 @@ __device__ __forceinline__ void initialise_barriers(const Params& params, int wa
     ptx::fence_mbarrier_init();
   }
   __syncwarp();
+#pragma unroll
+  for (int helper = 0; helper < kHelperWarps; ++helper) {
+    ptx::bar_arrive<kWarps + 1>(kHelperStart + helper);
+  }
+  if (params.order.cluster.size() > 1) ptx::cluster_sync_relaxed();
+  ptx::bar_sync<kWarps>(kConsumersStart);
 }
 
 // ptxas puts the last branch of each `if` first.
@@ -303,7 +337,6 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kHelperWarps) {
     initialise_barriers<kDesign>(params, warp - kHelperWarps);
-    meet_at_start<kDesign>(params);
     if constexpr (kRegisters > 0) ptx::setmaxnreg_inc<kRegisters>();
     Consumer<kDesign> consumer(params, warp - kHelperWarps);
     ptx::follow_earlier_grid(successor);
@@ -315,7 +348,7 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
     }
     if constexpr (kRegisters > 0) ptx::setmaxnreg_dec<kDesign.helper_registers()>();
     if (warp >= kDesign.stage_loaders()) {
-      meet_at_start<kDesign>(params);
+      await_barriers<kDesign>(params, warp);
       if constexpr (kDesign.scales_stages()) load_slots<kDesign>(params);
     } else {
       load_stages<kDesign>(params, warp);
@@ -324,17 +357,16 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
 }
 
 Status encode_maps(const GemmProblem& problem, const Design& design, Params& params) {
-  const auto encode = [&](int map, const Matrix& codes, int rows, int height, MapOptions options) {
+  const auto encode = [&](int map, const Matrix& codes, int rows, int height) {
     const Extents extents{1, rows, problem.k};
     NG_TRY(encode_tensor_map(codes, extents, std::min(rows, height), kStageRowBytes,
-                             params.maps[map], options));
+                             params.maps[map]));
     if (rows < height || rows % height == 0) return Status{};
     return encode_tensor_map(codes, extents, rows % height, kStageRowBytes,
-                             params.maps[kLastWeightMap + map], options);
+                             params.maps[kLastWeightMap + map]);
   };
-  NG_TRY(encode(kWeightMap, problem.w.codes, params.n, design.rows,
-                {.reads_ahead = AHEAD && problem.m <= design.tokens}));
-  NG_TRY(encode(kTokenMap, problem.x.codes, params.m, design.tokens, {}));
+  NG_TRY(encode(kWeightMap, problem.w.codes, params.n, design.rows));
+  NG_TRY(encode(kTokenMap, problem.x.codes, params.m, design.tokens));
   if (design.scales_stages()) {
     NG_TRY(encode_tensor_map({problem.x.scales.data, NG_FLOAT32, 0, scale_pitch(problem), 1},
                              {1, params.k_blocks, problem.m}, 1, scale_box_width(params.m, design),

@@ -10,6 +10,7 @@ namespace ng::sm90::dense {
 
 inline constexpr int kMostSharedBytes = 232448;
 inline constexpr int kMostStages = 20;
+inline constexpr int kShortBatch = 4;   // For what is left of K after the whole ones.
 inline constexpr int kHelperWarps = 4;  // A whole warpgroup, for setmaxnreg.
 
 // The weights' block scales have a ring of their own, whose slots each serve a stage for each lane.
@@ -24,9 +25,8 @@ inline constexpr int kOutput = 1024;
 // std::gcd that its front end does not fold.
 constexpr int power_in(int value, int most) { return std::min(value & -value, most); }
 
-// A consumer warpgroup takes a stage in steps, one for each of its slabs.
 struct Design : Variant {
-  bool overlaps = false;  // A step is promoted while the next is on the tensor cores.
+  bool overlaps = false;  // A stage is promoted while the next is on the tensor cores.
   int batch = 4;          // Stages in one turn of the loop.
 
   constexpr int threads() const { return 32 * (kHelperWarps + consumer_warps()); }
@@ -81,30 +81,31 @@ constexpr uint32_t output_along_row(const Design& design, uint32_t place, uint32
   return (place ^ 2 * (col % cols)) + col / cols * cols * 2 * kWarpRows;
 }
 
-constexpr Design in_turn(RecipeId recipe, int tokens, int rows, int batch = 4) {
+constexpr Design in_turn(RecipeId recipe, int tokens, int rows, int batch = 8) {
   return {tile(recipe, tokens, rows), false, batch};
 }
 
-// A batch ends with idle tensor cores, so a longer one gains up to 2%, where its code is short.
-constexpr Design overlapped(RecipeId recipe, int tokens, int rows) {
-  return {tile(recipe, tokens, rows), true, rows % 64 == 0 ? 8 : 4};
+constexpr Design overlapped(RecipeId recipe, int tokens, int rows, int batch = 8) {
+  return {tile(recipe, tokens, rows), true, batch};
 }
 
+// The tensor cores idle between two batches, so a long one gains up to 2%. The narrow tiles of 64
+// tokens wait for memory, and run for too short a time to pay for the longer code.
 // clang-format off
 inline constexpr std::array kDesigns{
-    overlapped(kBlock, 64, 32), overlapped(kBlock, 64, 48), overlapped(kBlock, 64, 64),
-    overlapped(kBlock, 64, 80), overlapped(kBlock, 64, 96), overlapped(kBlock, 64, 112),
+    overlapped(kBlock, 64, 32, 4), overlapped(kBlock, 64, 48, 4), overlapped(kBlock, 64, 64),
+    overlapped(kBlock, 64, 80, 4), overlapped(kBlock, 64, 96, 4), overlapped(kBlock, 64, 112, 4),
     overlapped(kBlock, 64, 128),
     overlapped(kBlock, 128, 64), overlapped(kBlock, 128, 80), overlapped(kBlock, 128, 96),
-    overlapped(kBlock, 128, 112), overlapped(kBlock, 128, 128), in_turn(kBlock, 128, 144),
-    in_turn(kBlock, 128, 160), in_turn(kBlock, 128, 192, 8),
+    overlapped(kBlock, 128, 112), overlapped(kBlock, 128, 128, 16), in_turn(kBlock, 128, 144),
+    in_turn(kBlock, 128, 160), in_turn(kBlock, 128, 192, 16),
     in_turn(kBlock, 192, 64), in_turn(kBlock, 192, 96), in_turn(kBlock, 192, 112),
     in_turn(kBlock, 192, 128), in_turn(kBlock, 256, 112), in_turn(kBlock, 256, 128),
 
-    overlapped(kChannel, 64, 32), overlapped(kChannel, 64, 48), overlapped(kChannel, 64, 64),
-    overlapped(kChannel, 64, 96), overlapped(kChannel, 64, 128),
-    overlapped(kChannel, 128, 80), overlapped(kChannel, 128, 96), overlapped(kChannel, 128, 128),
-    in_turn(kChannel, 128, 160), in_turn(kChannel, 128, 192), in_turn(kChannel, 192, 96),
+    overlapped(kChannel, 64, 32, 4), overlapped(kChannel, 64, 48, 4), overlapped(kChannel, 64, 64),
+    overlapped(kChannel, 64, 96, 4), overlapped(kChannel, 64, 128),
+    overlapped(kChannel, 128, 80), overlapped(kChannel, 128, 96), overlapped(kChannel, 128, 128, 16),
+    in_turn(kChannel, 128, 160), in_turn(kChannel, 128, 192, 16), in_turn(kChannel, 192, 96),
     in_turn(kChannel, 192, 128), in_turn(kChannel, 256, 112), in_turn(kChannel, 256, 128),
 };
 // clang-format on

@@ -32,6 +32,9 @@ struct Params {
   Epilogue epilogue;
 };
 
+// The named barriers: one of a kind, or the first of one for each helper warp or slot.
+enum NamedBarrier { kConsumersStart, kHelperStart, kSlotRead = kHelperStart + kHelperWarps };
+
 using RingPosition = Position<0>;
 using SlotPosition = Position<kSlotBarriers>;
 
@@ -50,11 +53,11 @@ __device__ __forceinline__ void for_each_tile(const Order& order, Visit&& visit)
   } while (item < order.items);
 }
 
-// Every warp calls it before it uses a barrier.
+// Each helper warp calls it before it uses an mbarrier.
 template <Design kDesign>
-__device__ __forceinline__ void meet_at_start(const Params& params) {
+__device__ __forceinline__ void await_barriers(const Params& params, int helper) {
   if (params.order.cluster.size() > 1) ptx::cluster_sync_relaxed();
-  ptx::bar_sync<kDesign.threads() / 32>(kLoaderStart);
+  ptx::bar_sync<kDesign.consumer_warps() + 1>(kHelperStart + helper);
 }
 
 // What a loader asks for at each stage of a tile.
@@ -121,7 +124,7 @@ __device__ __forceinline__ void load_stages(const Params& params, int loader) {
   for_each_tile<kDesign>(params.order, [&](Origin tile) {
     const Box box = box_of<kDesign>(params, loader, tile, stage.base);
     if (!started) {
-      meet_at_start<kDesign>(params);
+      await_barriers<kDesign>(params, loader);
       if (loader != kWeightMap || !params.early_weights) ptx::griddepcontrol_wait();
       started = true;
     }
@@ -147,7 +150,7 @@ __device__ __forceinline__ void load_slots(const Params& params) {
   SlotPosition slot;
   int unused = kSlots;
   const auto wait_read = [&] {
-    if (unused == 0) ptx::bar_sync<kDesign.consumer_warps() + 1>(kScalesRead + slot.index);
+    if (unused == 0) ptx::bar_sync<kDesign.consumer_warps() + 1>(kSlotRead + slot.index);
     unused = max(unused - 1, 0);
   };
   for_each_tile<kDesign>(params.order, [&](Origin tile) {

@@ -10,10 +10,13 @@
 namespace ng::sm90::dense {
 namespace {
 
-// With so few tokens the stream loop's blocks are small enough to overlap their neighbours under
-// PDL. The timings behind the costs have none.
-constexpr int kFewTokens = 16;
-constexpr double kOverlapUs = 1;
+// The timings behind the costs are short bursts without PDL, and these make up for that. With few
+// tokens, the stream loop's blocks are small enough to overlap their neighbours. A prefill runs at
+// the GPU's power limit, where multicast is faster than in a burst.
+constexpr int kFewTokens = 8;
+constexpr double kOverlapUs = 0.5;
+constexpr int kPrefillTokens = 2048;
+constexpr double kSustainedMulticast = 0.97;
 
 const char* scale_refusal(const GemmProblem& problem, const Design& design) {
   if (!design.scales_stages()) return nullptr;
@@ -74,9 +77,10 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
   const double power =
       slabs * kSlab * n * stages * costs.power_per_output / target.device->sm_count +
       (token_bytes + weight_bytes) * costs.power_per_l2_byte;
-  return blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power}) + costs.launch +
-         outputs * costs.tail_per_output + (shares ? costs.multicast_launch : 0) +
-         (problem.m <= kFewTokens ? kOverlapUs : 0);
+  const double body = blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power}) *
+                      (shares && problem.m >= kPrefillTokens ? kSustainedMulticast : 1);
+  return body + costs.launch + outputs * costs.tail_per_output +
+         (shares ? costs.multicast_launch : 0) + (problem.m <= kFewTokens ? kOverlapUs : 0);
 }
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,

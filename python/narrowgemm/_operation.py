@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from narrowgemm._autograd import assign, depend, forbid_derivatives, is_transformed
@@ -101,8 +100,8 @@ def operation(name: str) -> Callable[..., None]:
         if is_dynamo_compiling():
             dispatch(*arguments)
             return
-        # A dual tensor looks like a plain one.
-        if forward_ad._current_level >= 0 or not eager(*arguments):
+        # A dual tensor looks like a plain one, and a transform would wrap the workspace.
+        if is_transformed() or not eager(*arguments):
             dispatch(*arguments)
         if deferred:
             raise_deferred()

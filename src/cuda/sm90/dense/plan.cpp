@@ -12,11 +12,10 @@ namespace {
 
 // The timings behind the costs are short bursts without PDL, and these make up for that. With few
 // tokens, the stream loop's blocks are small enough to overlap their neighbours. A prefill runs at
-// the GPU's power limit, where multicast is faster than in a burst.
+// the GPU's power limit, where waiting for a peer costs nothing and multicast saves power.
 constexpr int kFewTokens = 8;
-constexpr double kOverlapUs = 0.5;
+constexpr double kOverlapUs = 1.0;
 constexpr int kPrefillTokens = 2048;
-constexpr double kSustainedMulticast = 0.97;
 
 const char* scale_refusal(const GemmProblem& problem, const Design& design) {
   if (!design.scales_stages()) return nullptr;
@@ -62,7 +61,7 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
   const double outputs = tokens * design.rows;
   const double rounds = ceil_div(order.items, order.clusters);
   const double stage = stage_us(costs, design, slabs_of(tokens), tokens) *
-                       (1 + (shares ? costs.multicast_stage : 0));
+                       (1 + (shares && problem.m < kPrefillTokens ? costs.multicast_stage : 0));
   const double sm =
       rounds * (stages * stage + costs.epilogue + outputs * costs.epilogue_per_output);
 
@@ -77,10 +76,10 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
   const double power =
       slabs * kSlab * n * stages * costs.power_per_output / target.device->sm_count +
       (token_bytes + weight_bytes) * costs.power_per_l2_byte;
-  const double body = blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power}) *
-                      (shares && problem.m >= kPrefillTokens ? kSustainedMulticast : 1);
+  const double body = blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power});
   return body + costs.launch + outputs * costs.tail_per_output +
-         (shares ? costs.multicast_launch : 0) + (problem.m <= kFewTokens ? kOverlapUs : 0);
+         (shares ? costs.multicast_launch : 0) +
+         (problem.m <= kFewTokens && design.scales_stages() ? kOverlapUs : 0);
 }
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,

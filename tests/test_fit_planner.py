@@ -23,7 +23,7 @@ def held_out():
 
 @pytest.mark.parametrize(
     ("order", "kind", "mean", "worst"),
-    [(IN_ORDER, "block", 1.043, 1.42), (WITH_PDL, "block", 1.02, 1.15)],
+    [(IN_ORDER, "block", 1.02, 1.25), (WITH_PDL, "block", 1.02, 1.15)],
 )
 def test_choices_on_held_out_shapes_are_near_the_fastest(built, held_out, order, kind, mean, worst):
     races = [race for race in held_out if (race.order, race.problem.kind) == (order, kind)]

@@ -13,9 +13,6 @@
 namespace ng::cuda {
 namespace {
 
-// Different GEMMs that take longer than this lose by overlapping.
-constexpr double kLongGemmUs = 50;
-
 bool succeeds(cudaError_t error) {
   if (error != cudaSuccess) cudaGetLastError();
   return error == cudaSuccess;
@@ -59,18 +56,14 @@ bool fit_on_one_sm(const KernelNode& first, const KernelNode& second, const Devi
          device.shared_bytes_per_sm;
 }
 
-// Qwen3-8B's different GEMMs, back to back on an H200, lose up to 4% by overlapping where they
-// share SMs (M <= 32) and 7% where they are long (M = 1024). They gain up to 5% in between.
-bool gains_from_overlap(const KernelNode& first, const KernelNode& second,
-                        const DeviceInfo& device) {
+// The blocks of an early launch land on SMs in the order in which those become free. A layer's
+// different GEMMs, back to back on an H200, lose up to 10% by that.
+bool gains_from_overlap(const KernelNode& first, const KernelNode& second) {
   const auto is_gemm = [](const KernelNode& node) {
     return node.gemm_us > 0 && node.grid.shared_bytes > 0;
   };
   if (!is_gemm(first) || !is_gemm(second)) return true;
-  if (first.kernel == second.kernel && first.gemm_us == second.gemm_us) return true;
-  // Blocks that fit two to an SM would crowd onto the first SMs that become free.
-  return !fit_on_one_sm(first, second, device) && !fit_on_one_sm(second, second, device) &&
-         std::max(first.gemm_us, second.gemm_us) < kLongGemmUs;
+  return first.kernel == second.kernel && first.gemm_us == second.gemm_us;
 }
 
 bool attach(cudaStream_t stream, cudaGraphNode_t* nodes, const cudaGraphEdgeData* edges,
@@ -95,7 +88,7 @@ bool CapturedLaunch::follow_our_kernel() {
   if (!predecessor_) return false;
   const KernelNode& earlier = *predecessor_;
   // A dependent launch without a release starts as the earlier kernel's CTAs exit.
-  if (!gains_from_overlap(earlier, node_, *target_.device)) return true;
+  if (!gains_from_overlap(earlier, node_)) return true;
   // Start once the earlier kernel has. If that is still waiting, also await its predecessor, which
   // may be writing constant weights. Without that, small kernels pile up and lose 6 to 16%.
   const bool both = earlier.starts_early && (target_.options.constant_weights ||

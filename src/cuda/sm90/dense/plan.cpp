@@ -15,6 +15,7 @@ namespace {
 // the GPU's power limit, where waiting for a peer costs nothing and multicast saves power.
 constexpr int kFewTokens = 8;
 constexpr double kOverlapUs = 1.0;
+constexpr double kOverlapShare = 0.2;  // The most that this gains a short kernel.
 constexpr int kPrefillTokens = 2048;
 
 const char* scale_refusal(const GemmProblem& problem, const Design& design) {
@@ -77,9 +78,10 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
       slabs * kSlab * n * stages * costs.power_per_output / target.device->sm_count +
       (token_bytes + weight_bytes) * costs.power_per_l2_byte;
   const double body = blend(costs.blend, {sm, weight_bytes * costs.l2_per_byte, memory, power});
+  const bool overlaps_less = problem.m <= kFewTokens && design.scales_stages();
   return body + costs.launch + outputs * costs.tail_per_output +
          (shares ? costs.multicast_launch : 0) +
-         (problem.m <= kFewTokens && design.scales_stages() ? kOverlapUs : 0);
+         (overlaps_less ? std::min(kOverlapUs, kOverlapShare * body) : 0);
 }
 
 const char* configure(const GemmProblem& problem, const Design& design, const Target& target,

@@ -13,11 +13,12 @@ import tokenizers
 import torch
 import transformers
 
+import narrowgemm as ng
 import tiny_models as tiny
 from narrowgemm.checkpoints import _origin
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli import main
-from narrowgemm.integrations.transformers import _text
+from narrowgemm.integrations.transformers import _divergence, _text
 from tiny_models import FORMATS
 
 PASSAGE = (Path(__file__).parent / "data" / "passage.txt").read_text("utf-8")
@@ -85,6 +86,68 @@ def test_eval_agrees_with_transformers_loss_and_finds_the_original(
     for data, words in [(b"t", "gives 1 tokens"), (b"caf\xe9 ", "is not Unicode")]:
         (tmp_path / "text").write_bytes(data)
         assert words in evaluate(out, status=1)[1]
+
+
+def divergences(wide, narrow):
+    """KL(wide, narrow) of each row of logits, from its definition in FP64."""
+    p, q = (each.double().exp() / each.double().exp().sum(1, True) for each in (wide, narrow))
+    return (torch.xlogy(p, p) - torch.xlogy(p, q)).sum(1)
+
+
+def test_eval_reports_the_divergence_from_the_wide_model(tmp_path, source, capsys, monkeypatch):
+    def report(model):
+        capsys.readouterr()
+        command = ["eval", model, tmp_path / "text", "--context", 20, "--device", "cpu"]
+        assert main([str(word) for word in command]) == 0
+        output = capsys.readouterr().out
+        rows = re.findall(r"(?m)^([a-z][\w-]+).* (\d+\.\d{5})\s*$", output)
+        return {name: float(value) for name, value in rows}, output
+
+    def logits(format=None):
+        model = ng.from_pretrained(source, device="cpu", dtype=torch.bfloat16)
+        model = ng.quantize_(model, format) if format else model
+        with torch.inference_mode():
+            return torch.cat([model(window).logits[0] for window in ids[:, :-1].split(20, 1)])
+
+    (tmp_path / "text").write_text(TEXT)
+    ids = transformers.AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids
+    expected = {name: float(divergences(logits(), logits(name)).mean()) for name in FORMATS}
+    assert min(expected.values()) > 5e-5
+    monkeypatch.setattr(_text, "_LOGITS_AT_ONCE", 7 * len(tiny.LETTERS))
+    found, output = report(source)
+    assert found == pytest.approx(expected, abs=6e-6)
+    assert "sample" not in output
+
+    out = tiny.quantize(source, tmp_path / "out", "nvfp4")
+    assert report(out)[0] == {"quantised": found["nvfp4"]}
+    monkeypatch.setattr(_divergence, "_MOST_TOKENS", 9)
+    assert "a sample of 9 tokens" in report(out)[1]
+    shutil.rmtree(source)
+    assert report(out)[0] == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_long_text_is_sampled_into_a_file_of_bounded_size(monkeypatch, dtype):
+    def mean(logits, rows):
+        for some in logits.split(rows):
+            divergence.add(some)
+        return divergence.finish()
+
+    monkeypatch.setattr(_divergence, "_MOST_TOKENS", 50)
+    wide, narrow = 3 * torch.randn(2, 1000, 40, generator=torch.Generator().manual_seed(0))
+    wide, narrow = wide.to(dtype), narrow.bfloat16()
+    wide[:, 3] = narrow[:, 3] = -torch.inf  # Some models mask a part of their vocabulary.
+    divergence = _divergence.Divergence(file := io.BytesIO(), 1000)
+    assert mean(wide, 7) is None
+    kept = torch.frombuffer(bytearray(file.getvalue()), dtype=dtype).view(-1, 40)
+    sampled = (wide[:, None] == kept).all(2).any(1)
+    assert len(kept) == sampled.sum() == 50
+    assert all(part.any() for part in sampled.chunk(5))
+    expected = float(divergences(wide, narrow)[sampled].mean())
+    assert mean(narrow, 64) == pytest.approx(expected, rel=1e-6)
+    assert mean(narrow[:, :39], 64) is None
+    assert mean(wide, 1000) == 0
+    assert mean(narrow, 3) == pytest.approx(expected, rel=1e-6)
 
 
 def tune(tensors, _):

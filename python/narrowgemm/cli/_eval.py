@@ -2,6 +2,7 @@
 
 import io
 import json
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from narrowgemm.bench._tables import MISSING, Table
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli._output import DeviceOption, FormatName, ModelArgument, show
 from narrowgemm.cli._plain import plain, say
+from narrowgemm.integrations.transformers._divergence import Divergence
 from narrowgemm.integrations.transformers._text import longest_context, perplexity, read_tokens
 
 _WIDE = "unquantised (BF16)"
@@ -33,7 +35,7 @@ def evaluate(
     tokens: Annotated[int | None, typer.Option(min=2, help="Use only the first so many.")] = None,
     device: DeviceOption = None,
 ) -> None:
-    """Report a quantised model's perplexity on a text, beside the unquantised model's."""
+    """Report a quantised model's perplexity on a text, and its KL divergence from the original."""
     from narrowgemm.cli import _baseline
     from narrowgemm.integrations.transformers._config import load_tokenizer
     from narrowgemm.integrations.transformers._load import load_model
@@ -50,7 +52,9 @@ def evaluate(
     if len(ids) < 2:
         raise ValueError(f"{text} gives {len(ids)} tokens; it should give 2 or more")
 
-    def measure(source: Checkpoint, format: FormatName | None = None) -> tuple[float, int]:
+    def measure(
+        source: Checkpoint, format: FormatName | None, divergence: Divergence | None
+    ) -> tuple[int, float, float | None]:
         network: Any = load_model(source, place, torch.bfloat16)
         if not network.can_generate() or network.config.is_encoder_decoder:
             raise ValueError(f"{source.folder} holds no causal language model")
@@ -59,27 +63,40 @@ def evaluate(
         if format:
             ng.quantize_(network, format.value)
         size = sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers()))
-        return perplexity(network, ids, longest_context(network, context)), size
+        observe = divergence.add if divergence else None
+        value = perplexity(network, ids, longest_context(network, context), observe)
+        return size, value, divergence.finish() if divergence else None
 
     note = None
+    runs: dict[str, tuple[Checkpoint, FormatName | None]]
     if not _baseline.is_quantized(checkpoint):
         if baseline is not None:
             raise ValueError(f"{model} is not quantised, so it is its own --baseline")
-        results = {_WIDE: measure(checkpoint)}
-        results |= {name.value: measure(checkpoint, name) for name in format or FormatName}
+        runs = {_WIDE: (checkpoint, None)}
+        runs |= {name.value: (checkpoint, name) for name in format or FormatName}
     elif format:
         raise ValueError(f"{model} is already quantised, so --format does not apply")
     else:
         original, note = _baseline.choose(checkpoint, baseline, tokenizer, ids)
-        results = {_WIDE: measure(original)} if original else {}
-        results["quantised"] = measure(checkpoint)
-    first = next(iter(results.values()))[0]
+        runs = {_WIDE: (original, None)} if original else {}
+        runs["quantised"] = (checkpoint, None)
+    with tempfile.TemporaryFile() as logits:
+        divergence = Divergence(logits, len(ids) - 1) if _WIDE in runs else None
+        results = {name: measure(*run, divergence) for name, run in runs.items()}
+    first = next(iter(results.values()))[1]
     rows = [
-        [name, f"{size / 1e6:,.1f}", f"{value:.3f}", f"{value / first - 1:+.2%}"]
-        for name, (value, size) in results.items()
+        [
+            name,
+            f"{size / 1e6:,.1f}",
+            f"{value:.3f}",
+            f"{value / first - 1:+.2%}" if index else MISSING,
+            MISSING if kl is None else f"{kl:.5f}",
+        ]
+        for index, (name, (size, value, kl)) in enumerate(results.items())
     ]
-    rows[0][-1] = MISSING
     title = plain(f"{model} on {len(ids):,} tokens of {text}")
-    show(Table(title, ("weights", "MB", "perplexity", "change"), rows))
+    show(Table(title, ("weights", "MB", "perplexity", "change", "KL"), rows))
+    if divergence and divergence.tokens < len(ids) - 1:
+        say(f"\nKL is the mean over a sample of {divergence.tokens:,} tokens.")
     if note:
         say(f"\n{note}")

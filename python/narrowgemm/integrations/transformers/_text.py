@@ -2,7 +2,7 @@
 
 import array
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import torch
@@ -75,23 +75,30 @@ def longest_context(model: Any, wanted: int) -> int:
 
 
 @torch.inference_mode()
-def perplexity(model: Any, tokens: Tensor, context: int) -> float:
-    """Predict each token but the first, in windows that start afresh every `context` tokens."""
-    starts = range(0, len(tokens) - 1, context)
-    total = sum(_loss(model, tokens[at : at + context + 1].to(model.device)) for at in starts)
+def perplexity(
+    model: Any, tokens: Tensor, context: int, observe: Callable[[Tensor], None] | None = None
+) -> float:
+    """Predict each token but the first, in windows that start afresh every `context` tokens.
+
+    `observe` gets all the logits in order, some rows at a time.
+    """
+    windows = (tokens[at : at + context + 1] for at in range(0, len(tokens) - 1, context))
+    total = sum(_loss(model, window.to(model.device), observe) for window in windows)
     if math.isnan(total):
         raise RuntimeError("the model's predictions hold NaN")
     return float(torch.tensor(total / (len(tokens) - 1), dtype=torch.float64).exp())
 
 
-def _loss(model: Any, window: Tensor) -> float:
+def _loss(model: Any, window: Tensor, observe: Callable[[Tensor], None] | None) -> float:
     logits = model(window[None, :-1], use_cache=False).logits[0]
     # In float32, a whole window's logits and their softmax would take gigabytes.
     rows = max(1, _LOGITS_AT_ONCE // logits.shape[1])
-    return sum(
-        float(torch.nn.functional.cross_entropy(some.float(), targets, reduction="sum"))
-        for some, targets in zip(logits.split(rows), window[1:].split(rows), strict=True)
-    )
+    total = 0.0
+    for some, targets in zip(logits.split(rows), window[1:].split(rows), strict=True):
+        total += float(torch.nn.functional.cross_entropy(some.float(), targets, reduction="sum"))
+        if observe:
+            observe(some)
+    return total
 
 
 @torch.inference_mode()

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kTeam = team_size(1);
 constexpr int kThreads = 32 * kTeam;  // Team t holds the sum of lane t.
+// Left to itself, ptxas aims at more on SM89, and spills.
+constexpr int kBlocksPerSm = 1024 / kThreads;
 constexpr int kRound = kThreads * kChunk;
 
 // One chunk's place in a row of the result. It may reach outside, where it reads as 0.
@@ -89,7 +91,7 @@ __device__ void evaluate(const PrologueProblem& problem, const Spot& spot, float
 }
 
 template <ng_dtype kType>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     prologue_scalar_kernel(const PrologueProblem problem, float inverse_cols,
                            const ptx::Successor successor) {
   ptx::follow_earlier_grid(successor);

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._errors import UnsupportedError
-from narrowgemm._nvfp4 import quantize_nvfp4
 from narrowgemm._quantize import quantize_fp8
 from narrowgemm.nn import _wide
 from narrowgemm.nn._block_linear import Fp8BlockLinear
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
+from narrowgemm.nn._scale_search import quantize_searching
 from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
 
 Format = Literal["fp8-block", "fp8-channel", "nvfp4"]
@@ -49,7 +49,7 @@ def quantize_weight(
         return Fp8ScaledLinear(*_quantize_channels(weight), bias)
     ratio = min(_E4M3_MAX * _E2M1_MAX / amax, torch.finfo(torch.float32).max) if amax else 1.0
     global_scale = weight.new_full((1,), ratio, dtype=torch.float32)
-    codes, scale = quantize_nvfp4(weight, global_scale, layout="linear")
+    codes, scale = quantize_searching(weight, global_scale)
     return Nvfp4Linear(codes, scale.view(torch.float8_e4m3fn), global_scale, bias)
 
 

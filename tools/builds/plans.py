@@ -10,7 +10,7 @@ from ctypes import c_char, c_char_p, c_double, c_int32, c_int64, c_size_t, c_voi
 from pathlib import Path
 from typing import Any, NamedTuple
 
-TOKENS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+TOKENS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 SHAPES = (
     *((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168)),
     *((7168, 2048), (6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288), (2560, 8192)),

@@ -171,6 +171,7 @@ Status linear(const Args& args, const ng_call& call, ng_plan* report) {
   NG_TRY(read_layer(args, kLinearNames, layer));
   NG_TRY(check_layer_memory(args, kLinearNames, {args.x, args.norm}, args.addend, args.out,
                             report != nullptr));
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): read_layer fills it, or fails.
   return Layer::run({&*layer}, args.x.device, call, report);
 }
 
@@ -203,6 +204,7 @@ Status mlp(const ng_mlp_args& args, const ng_call& call, ng_plan* report) {
   const NormMemory norm(args.x, args.norm);
   NG_TRY(check_layer_memory(gate_up, kGateUpNames, norm, args.addend, args.out, report != nullptr));
   NG_TRY(check_layer_memory(down, kDownNames, norm, args.addend, args.out, report != nullptr));
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): read_layer fills it, or fails.
   return Layer::run({&*first, &*second}, args.x.device, call, report);
 }
 

@@ -103,7 +103,7 @@ TEST(DenseLayout, PutsTheOutputWhereTmaLooksForIt) {
   std::set<int> swizzles;
   for (const Design& design : every_width()) {
     SCOPED_TRACE(design.rows);
-    const int cols = design.box_cols();
+    const int cols = design.warp_box_cols();
     swizzles.insert(design.swizzle());
     ASSERT_EQ(design.rows % cols, 0);
     ASSERT_TRUE(design.swizzle() == 0 || design.swizzle() == 2 * cols);
@@ -145,7 +145,7 @@ TEST(DenseLayout, FitsSharedMemoryWithEveryPartAligned) {
     // A swizzle follows the address, and repeats after eight of its spans.
     const int box_alignment = std::max(128, 8 * design.swizzle());
     EXPECT_EQ(kOutput % box_alignment, 0);
-    EXPECT_EQ(kWarpRows * 2 * design.box_cols() % box_alignment, 0);
+    EXPECT_EQ(kWarpRows * 2 * design.warp_box_cols() % box_alignment, 0);
     EXPECT_EQ(design.ring() % 1024, 0);
     EXPECT_EQ(design.stage_bytes() % 1024, 0);
     EXPECT_EQ(design.rows * kStageRowBytes % 1024, 0);

@@ -281,7 +281,7 @@ class Consumer {
       const int row = tile.row + slab * kSlabStride + warp_ * kWarpRows;
       if (row < params_.m && ptx::elect_sync()) {
 #pragma unroll
-        for (int col = 0; col < kDesign.rows; col += kDesign.box_cols()) {
+        for (int col = 0; col < kDesign.rows; col += kDesign.warp_box_cols()) {
           ptx::tma_store(params_.maps[kOutputMap], {tile.col + col, row, 0},
                          boxes + slab * kSlabBytes + output_offset(kDesign, 0, col));
         }
@@ -373,7 +373,7 @@ Status encode_maps(const GemmProblem& problem, const Design& design, Params& par
                              params.maps[kScaleMap], {.swizzle = 0}));
   }
   return encode_tensor_map(problem.epilogue.out, {1, problem.m, problem.n}, kWarpRows,
-                           design.box_cols(), params.maps[kOutputMap],
+                           design.warp_box_cols(), params.maps[kOutputMap],
                            {.swizzle = design.swizzle()});
 }
 

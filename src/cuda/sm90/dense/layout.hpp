@@ -11,7 +11,7 @@ namespace ng::sm90::dense {
 inline constexpr int kMostSharedBytes = 232448;
 inline constexpr int kMostStages = 20;
 inline constexpr int kShortBatch = 4;   // For what is left of K after the whole ones.
-inline constexpr int kHelperWarps = 4;  // A whole warpgroup, for setmaxnreg.
+inline constexpr int kHelperWarps = 4;  // A whole warpgroup, for setmaxnreg, as in the tile loop.
 
 // The weights' block scales have a ring of their own, whose slots each serve a stage for each lane.
 inline constexpr int kSlots = 2;
@@ -29,7 +29,6 @@ struct Design : Variant {
   bool overlaps = false;  // A stage is promoted while the next is on the tensor cores.
   int batch = 4;          // Stages in one turn of the loop.
 
-  constexpr int threads() const { return 32 * (kHelperWarps + consumer_warps()); }
   constexpr int stage_loaders() const { return scales_stages() ? 3 : 2; }
   constexpr int sum_registers() const {
     return (slabs_per_consumer() + (overlaps ? 2 : 1)) * rows / 2;
@@ -47,8 +46,8 @@ struct Design : Variant {
 
   // Each consumer warp stores its 16 rows of a slab in boxes of its own. Those of 64 or 32 columns
   // are swizzled.
-  constexpr int box_cols() const { return rows % 32 == 0 ? power_in(rows, 64) : rows; }
-  constexpr int swizzle() const { return rows % 32 == 0 ? 2 * box_cols() : 0; }
+  constexpr int warp_box_cols() const { return rows % 32 == 0 ? power_in(rows, 64) : rows; }
+  constexpr int swizzle() const { return rows % 32 == 0 ? 2 * warp_box_cols() : 0; }
   constexpr int warp_output_bytes() const { return kWarpRows * rows * 2; }
 
   // After the output come the ring, each of its stages' scales of the tokens, and the slots.
@@ -68,7 +67,7 @@ struct Design : Variant {
 
 // The offset of an element among a warp's boxes of one slab.
 constexpr uint32_t output_offset(const Design& design, uint32_t row, uint32_t col) {
-  const uint32_t cols = design.box_cols();
+  const uint32_t cols = design.warp_box_cols();
   const uint32_t offset = 2 * ((col / cols * kWarpRows + row) * cols + col % cols);
   return design.swizzle() == 0 ? offset : offset ^ (offset >> 3 & (design.swizzle() - 16));
 }
@@ -76,7 +75,7 @@ constexpr uint32_t output_offset(const Design& design, uint32_t row, uint32_t co
 // The place of the element `col` columns further on, from one in the first 16. `col` is a multiple
 // of 16.
 constexpr uint32_t output_along_row(const Design& design, uint32_t place, uint32_t col) {
-  const uint32_t cols = design.box_cols();
+  const uint32_t cols = design.warp_box_cols();
   if (design.swizzle() == 0) return place + 2 * col;
   return (place ^ 2 * (col % cols)) + col / cols * cols * 2 * kWarpRows;
 }

@@ -124,20 +124,16 @@ def linear(
 
     leading, whole = None, out
     if x.ndim != 2:
-        norm_weight = before.weight if isinstance(before, RMSNorm) else None
-        inputs = (
-            {}
-            if out is None
-            else named_tensors(
-                x=x,
-                w=w,
-                bias=bias,
-                input_scale=input_scale,
-                residual=residual,
-                norm_weight=norm_weight,
-            )
+        x, addend, out, leading = merge_layer(
+            x,
+            addend,
+            out,
+            w=w,
+            bias=bias,
+            input_scale=input_scale,
+            residual=residual,
+            norm_weight=before.weight if isinstance(before, RMSNorm) else None,
         )
-        x, addend, out, leading = merge_layer(x, addend, out, inputs)
 
     weights = members(w)
     if out is None or out_dtype is not None:
@@ -161,22 +157,32 @@ def linear(
     run(
         x, *step, *weights, input_scale, bias, addend, out, code, bool(pow2_scales), kernel, options
     )
-    out = out if leading is None else restore(out, leading, whole)
-    if residual is None:
-        return out
-    return out, step[2] if leading is None else restore(step[2], leading)
+    return restore_layer(out, None if residual is None else step[2], leading, whole)
 
 
 def merge_layer(
-    x: Tensor, addend: Tensor | None, out: Tensor | None, inputs: dict[str, object]
+    x: Tensor, addend: Tensor | None, out: Tensor | None, **inputs: Operand | Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Shape]:
-    """Make matrices of a layer's tensors, and also return their leading shape."""
+    """Make matrices of a layer's tensors, and also return their leading shape.
+
+    `inputs` are its other operands, which `out` may not overlap.
+    """
     leading, whole = leading_shape("x", x), out
     if out is not None:
-        out = merge_output("out", out, leading, inputs)
+        out = merge_output("out", out, leading, named_tensors(x=x, **inputs))
     if addend is not None:
         addend = out if addend is whole else merge("addend", addend, leading)
     return merge("x", x, leading), addend, out, leading
+
+
+def restore_layer(
+    out: Tensor, total: Tensor | None, leading: Shape | None, whole: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Undo any `merge_layer`, and pair the result with `x + residual` if there is one."""
+    if leading is not None:
+        out = restore(out, leading, whole)
+        total = None if total is None else restore(total, leading)
+    return out if total is None else (out, total)
 
 
 def as_16_bit(x: Tensor, w: Operand | Tensor, w_format: str) -> Tensor:

@@ -5,12 +5,11 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from narrowgemm._arguments import autocast_plain, format_of, members, named_tensors
+from narrowgemm._arguments import autocast_plain, format_of, members
 from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import _output
-from narrowgemm._leading import restore
-from narrowgemm._linear import activations_code, as_16_bit, merge_layer
+from narrowgemm._linear import activations_code, as_16_bit, merge_layer, restore_layer
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import require_values
@@ -129,8 +128,10 @@ def mlp(
 
     leading, whole = None, out
     if x.ndim != 2:
-        inputs = named_tensors(
-            x=x,
+        x, addend, out, leading = merge_layer(
+            x,
+            addend,
+            out,
             w_gate_up=w_gate_up,
             w_down=w_down,
             residual=residual,
@@ -140,7 +141,6 @@ def mlp(
             gate_up_input_scale=gate_up_input_scale,
             down_input_scale=down_input_scale,
         )
-        x, addend, out, leading = merge_layer(x, addend, out, inputs)
 
     gate_up, down = members(w_gate_up), members(w_down)
     out = _output(x, down[0], out, out_dtype, x.dtype)
@@ -171,7 +171,4 @@ def mlp(
         kernel,
         options,
     )
-    out = out if leading is None else restore(out, leading, whole)
-    if residual is None:
-        return out
-    return out, step[2] if leading is None else restore(step[2], leading)
+    return restore_layer(out, step[2], leading, whole)

@@ -75,7 +75,7 @@ def _with_promise(options: Options) -> Options:
 _FOLLOWED_DEFAULTS = _with_promise(Options())
 
 
-def followed(options: Options | None = None) -> Options | None:
+def followed(options: Options | None) -> Options | None:
     """Add the promise that the stream's next kernel is ours, so that PDL may overlap the two.
 
     A compiler may put its own kernels between the two, so it is promised nothing.

@@ -11,6 +11,7 @@ from narrowgemm.integrations.backend._layers import (
     ExpertsCall,
     Linear,
     LinearCall,
+    first_reason,
 )
 from narrowgemm.integrations.backend._summary import Summary
 from narrowgemm.integrations.backend._weights import Weights
@@ -24,6 +25,7 @@ __all__ = [
     "Summary",
     "Weights",
     "first_fault",
+    "first_reason",
     "hooks_are_in_place",
     "stand_aside",
 ]

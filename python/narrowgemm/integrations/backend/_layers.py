@@ -25,6 +25,11 @@ Activations = Literal["dynamic", "static"] | None
 _MOST_EXPERTS = 4096
 
 
+def first_reason(*reasons: tuple[object, str]) -> str | None:
+    """Of pairs of a condition and a reason to refuse, the first reason that applies."""
+    return next((reason for applies, reason in reasons if applies), None)
+
+
 def _options(dependent_launch: DependentLaunch | None) -> Options:
     # An engine writes weights only between its steps, or behind an event of another stream.
     return Options(constant_weights=True, dependent_launch=dependent_launch)
@@ -215,7 +220,7 @@ class Experts:
         """Why the engine should keep this layer, if it should. The module stays as it is."""
         count = len(getattr(module, self.gate_up.codes))
         is_fp8 = self.gate_up.global_scale is None
-        for applies, reason in (
+        if reason := first_reason(
             (self.activation != "silu", f"the activation is {self.activation}"),
             (self.is_clamped, "the activation is clamped or scaled"),
             (self.has_biases, "the experts have biases"),
@@ -223,8 +228,7 @@ class Experts:
             (self.activations == "static" and is_fp8, "the activations have static scales"),
             (not 0 < count <= _MOST_EXPERTS, f"this rank has {count} experts"),
         ):
-            if applies:
-                return reason
+            return reason
         try:
             for weights in (self.gate_up, self.down):
                 _require_served(module, weights, self.activations, self.dtype, device)

@@ -6,7 +6,7 @@ from typing import Any
 from vllm.model_executor import utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from narrowgemm.integrations.backend import Experts, Linear
+from narrowgemm.integrations.backend import Experts, Linear, first_reason
 
 # Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
 _CHOOSING_VARIABLES = {
@@ -21,16 +21,12 @@ _CHOOSING_VARIABLES = {
 _PLAIN_MODELS = ("common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5")
 
 
-def _first(*reasons: tuple[object, str]) -> str | None:
-    return next((reason for applies, reason in reasons if applies), None)
-
-
 def of_model(model: Any) -> str | None:
     """A reason that holds for every layer."""
     homes = {each.__module__ for module in model.modules() for each in type(module).__mro__}
     packages = {home.split(".")[2] for home in homes if home.startswith("vllm.models.")}
     is_repacked = getattr(utils, "is_weights_pre_processed", bool)()
-    return _first(
+    return first_reason(
         (packages.difference(_PLAIN_MODELS), "this model's own kernels read the weights"),
         (is_repacked, "the weights come already repacked for vLLM's kernels"),
     )
@@ -38,7 +34,7 @@ def of_model(model: Any) -> str | None:
 
 def of_kind(kind: str) -> str | None:
     """A variable by which the user has chosen among vLLM's kernels for such layers."""
-    return _first(
+    return first_reason(
         *(
             (
                 os.environ.get(name) and (kind.startswith(part) or kind.endswith(part)),
@@ -61,7 +57,7 @@ def _of_linear(layer: Any, description: Linear, config: Any) -> str | None:
     is_read = getattr(layer, "is_bmm", False) or getattr(layer, "_retain_weight_for_gather", False)
     # MLA recovers these weights by multiplying the identity, which a static scale would round.
     is_absorbed = layer.prefix.endswith("kv_b_proj") and description.weights.global_scale is None
-    return _first(
+    return first_reason(
         (backend != "auto", f"--linear-backend is {backend}"),
         (
             getattr(config.kernel_config, "linear_backend_per_quant", None),
@@ -78,7 +74,7 @@ def _of_experts(layer: Any, config: Any) -> str | None:
     moe = layer.moe_config
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
-    return _first(
+    return first_reason(
         (moe.moe_backend != "auto", f"--moe-backend is {moe.moe_backend}"),
         (moe.is_lora_enabled or config.lora_config, "LoRA needs vLLM's expert kernels"),
         (moe.moe_parallel_config.enable_eplb, "EPLB moves the experts"),

@@ -39,23 +39,26 @@ class Record:
                 self.results.cases.append(Case(SUITE, problem))
             return next(case for case in self.results.cases if case.problem == problem)
 
-    def note(self, model: str, measure: Measure, contender: str, **details: Any) -> dict[str, Any]:
-        """Add to a contender's details, and return them all."""
+    def _details(self, model: str, measure: Measure, contender: str) -> dict[str, Any]:
+        case = self.case(model, measure)
+        case.details = case.details or {}
+        own: dict[str, Any] = case.details.setdefault(contender, {})
+        return own
+
+    def note(self, model: str, measure: Measure, contender: str, **details: Any) -> None:
+        """Add to a contender's details."""
         with self._lock:
-            case = self.case(model, measure)
-            case.details = case.details or {}
-            own: dict[str, Any] = case.details.setdefault(contender, {})
-            own |= details
+            self._details(model, measure, contender).update(details)
             self.save()
-            return own
 
     def time(self, model: str, measure: Measure, contender: str, us: float) -> None:
         """Add a round's time. The contender's figure is the median so far."""
         with self._lock:
-            rounds = [*self.note(model, measure, contender).get("rounds", ()), round(us, 1)]
+            rounds = self._details(model, measure, contender).setdefault("rounds", [])
+            rounds.append(round(us, 1))
             timing = self.case(model, measure).times.setdefault(contender, Timing())
             timing.us = round(statistics.median(rounds), 1)
-            self.note(model, measure, contender, rounds=rounds)
+            self.save()
 
     def fail(self, model: str, measure: Measure, contender: str, error: str) -> None:
         """Note a failure, unless this case has one already."""

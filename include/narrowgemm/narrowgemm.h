@@ -16,6 +16,7 @@
 #include "narrowgemm/linear.h"
 #include "narrowgemm/lora.h"
 #include "narrowgemm/matmul.h"
+#include "narrowgemm/moe.h"
 #include "narrowgemm/nvfp4.h"
 #include "narrowgemm/prologue.h"
 #include "narrowgemm/quantize.h"

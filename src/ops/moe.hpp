@@ -1,6 +1,7 @@
 // The expert layer, for weights of any format.
 #pragma once
 
+#include "narrowgemm/moe.h"
 #include "ops/operands.hpp"
 
 namespace ng::ops {

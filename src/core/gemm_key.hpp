@@ -16,13 +16,21 @@ inline void add_to_key(PlanKey& key, const Operand& operand) {
   key.add(codes, scales, format.id | row_offset << 8 | k_offset << 16, scale_layout);
 }
 
+inline void add_to_key(PlanKey& key, const Gating& gating) {
+  const auto& [activation, dtype, scaling, pow2_scales, scale] = gating;
+  key.add(activation.function | dtype << 8 | static_cast<int>(scaling) << 16 |
+          (activation.interleaved ? 1 << 24 : 0) | (activation.limit == INFINITY ? 0 : 1 << 25));
+  if (scaling == Scaling::kGroup) key.add(scale);
+}
+
 inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
-  const auto& [m, n, k, x, w, fast_accumulation, epilogue, grouping] = problem;
+  const auto& [m, n, k, x, w, fast_accumulation, epilogue, grouping, gating, gather] = problem;
   const auto& [out, addend, bias, alpha, device_alpha, x_global, w_global] = epilogue;
   add_to_key(key, x);
   add_to_key(key, w);
   key.add(m, n, k, fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data,
-          device_alpha.present() || epilogue.divides());
+          device_alpha.present() || epilogue.divides(), gather.count);
+  add_to_key(key, gating);
   if (!grouping.present()) return;
   const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
   key.add(layout, groups, index, alignment, zero_gaps, expected_rows);  // A list follows the plan.
@@ -31,7 +39,8 @@ inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
 inline std::string describe(const GemmProblem& problem) {
   const Grouping& grouping = problem.grouping;
   return format("M = %" PRId64 ", N = %" PRId64 ", K = %" PRId64, problem.m, problem.n, problem.k) +
-         (grouping.present() ? format(" in %" PRId64 " groups", grouping.groups) : "");
+         (grouping.present() ? format(" in %" PRId64 " groups", grouping.groups) : "") +
+         (problem.gating.present() ? ", with an activation" : "");
 }
 
 }  // namespace ng

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/format.hpp"
+#include "core/gating.hpp"
 #include "core/matrix.hpp"
 #include "core/token_tile.hpp"
 
@@ -85,6 +86,18 @@ struct Grouping {
   NG_HOST_DEVICE constexpr bool present() const { return layout != GroupLayout::kDense; }
 };
 
+// Row i of the product reads row `source(i)` of x and of its scales, which have `count` rows.
+struct Gather {
+  const int32_t* rows = nullptr;  // It may hold any values.
+  int32_t count = 0;
+
+  NG_HOST_DEVICE constexpr bool present() const { return count != 0; }
+  NG_HOST_DEVICE constexpr int clamped(int32_t row) const {
+    return static_cast<uint32_t>(row) < static_cast<uint32_t>(count) ? row : 0;
+  }
+  NG_HOST_DEVICE int64_t source(int64_t row) const { return present() ? clamped(rows[row]) : row; }
+};
+
 // out[m, n] = epilogue(x[m, k] * w[n, k]^T). Arguments are already checked, and m and n are not 0.
 struct GemmProblem {
   int64_t m = 0;
@@ -95,7 +108,12 @@ struct GemmProblem {
   bool fast_accumulation = false;  // With scales by row: the tensor cores' own FP8 sum will do.
   Epilogue epilogue;
   Grouping grouping{};
+  // These two are for a dense product, or kEnds with no gaps, and never meet an addend. They come
+  // last, so that a kernel without them reads no more lines of the constant cache.
+  Gating gating{};
+  Gather gather{};
 
+  NG_HOST_DEVICE constexpr int64_t out_cols() const { return gating.has_gate() ? n / 2 : n; }
   NG_HOST_DEVICE constexpr int64_t w_scale_rows() const { return w.scale_row(n - 1) + 1; }
   // These two count blocks of kScaleBlock.
   NG_HOST_DEVICE constexpr int64_t w_scale_cols() const {

@@ -13,6 +13,8 @@ struct GemmSupport {
   std::vector<Format> w{};
   std::vector<GroupLayout> groupings{GroupLayout::kDense};
   bool addend = true;
+  std::vector<Scaling> gatings{};  // How it can store an activation's result.
+  bool gather = false;
 };
 
 inline std::vector<Format> every_format() {
@@ -36,6 +38,11 @@ inline const char* refusal_of(const GemmSupport& takes, const GemmProblem& probl
   if (lacks(takes.groupings, problem.grouping.layout)) {
     return problem.grouping.present() ? "it does not take this grouping" : "it is for groups";
   }
+  if (problem.gating.present() && lacks(takes.gatings, problem.gating.scaling)) {
+    return takes.gatings.empty() ? "it applies no activation"
+                                 : "it does not store an activation's result in this format";
+  }
+  if (problem.gather.present() && !takes.gather) return "it does not gather rows";
   return problem.epilogue.addend.present() && !takes.addend ? "it takes no addend" : nullptr;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/activation.hpp"
+#include "core/gating.hpp"
 #include "core/matrix.hpp"
 #include "core/plan_key.hpp"
 #include "core/status.hpp"
@@ -23,9 +24,6 @@ struct Norm {
   float eps = 1e-6F;
   float weight_offset = 0;
 };
-
-// Whose scale a result has.
-enum class Scaling : uint8_t { kNone, kGroup, kRow, kGiven };
 
 // Arguments are already checked. `cols` is 0 only where each row's scale is to be written.
 struct PrologueProblem {

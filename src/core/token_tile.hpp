@@ -17,6 +17,8 @@ struct TokenTileList {
   int32_t* size = nullptr;
   TokenTile* tiles = nullptr;
   uint32_t* drawn = nullptr;  // For a kernel that deals out its work, which leaves it at 0 again.
+  // It was complete before the previous kernel started, so it may be read before the wait for that.
+  bool is_settled = false;
 
   // By whoever has written the tiles.
   constexpr void close(int count) const {

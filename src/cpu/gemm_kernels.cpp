@@ -53,12 +53,11 @@ KernelInfo gemm_info(const char* name, const char* tags, int priority) {
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
   KernelInfo threaded = gemm_info("cpu_threaded", "batch_invariant", kPortablePriority);
   threaded.parameters = {kLevelParameter, "loop"};
-  return {
-      {threaded, configure_threaded, launch_threaded},
-      {gemm_info("cpu_reference", "reference batch_invariant", kReferencePriority),
-       {},
-       launch_reference},
-  };
+  KernelInfo reference =
+      gemm_info("cpu_reference", "reference batch_invariant", kReferencePriority);
+  reference.takes.gatings = {Scaling::kNone, Scaling::kGroup, Scaling::kGiven};
+  reference.takes.gather = true;
+  return {{threaded, configure_threaded, launch_threaded}, {reference, {}, launch_reference}};
 }
 
 }  // namespace ng::cpu

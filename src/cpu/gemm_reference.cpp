@@ -7,6 +7,7 @@
 #include "core/output_tile.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/prologue_kernels.hpp"
 #include "cpu/token_tiles.hpp"
 
 namespace ng::cpu {
@@ -44,11 +45,50 @@ void compute_tile(const GemmProblem& problem, const OutputTile& tile) {
   }
 }
 
+// One row of a matrix, which every index of a row or a group then leads to.
+Matrix row_of(const Matrix& matrix, int64_t group, int64_t row) {
+  if (!matrix.present()) return matrix;
+  const int64_t bytes = matrix.offset(group, row, 0) * element_bytes(matrix.dtype);
+  return {static_cast<char*>(matrix.data) + bytes, matrix.dtype, 0, 0, matrix.col_stride};
+}
+
+// A whole row of a problem that gathers, or has an activation.
+void compute_row(const GemmProblem& problem, int64_t group, int64_t row) {
+  const Gating& gating = problem.gating;
+  const Matrix out = row_of(problem.epilogue.out, group, row);
+  std::vector<float> sums(gating.present() ? problem.n : 0);
+  GemmProblem product = problem;
+  product.epilogue.out = gating.present() ? Matrix{sums.data(), gating.dtype, 0, 0, 1} : out;
+  const int64_t source = problem.gather.source(row);
+  for (int64_t col = 0; col < problem.n; ++col) {
+    finish_element(product, group, source, col, scaled_sum(problem, group, source, col));
+  }
+  if (!gating.present()) return;
+  Matrix scale = gating.scale;
+  if (gating.scaling == Scaling::kGiven) scale.row_stride = scale.col_stride = 0;
+  reference_prologue({.rows = 1,
+                      .cols = static_cast<int>(problem.out_cols()),
+                      .x = product.epilogue.out,
+                      .norm = {},
+                      .activation = gating.activation,
+                      .scaling = gating.scaling,
+                      .out = out,
+                      .scale = row_of(scale, group, row),
+                      .pow2_scales = gating.pow2_scales});
+}
+
 }  // namespace
 
 void reference_gemm(const GemmProblem& problem, int threads) {
   constexpr int kCols = 64;
   const std::vector<TokenTile> tiles = prepare_token_tiles(problem, 16);
+  if (problem.gating.present() || problem.gather.present()) {
+    parallel_for(std::ssize(tiles), threads, [&](int64_t index) {
+      const auto [group, row, count] = tiles[index];
+      for (int i = 0; i < count; ++i) compute_row(problem, group, row + i);
+    });
+    return;
+  }
   const int64_t across = ceil_div(problem.n, kCols);
   parallel_for(std::ssize(tiles) * across, threads, [&](int64_t index) {
     const auto [group, row, count] = tiles[index / across];

@@ -80,17 +80,7 @@ NG_INLINE void activate_row(const PrologueProblem& problem, float* values, const
 
 Status run_reference(const PrologueProblem& problem, const Config& /*config*/,
                      const Launch& /*launch*/) {
-  std::vector<float> values(problem.cols);
-  for (int64_t row = 0; row < problem.rows; ++row) {
-    if (problem.is_norm()) {
-      reference_norm(problem, row, values.data());
-    } else {
-      activate_row(problem, values.data(),
-                   [&](int col) { return load_float(problem.x, 0, row, col); });
-    }
-    round_and_scale(problem, row, values.data());
-    for (int col = 0; col < problem.cols; ++col) store_float(problem.out, 0, row, col, values[col]);
-  }
+  reference_prologue(problem);
   return {};
 }
 
@@ -152,6 +142,20 @@ Status run_threaded(const PrologueProblem& problem, const Config& config, const 
 }
 
 }  // namespace
+
+void reference_prologue(const PrologueProblem& problem) {
+  std::vector<float> values(problem.cols);
+  for (int64_t row = 0; row < problem.rows; ++row) {
+    if (problem.is_norm()) {
+      reference_norm(problem, row, values.data());
+    } else {
+      activate_row(problem, values.data(),
+                   [&](int col) { return load_float(problem.x, 0, row, col); });
+    }
+    round_and_scale(problem, row, values.data());
+    for (int col = 0; col < problem.cols; ++col) store_float(problem.out, 0, row, col, values[col]);
+  }
+}
 
 std::vector<Kernel<PrologueProblem>> prologue_kernels() {
   const KernelInfo reference{.name = "cpu_prologue_reference",

@@ -8,6 +8,9 @@
 
 namespace ng::cpu {
 
+// The definition, in plain loops.
+void reference_prologue(const PrologueProblem& problem);
+
 std::vector<Kernel<PrologueProblem>> prologue_kernels();
 
 }  // namespace ng::cpu

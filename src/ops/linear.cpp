@@ -1,9 +1,9 @@
 #include "ops/linear.hpp"
 
-#include <array>
 #include <cinttypes>
 #include <optional>
 
+#include "ops/input_format.hpp"
 #include "ops/layer.hpp"
 #include "ops/matmul.hpp"
 #include "ops/prologue.hpp"
@@ -27,69 +27,20 @@ constexpr Names kGateUpNames{"x", NG_OPERAND_NAMES("w_gate_up"), "gate_up_input_
 constexpr Names kDownNames{"the result of w_gate_up", NG_OPERAND_NAMES("w_down"),
                            "down_input_scale", "down_bias"};
 
-constexpr std::array kActivationNames{
-    "the default",        "16-bit", "FP8 with a scale per group", "FP8 with a scale per token",
-    "FP8 with one scale", "NVFP4"};
-
-ng_activations default_activations(const Format& w, bool has_input_scale) {
-  if (w.element != Element::kE4m3) {
-    return has_input_scale && w == formats::kNvfp4 ? NG_ACTIVATIONS_NVFP4 : NG_ACTIVATIONS_16BIT;
-  }
-  if (has_input_scale) return NG_ACTIVATIONS_FP8_TENSOR;
-  return w.scales_sum() ? NG_ACTIVATIONS_FP8_TOKEN : NG_ACTIVATIONS_FP8_GROUP;
-}
-
-bool suits(ng_activations activations, const Format& w) {
-  if (activations == NG_ACTIVATIONS_NVFP4) return w == formats::kNvfp4;
-  if (w.element != Element::kE4m3) return activations == NG_ACTIVATIONS_16BIT;
-  return activations == NG_ACTIVATIONS_FP8_GROUP ? !w.scales_sum()
-                                                 : activations != NG_ACTIVATIONS_16BIT;
-}
-
-Status read_activations(const Args& args, const char* scale_name, const Format& w,
-                        ng_activations& activations) {
-  if (args.activations < NG_ACTIVATIONS_DEFAULT || args.activations > NG_ACTIVATIONS_NVFP4) {
-    return invalid_argument("activations is %d; it should be an ng_activations, from 0 to %d",
-                            args.activations, NG_ACTIVATIONS_NVFP4);
-  }
+Status read_input(const Args& args, const char* scale_name, bool has_step, GemmProblem& gemm,
+                  ng_activations& activations) {
   const Argument scale{scale_name, args.input_scale};
   NG_TRY(check_any_rank(scale, {NG_ABSENT, NG_FLOAT32}));
   if (scale.present() && element_count(scale.tensor) != 1) {
     return invalid_argument("%s has %" PRId64 " elements; it should have 1", scale_name,
                             element_count(scale.tensor));
   }
-  const ng_activations usual = default_activations(w, scale.present());
-  activations = args.activations == 0 ? usual : static_cast<ng_activations>(args.activations);
-  const char* name = kActivationNames[activations];
-  if (!suits(activations, w)) {
-    return unsupported("activations is %s, which %s weights do not meet; by default it is %s", name,
-                       format_name(w), kActivationNames[usual]);
-  }
-  const bool is_nvfp4 = activations == NG_ACTIVATIONS_NVFP4;
-  if (is_nvfp4 && !scale.present()) {
-    return invalid_argument("%s is absent; NVFP4 activations need it as a global scale",
-                            scale_name);
-  }
-  if (!is_nvfp4 && activations != NG_ACTIVATIONS_FP8_TENSOR && scale.present()) {
-    return invalid_argument("%s is given; it should be absent when activations are %s", scale_name,
-                            name);
-  }
-  if (args.pow2_scales != 0 && (activations == NG_ACTIVATIONS_16BIT || scale.present())) {
-    return invalid_argument("pow2_scales is set; it should be so only where FP8 scales are found");
-  }
-  return {};
-}
-
-// The format in which the GEMM reads x.
-Status read_input_format(const Args& args, ng_activations activations, bool has_step,
-                         GemmProblem& gemm) {
-  gemm.x.format = pairing_of(gemm.w.format).x;
-  if (activations == NG_ACTIVATIONS_NVFP4) gemm.x.format = formats::kNvfp4;
-  if (activations != NG_ACTIVATIONS_16BIT) return {};
-  const bool is_f16 =
-      args.x.dtype == NG_FLOAT32 ? gemm.w.format == formats::kF16 : args.x.dtype == NG_FLOAT16;
-  gemm.x.format = is_f16 ? formats::kF16 : formats::kBf16;
-  return has_step ? Status{} : check_tensor({"x", args.x}, {NG_FLOAT16, NG_BFLOAT16}, 2);
+  const Format& w = gemm.w.format;
+  NG_TRY(read_activations({args.activations, scale, args.pow2_scales != 0}, w, activations));
+  const bool is_f16 = args.x.dtype == NG_FLOAT32 ? w == formats::kF16 : args.x.dtype == NG_FLOAT16;
+  gemm.x.format = input_format(activations, w, is_f16 ? formats::kF16 : formats::kBf16);
+  if (activations != NG_ACTIVATIONS_16BIT || has_step) return {};
+  return check_tensor({"x", args.x}, {NG_FLOAT16, NG_BFLOAT16}, 2);
 }
 
 // Makes all checks but those of memory.
@@ -108,8 +59,7 @@ Status read_layer(const Args& args, const Names& names, std::optional<Layer>& la
                              : "N rows with the K of the activation's result"));
   NG_TRY(w.read_scales(true, gemm.w, gemm.epilogue.w_global));
   ng_activations activations = NG_ACTIVATIONS_DEFAULT;
-  NG_TRY(read_activations(args, names.input_scale, gemm.w.format, activations));
-  NG_TRY(read_input_format(args, activations, prologue.is_present(), gemm));
+  NG_TRY(read_input(args, names.input_scale, prologue.is_present(), gemm, activations));
   NG_TRY(check_tensor({names.bias, args.bias}, kOptionalFloats, 1));
   NG_TRY(check_shape({names.bias, args.bias}, {gemm.n}, "[N]"));
   NG_TRY(read_outputs(args.bias, args.addend, args.out, {.rows = gemm.m, .k = gemm.k}, w.extents(),

@@ -42,35 +42,6 @@ Status read_positive(const char* name, const float* given, bool may_be_infinite,
                           may_be_infinite ? "" : " and finite");
 }
 
-Status read_activation(Argument x, const ng_activation& given, PrologueProblem& problem) {
-  if (given.function < NG_FUNCTION_NONE || given.function > NG_FUNCTION_RELU2) {
-    return invalid_argument("the activation is %d; it should be an ng_function, up to %d",
-                            given.function, NG_FUNCTION_RELU2);
-  }
-  if (given.function == NG_FUNCTION_NONE) return {};
-  Activation& activation = problem.activation;
-  activation.function = static_cast<ng_function>(given.function);
-  activation.interleaved = given.interleaved != 0;
-  if (activation.function == NG_FUNCTION_GPT_OSS) activation.limit = 7;
-  NG_TRY(read_positive("limit", given.limit, true, activation.limit));
-  NG_TRY(read_positive("alpha", given.alpha, false, activation.alpha));
-  NG_TRY(read_positive("beta", given.beta, false, activation.beta));
-  NG_TRY(read_positive("linear_beta", given.linear_beta, true, activation.linear_beta));
-  activation.inverse_beta = 1 / activation.beta;
-  activation.inverse_linear_beta = 1 / activation.linear_beta;
-  if (!activation.has_gate()) {
-    if (!activation.interleaved && activation.limit == INFINITY) return {};
-    return invalid_argument("%s is set; it should not be for an activation without a gate",
-                            activation.interleaved ? "interleaved" : "limit");
-  }
-  if (problem.cols % 2 != 0) {
-    return invalid_argument("%s has %d columns; it should have an even number, for gate and up",
-                            x.name, problem.cols);
-  }
-  problem.cols /= 2;
-  return {};
-}
-
 Status read_scale(const ng_step_output& out, PrologueProblem& problem) {
   const Argument scale{"scale", out.scale};
   const Argument given{"given_scale", out.given_scale};
@@ -134,6 +105,26 @@ NormMemory::NormMemory(const ng_tensor& given_x, const ng_norm& norm)
       residual(unless_in_place({"residual", norm.residual}, norm.residual_out)),
       sum{"residual_out", norm.residual_out} {}
 
+Status read_activation(const ng_activation& given, Activation& activation) {
+  if (given.function < NG_FUNCTION_NONE || given.function > NG_FUNCTION_RELU2) {
+    return invalid_argument("the activation is %d; it should be an ng_function, up to %d",
+                            given.function, NG_FUNCTION_RELU2);
+  }
+  if (given.function == NG_FUNCTION_NONE) return {};
+  activation.function = static_cast<ng_function>(given.function);
+  activation.interleaved = given.interleaved != 0;
+  if (activation.function == NG_FUNCTION_GPT_OSS) activation.limit = 7;
+  NG_TRY(read_positive("limit", given.limit, true, activation.limit));
+  NG_TRY(read_positive("alpha", given.alpha, false, activation.alpha));
+  NG_TRY(read_positive("beta", given.beta, false, activation.beta));
+  NG_TRY(read_positive("linear_beta", given.linear_beta, true, activation.linear_beta));
+  activation.inverse_beta = 1 / activation.beta;
+  activation.inverse_linear_beta = 1 / activation.linear_beta;
+  if (activation.has_gate() || (!activation.interleaved && activation.limit == INFINITY)) return {};
+  return invalid_argument("%s is set; it should not be for an activation without a gate",
+                          activation.interleaved ? "interleaved" : "limit");
+}
+
 Status read_prologue(Argument x, const ng_norm& norm, const ng_activation& activation,
                      PrologueProblem& problem) {
   NG_TRY(check_tensor(x, kFloats, 2));
@@ -144,7 +135,14 @@ Status read_prologue(Argument x, const ng_norm& norm, const ng_activation& activ
   if (problem.is_norm() && activation.function != NG_FUNCTION_NONE) {
     return invalid_argument("a norm and an activation are given; there should be at most one");
   }
-  return read_activation(x, activation, problem);
+  NG_TRY(read_activation(activation, problem.activation));
+  if (activation.function == NG_FUNCTION_NONE || !problem.activation.has_gate()) return {};
+  if (problem.cols % 2 != 0) {
+    return invalid_argument("%s has %d columns; it should have an even number, for gate and up",
+                            x.name, problem.cols);
+  }
+  problem.cols /= 2;
+  return {};
 }
 
 Status rms_norm(const ng_rms_norm_args& args, const ng_call& call, ng_plan* report) {

@@ -11,6 +11,9 @@ namespace ng::ops {
 Status rms_norm(const ng_rms_norm_args& args, const ng_call& call, ng_plan* report);
 Status activate(const ng_activate_args& args, const ng_call& call, ng_plan* report);
 
+// Leaves `activation` as it is for NG_FUNCTION_NONE.
+Status read_activation(const ng_activation& given, Activation& activation);
+
 // Takes x and at most one step: all of the problem but its output.
 Status read_prologue(Argument x, const ng_norm& norm, const ng_activation& activation,
                      PrologueProblem& problem);

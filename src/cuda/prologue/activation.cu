@@ -4,19 +4,6 @@
 namespace ng::portable {
 namespace {
 
-// From 16 neighbouring elements to the even ones and the odd ones.
-template <ng_dtype kType>
-__device__ void separate(Chunk<kType>& first, Chunk<kType>& second) {
-  const Chunk<kType> halves[2]{first, second};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t low = halves[i / 2].words[i % 2 * 2];
-    const uint32_t high = halves[i / 2].words[i % 2 * 2 + 1];
-    first.words[i] = __byte_perm(low, high, 0x5410);
-    second.words[i] = __byte_perm(low, high, 0x7632);
-  }
-}
-
 // Left to aim at a full SM, the compiler delays half of a thread's loads to save registers.
 template <ng_dtype kType, int kChunks, Scaling kScaling, bool kPlainSwiglu>
 __global__ void __launch_bounds__(kScaling == Scaling::kRow ? max_row_threads(!kPlainSwiglu)

@@ -67,6 +67,19 @@ __device__ inline float inverse_rms(float lane_squares, float inverse_cols, floa
   return rsqrtf(fmaf(butterfly_sum<32>(lane_squares), inverse_cols, eps));
 }
 
+// From 16 neighbouring elements to the even ones and the odd ones.
+template <ng_dtype kType>
+__device__ void separate(Chunk<kType>& first, Chunk<kType>& second) {
+  const Chunk<kType> halves[2]{first, second};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t low = halves[i / 2].words[i % 2 * 2];
+    const uint32_t high = halves[i / 2].words[i % 2 * 2 + 1];
+    first.words[i] = __byte_perm(low, high, 0x5410);
+    second.words[i] = __byte_perm(low, high, 0x7632);
+  }
+}
+
 // Choosing the function for each chunk keeps the compiler from widening all chunks ahead of the
 // branch, for which there are too few registers.
 template <ng_dtype kType>

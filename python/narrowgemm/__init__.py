@@ -9,8 +9,9 @@ from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._linear import linear
 from narrowgemm._log import PerformanceWarning
 from narrowgemm._lora import LoraPlan, LoraPool
-from narrowgemm._matmul import matmul, moe
+from narrowgemm._matmul import matmul
 from narrowgemm._mlp import mlp
+from narrowgemm._moe import moe
 from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4, nvfp4_gemm, quantize_nvfp4
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import quantize

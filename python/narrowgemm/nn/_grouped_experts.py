@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from narrowgemm._errors import InvalidArgumentError
-from narrowgemm._matmul import moe
+from narrowgemm._moe import moe
 from narrowgemm._operand import Operand, assemble, describe
 from narrowgemm.nn._module import QuantizedModule
 

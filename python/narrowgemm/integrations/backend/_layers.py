@@ -11,7 +11,8 @@ from torch.nn import Module
 from narrowgemm._errors import REFUSALS, UnsupportedError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._linear import linear
-from narrowgemm._matmul import matmul, moe
+from narrowgemm._matmul import matmul
+from narrowgemm._moe import moe
 from narrowgemm._operand import Operand
 from narrowgemm._options import DependentLaunch, Options
 from narrowgemm._registry import Device

@@ -8,7 +8,18 @@ from collections import defaultdict
 import torch
 
 import narrowgemm as ng
-from narrowgemm import _experts, _fused, _gemm, _linear, _lora, _matmul, _mlp, _nvfp4, _quantize
+from narrowgemm import (
+    _experts,
+    _fused,
+    _gemm,
+    _linear,
+    _lora,
+    _matmul,
+    _mlp,
+    _moe,
+    _nvfp4,
+    _quantize,
+)
 from operands import GUARD_BYTES, POISON, bits, round_up
 
 # What the public functions call. Unlike most of those, they write into given tensors.
@@ -26,7 +37,7 @@ EAGER = {
     "mlp": _mlp._run_mlp,
     "rms_norm": _fused._run_rms_norm,
     "activate": _fused._run_activate,
-    "moe": _matmul.run_moe,
+    "moe": _moe.run_moe,
     "quantize_nvfp4": _nvfp4._run_quantize,
     "dequantize_nvfp4": _nvfp4._run_dequantize,
     "convert_nvfp4_scales": _nvfp4._run_convert,

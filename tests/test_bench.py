@@ -13,6 +13,7 @@ import narrowgemm as ng
 from narrowgemm import bench
 from narrowgemm.bench import Case, Options, Results, Timing, _quantize, _report, _variants
 from narrowgemm.bench._block_operands import each_problem
+from narrowgemm.bench._expert_layers import Model
 from narrowgemm.bench._harness import Contender, Harness, Rotation
 
 CPU = torch.device("cpu")
@@ -144,7 +145,9 @@ def test_the_quantiser_check_finds_wrong_scales_and_codes(granularity, block):
         ("model", "model", ["narrowgemm", "narrowgemm, PDL"]),
         ("quantize", "quantize", ["narrowgemm", "copy"]),
         ("quantize", "fused quantize", ["narrowgemm", "unfused", "copy"]),
-        ("linear", "mlp", ["narrowgemm", "unfused"]),
+        ("mlp", "mlp", ["narrowgemm", "residual first", "unfused"]),
+        ("shapes", "shapes", ["narrowgemm"]),
+        ("host", "module", ["narrowgemm", "torch BF16"]),
         ("nvfp4", "nvfp4", ["W4A4", "W4A16", "torch BF16"]),
         ("nvfp4", "nvfp4 quantize", ["narrowgemm", "copy"]),
         ("host", "host", ["narrowgemm", "compat.deep_gemm"]),
@@ -167,6 +170,22 @@ def test_a_suite_times_its_contenders(device, tmp_path, suite, name, contenders)
     assert (saved.cases, saved.stopped) == (results.cases, None)
     assert saved.environment["versions"]["torch"] == torch.__version__
     assert "| --- |" in _report.markdown(saved)
+
+
+@pytest.mark.parametrize("suite", ["dense", "model", "linear", "experts"])
+def test_a_brief_run_has_only_our_defaults(suite):
+    results = bench.run([suite], small("cpu", brief=True))
+    assert results.stopped is None
+    assert {name for case in results.cases for name in case.times} - {"torch BF16"} == {
+        "narrowgemm"
+    }
+
+
+def test_skewed_routing_favours_few_experts_and_repeats_none():
+    model = Model("any", 64, 4, 128, 128)
+    even, skewed = (model.route(2000, skewed) for skewed in (False, True))
+    assert (skewed.sort().values.diff() > 0).all()
+    assert even.flatten().bincount().max() < 200 < 1000 < skewed.flatten().bincount().max()
 
 
 def test_variants_record_every_candidate_with_its_estimate():

@@ -1,11 +1,12 @@
-"""The benchmark's `model`, `linear` and `decode` suites."""
+"""The benchmark's `model`, `linear`, `mlp` and `decode` suites."""
 
 import pytest
 import torch
 
 import narrowgemm as ng
 from narrowgemm import bench
-from narrowgemm.bench import Options, _decode, _report
+from narrowgemm.bench import Options, _decode, _peers, _report
+from narrowgemm.compat import deep_gemm
 
 
 @pytest.fixture
@@ -49,9 +50,22 @@ def test_decode_reports_smaller_weights_for_narrower_formats(results_of):
     ],
 )
 def test_a_wrong_layer_is_not_ranked(results_of, monkeypatch, suite, names):
-    right = ng.nn.Fp8BlockLinear._multiply
-    monkeypatch.setattr(ng.nn.Fp8BlockLinear, "_multiply", lambda *given: right(*given) * 0.9)
+    right = ng.nn.Fp8BlockLinear.forward
+    monkeypatch.setattr(ng.nn.Fp8BlockLinear, "forward", lambda *given: right(*given) * 0.9)
     assert failed(results_of(suite, "cpu")) == names
+
+
+def test_an_mlp_that_loses_its_residual_is_not_ranked(results_of, monkeypatch):
+    right = ng.mlp
+    monkeypatch.setattr(ng, "mlp", lambda *given, add_input=False, **more: right(*given, **more))
+    assert failed(results_of("mlp", "cpu")) == {"narrowgemm"}
+
+
+@pytest.mark.parametrize("suite", ["linear", "mlp"])
+def test_deep_gemm_races_after_our_quantisers(results_of, monkeypatch, suite):
+    monkeypatch.setattr(_peers, "load", {"deep_gemm": deep_gemm}.get)
+    (case,) = results_of(suite, "cpu").cases
+    assert case.us("DeepGEMM")
 
 
 LAYER = [(128, 256), (256, 128), (384, 256), (256, 384)]

@@ -27,6 +27,19 @@ def gaussian_codes(
     return values.clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn), scale
 
 
+def gaussian_tokens(m: int, k: int, device: torch.device, seed: int = 0) -> Tensor:
+    """Return BF16 values of deviation 1."""
+    random = torch.Generator(device).manual_seed(m * k + seed)
+    return torch.randn(m, k, device=device, generator=random).bfloat16()
+
+
+def exact_tokens(m: int, k: int, device: torch.device) -> Tensor:
+    """Return BF16 values that lose nothing in any quantiser, so that one reference serves all."""
+    x = gaussian_codes(m, k, (1, BLOCK), device)[0].bfloat16()
+    x[:, ::BLOCK] = _E4M3_MAX
+    return x.div_(128)
+
+
 def column_major(scale: Tensor) -> Tensor:
     """Return activation scales as every contender likes them: tokens adjacent, padded to fours."""
     m, k_blocks = scale.shape
@@ -37,13 +50,25 @@ class Weights:
     """Copies of one weight matrix and its scales."""
 
     def __init__(
-        self, harness: Harness, n: int, k: int, block: Shape = (BLOCK, BLOCK), copies: int = 0
+        self,
+        harness: Harness,
+        n: int,
+        k: int,
+        block: Shape = (BLOCK, BLOCK),
+        copies: int = 0,
+        gain: float = 1,
     ) -> None:
         """By default there are enough `copies` to outgrow the cache by themselves."""
         codes, scale = gaussian_codes(n, k, block, harness.device)
         self.n, self.k, self.block = n, k, block
         self.codes = [codes.clone() for _ in range(copies or harness.copies(n * k))]
-        self.scales = [scale.clone() for _ in self.codes]
+        self.scales = [scale * gain for _ in self.codes]
+
+    @functools.cached_property
+    def operands(self) -> list[ng.Operand]:
+        """The copies as `linear` takes them."""
+        pairs = zip(self.codes, self.scales, strict=True)
+        return [ng.Operand(*pair, "fp8-block") for pair in pairs]
 
     @functools.cached_property
     def decoded(self) -> Tensor:

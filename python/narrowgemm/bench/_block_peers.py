@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
+import narrowgemm as ng
 from narrowgemm import _checker
 from narrowgemm.bench import _peers
-from narrowgemm.bench._block_operands import Operands, column_major
+from narrowgemm.bench._block_operands import Operands, Weights, column_major
 from narrowgemm.bench._harness import Contender, Outputs
+from narrowgemm.bench._launch import dependent
 
 CUBLASLT = "cuBLASLt"
 DEEP_GEMM = "DeepGEMM"
@@ -30,22 +33,38 @@ def contenders(operands: Operands) -> list[Contender]:
 
 
 def deep_gemm_contenders(
-    call: Callable[[ModuleType, int], Outputs], check: Callable[[Outputs], str | None]
+    call: Callable[[ModuleType, int], Outputs],
+    check: Callable[[Outputs], str | None],
+    beside_ours: bool = False,
 ) -> list[Contender]:
-    """Return `call(module, i)` under each of DeepGEMM's settings, if it is installed."""
+    """Return `call(module, i)` under each of DeepGEMM's settings, if it is installed.
+
+    With `beside_ours` the call also runs our quantisers, whose PDL is one more setting.
+    """
     module = _peers.load(_peers.DEEP_GEMM)
     if module is None:
         return []
+    settings = {"dependent launch on": (True, False), "dependent launch off": (False, False)}
+    if beside_ours:
+        settings["dependent launch on throughout"] = (True, True)
     return [
         Contender(
             DEEP_GEMM,
             functools.partial(call, module),
             check,
-            functools.partial(_deep_gemm_pdl, module, flag),
+            functools.partial(_deep_gemm_pdl, module, *flags),
             label,
         )
-        for flag, label in ((True, "dependent launch on"), (False, "dependent launch off"))
+        for label, flags in settings.items()
     ]
+
+
+def deep_gemm_product(module: ModuleType, x: ng.Operand, weights: Weights, i: int) -> Tensor:
+    """Return a new tensor of `x` times copy `i` of the weights."""
+    out = x.codes.new_empty(len(x.codes), weights.n, dtype=torch.bfloat16)
+    w = weights.codes[i], weights.scales[i]
+    module.fp8_gemm_nt((x.codes, x.scale), w, out, compiled_dims="nk")
+    return out
 
 
 def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs:
@@ -58,11 +77,12 @@ def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs
 
 
 @contextlib.contextmanager
-def _deep_gemm_pdl(module: ModuleType, flag: bool) -> Iterator[None]:
+def _deep_gemm_pdl(module: ModuleType, flag: bool, ours_too: bool) -> Iterator[None]:
     before = module.get_pdl()
     module.set_pdl(flag)
     try:
-        yield
+        with dependent() if ours_too else contextlib.nullcontext():
+            yield
     finally:
         module.set_pdl(before)
 

@@ -35,8 +35,10 @@ FEW_TOKENS = 128  # Up to here, the gaps between launches are a large part of th
 _INVARIANT = "batch-invariant"
 
 
-def _contenders(operands: Operands) -> list[Contender]:
+def _contenders(operands: Operands, brief: bool) -> list[Contender]:
     ours = [operands.ours()]
+    if brief:
+        return [*ours, *_block_peers.contenders(operands)]
     if len(operands.x) <= FEW_TOKENS:
         ours = [*both_ways(operands.ours()), operands.with_constant_weights()]
     invariant = operands.ours(_INVARIANT, batch_invariant=True)
@@ -49,9 +51,10 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
         yield from _variants.gemm_cases(harness, problems, options.limit)
         return
     for operands in each_problem(harness, problems):
-        times = harness.race(_contenders(operands), operands.rotation)
+        times = harness.race(_contenders(operands, options.brief), operands.rotation)
         yield Case(NAME, operands.problem, times)
-    yield from _floor.cases(harness, options.shapes_or(harness, SHAPES))
+    if not options.brief:
+        yield from _floor.cases(harness, options.shapes_or(harness, SHAPES))
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:

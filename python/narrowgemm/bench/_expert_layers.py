@@ -11,7 +11,7 @@ from torch import Tensor
 
 import narrowgemm as ng
 from narrowgemm._expert_checker import LayerReference
-from narrowgemm.bench._block_operands import BLOCK, gaussian_codes
+from narrowgemm.bench._block_operands import exact_tokens
 from narrowgemm.bench._grouped_operands import GroupedWeights
 from narrowgemm.bench._harness import Harness, Outputs
 
@@ -29,10 +29,17 @@ class Model:
     hidden: int
     intermediate: int
 
-    def route(self, tokens: int) -> Tensor:
-        """Return each token's distinct experts, drawn evenly, on the CPU."""
+    def route(self, tokens: int, skewed: bool = False) -> Tensor:
+        """Return each token's distinct experts, on the CPU.
+
+        They are drawn evenly or, if `skewed`, by Zipf's law: the n-th most popular expert has an
+        n-th of the first one's chance.
+        """
         random = torch.Generator().manual_seed(tokens)
-        return torch.rand(tokens, self.experts, generator=random).topk(self.top_k).indices
+        draws = torch.rand(tokens, self.experts, generator=random)
+        if skewed:
+            draws = draws.log() * (torch.randperm(self.experts, generator=random) + 1)
+        return draws.topk(self.top_k).indices
 
 
 class LayerWeights:
@@ -46,6 +53,7 @@ class LayerWeights:
             for n, k in ((2 * intermediate, hidden), (hidden, intermediate))
         ]
         self.fp8 = [(stack.codes[0], stack.scales[0]) for stack in self.stacks]
+        self.operands = [ng.Operand(*pair, "fp8-block") for pair in self.fp8]
 
     @functools.cached_property
     def bf16(self) -> list[Tensor]:
@@ -81,15 +89,14 @@ class LayerWeights:
 class Layer:
     """Tokens and their routing. Call `i` shifts the routing, to meet weights that are not in L2."""
 
-    def __init__(self, harness: Harness, tokens: int, weights: LayerWeights) -> None:
+    def __init__(
+        self, harness: Harness, tokens: int, weights: LayerWeights, skewed: bool = False
+    ) -> None:
         model, device = weights.model, harness.device
         self.weights = weights
-        # Quantising these tokens loses nothing, so that one reference serves FP8 and BF16.
-        self.x = gaussian_codes(tokens, model.hidden, (1, BLOCK), device)[0].bfloat16()
-        self.x[:, ::BLOCK] = torch.finfo(torch.float8_e4m3fn).max
-        self.x /= 128
+        self.x = exact_tokens(tokens, model.hidden, device)
 
-        ids = model.route(tokens)
+        ids = model.route(tokens, skewed)
         read = len(set(ids.flatten().tolist())) * 3 * model.hidden * model.intermediate
         copies = harness.copies(read)
         self.rotation = harness.rotation(copies, math.inf if read > _LONG_READ_BYTES else 0)
@@ -102,10 +109,13 @@ class Layer:
 
         self._rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS)).long().to(device)
         x, last_ids, gates = (tensor[self._rows] for tensor in (self.x, self.ids[-1], self.gates))
-        sample = x, last_ids, gates, model.experts
-        self.check = functools.partial(self._check, LayerReference(*sample, weights.decoded))
-        narrow = LayerReference(*sample, weights.decoded_nvfp4, x.dtype)
-        self.check_nvfp4 = functools.partial(self._check, narrow)
+        self._sample = x, last_ids, gates, model.experts
+        self.check = functools.partial(self._check, LayerReference(*self._sample, weights.decoded))
+
+    def check_nvfp4(self, outputs: Outputs) -> str | None:
+        """Check what `in_nvfp4` gave."""
+        narrow = LayerReference(*self._sample, self.weights.decoded_nvfp4, self.x.dtype)
+        return self._check(narrow, outputs)
 
     def _check(self, reference: LayerReference, outputs: Outputs) -> str | None:
         """Check a few tokens of the rotation's last call, and look for gaps in the others."""
@@ -114,8 +124,7 @@ class Layer:
 
     def fused(self, i: int) -> Outputs:
         """Our layer in one call."""
-        gate_up, down = self.weights.fp8
-        return (ng.fp8_experts(self.x, self.ids[i], self.gates, *gate_up, *down),)
+        return (ng.moe(self.x, self.ids[i], self.gates, *self.weights.operands),)
 
     def in_nvfp4(self, i: int) -> Outputs:
         """Our layer with NVFP4 weights, whose activations stay in BF16."""

@@ -40,7 +40,7 @@ _TITLES = {
 }
 
 
-def _in_turn(gemms: Sequence[Contender], counters: Tensor | None) -> Contender:
+def in_turn(gemms: Sequence[Contender], counters: Tensor | None) -> Contender:
     """Join one library's GEMMs. Adding to `counters` stands for the model's other kernels."""
 
     def call(i: int) -> Outputs:
@@ -54,24 +54,30 @@ def _in_turn(gemms: Sequence[Contender], counters: Tensor | None) -> Contender:
     def check(outputs: Outputs) -> str | None:
         for number, (gemm, out) in enumerate(zip(gemms, outputs, strict=True), start=1):
             if error := gemm.check((out,)):
-                return f"GEMM {number}: {error}"
+                return f"GEMM {number}: {error}" if len(gemms) > 1 else error
         return None
 
     labels = dict.fromkeys(gemm.label for gemm in gemms if gemm.label)
     return dataclasses.replace(gemms[0], call=call, check=check, label=" ".join(labels) or None)
 
 
+def _rivals(product: Operands, brief: bool) -> list[Contender]:
+    ours = [product.ours()] if brief else both_ways(product.ours())
+    return [*ours, *_block_peers.contenders(product)]
+
+
 def _layer_cases(
-    harness: Harness, name: str, shapes: Sequence[Shape], tokens: Sequence[int]
+    harness: Harness, name: str, shapes: Sequence[Shape], options: Options
 ) -> Iterator[Case]:
     copies = harness.copies(sum(n * k for n, k in shapes))
     weights = [Weights(harness, n, k, copies=copies) for n, k in shapes]
     counters = torch.zeros(1024, device=harness.device)
-    for m in tokens:
+    orders = {_AFTER_KERNELS: counters} | ({} if options.brief else {_BACK_TO_BACK: None})
+    for m in options.tokens_or(harness, TOKENS):
         products = [Operands(harness, m, each) for each in weights]
-        rivals = [[*both_ways(p.ours()), *_block_peers.contenders(p)] for p in products]
-        for suite, between in ((_AFTER_KERNELS, counters), (_BACK_TO_BACK, None)):
-            contenders = [_in_turn(gemms, between) for gemms in zip(*rivals, strict=True)]
+        rivals = [_rivals(product, options.brief) for product in products]
+        for suite, between in orders.items():
+            contenders = [in_turn(gemms, between) for gemms in zip(*rivals, strict=True)]
             times = harness.race(contenders, harness.rotation(copies))
             yield Case(suite, {"model": name, "m": m}, times)
 
@@ -84,7 +90,7 @@ def _cases(harness: Harness, options: Options) -> Iterator[Case]:
             problems = options.problems(harness, TOKENS, shapes)
             yield from _variants.gemm_cases(harness, problems, options.limit)
         else:
-            yield from _layer_cases(harness, name, shapes, options.tokens_or(harness, TOKENS))
+            yield from _layer_cases(harness, name, shapes, options)
 
 
 def _tables(all_cases: Sequence[Case]) -> list[Table]:

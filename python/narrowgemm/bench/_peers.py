@@ -11,6 +11,8 @@ FLASHINFER = "flashinfer.gemm"
 ANGELSLIM = "angelslim.compressor.diffusion.kernels.python.quantizers.fp8_per_block"
 SGLANG = "sglang.kernels.ops.lora.dense"
 SGLANG_V2 = "sglang.srt.lora.dense.runner"
+SGLANG_MOE = "sglang.srt.layers.moe.moe_runner.triton_utils"
+HPC_OPS = "hpc"
 TRITON = "triton"
 TRTLLM = "trtllm_dsv3"
 
@@ -35,12 +37,13 @@ def load(name: str) -> ModuleType | None:
 def versions() -> dict[str, str]:
     """Return each peer's version, or why it is absent."""
     found = {}
-    for name in (DEEP_GEMM, FLASHINFER, ANGELSLIM, SGLANG, TRTLLM, TRITON):
+    for name in (DEEP_GEMM, FLASHINFER, ANGELSLIM, SGLANG, HPC_OPS, TRTLLM, TRITON):
         package = name.partition(".")[0]
         if load(name):
             found[package] = getattr(load(package), "__version__", "unknown")
         else:
             found[package] = f"absent ({_attempt(name)})"
-    if load(SGLANG) and not load(SGLANG_V2):
-        found["sglang's triton_v2"] = f"absent ({_attempt(SGLANG_V2)})"
+    for part, name in (("triton_v2", SGLANG_V2), ("expert layer", SGLANG_MOE)):
+        if load(SGLANG) and not load(name):
+            found[f"sglang's {part}"] = f"absent ({_attempt(name)})"
     return found

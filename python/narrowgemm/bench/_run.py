@@ -16,6 +16,7 @@ from narrowgemm.bench import (
     _host,
     _linear,
     _lora,
+    _mlp,
     _model,
     _nvfp4,
     _peers,
@@ -23,6 +24,7 @@ from narrowgemm.bench import (
     _portable,
     _quantize,
     _scaled,
+    _shapes,
     _skinny,
     _variants,
 )
@@ -34,6 +36,7 @@ from narrowgemm.bench._suite import Options, Problem
 SUITES = {
     "host": _host.SUITE,
     "dense": _dense.SUITE,
+    "shapes": _shapes.SUITE,
     "model": _model.SUITE,
     "scaled": _scaled.SUITE,
     "skinny": _skinny.SUITE,
@@ -42,6 +45,7 @@ SUITES = {
     "nvfp4": _nvfp4.SUITE,
     "lora": _lora.SUITE,
     "linear": _linear.SUITE,
+    "mlp": _mlp.SUITE,
     "decode": _decode.SUITE,
     "portable": _portable.SUITE,
     "quantize": _quantize.SUITE,

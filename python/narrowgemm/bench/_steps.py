@@ -1,4 +1,4 @@
-"""The norm and SwiGLU before a quantiser or a layer: fused, and as kernels of their own."""
+"""The norm and SwiGLU before a quantiser: fused, and as kernels of their own."""
 
 import functools
 import itertools
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 import narrowgemm as ng
-from narrowgemm import _checker
 from narrowgemm._step_checker import StepReference, exact_step
-from narrowgemm.bench._block_operands import BLOCK, Weights
+from narrowgemm.bench._block_operands import BLOCK, gaussian_tokens
 from narrowgemm.bench._harness import Contender, Harness, Outputs
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._suite import Options
@@ -18,7 +17,7 @@ from narrowgemm.bench._tables import OURS, Table, of_suite, times_table
 
 UNFUSED = "unfused"
 _COPY = "copy"
-_QUANTIZERS, _BLOCKS = "fused quantize", "mlp"
+_QUANTIZERS = "fused quantize"
 _TOKENS = (1, 16, 256, 4096)
 _SHAPES = ((12288, 4096), (2048, 7168))  # An MLP's inner and hidden widths.
 _SWIGLU = ng.Activation("swiglu")
@@ -27,14 +26,12 @@ _CHECKED_ROWS = 8
 Copier = Callable[[Sequence[Tensor], float], Contender]
 
 
-def _tokens(harness: Harness, m: int, k: int, seed: int = 0) -> Tensor:
-    random = torch.Generator(harness.device).manual_seed(m * k + seed)
-    return torch.randn(m, k, device=harness.device, generator=random).bfloat16()
-
-
 def _quantizer_case(harness: Harness, step: str, format: str, m: int, k: int, copy: Copier) -> Case:
     """Each input is x beside its residual, or gate beside up."""
-    pair, weight = _tokens(harness, m, 2 * k), _tokens(harness, 1, k)[0]
+    pair, weight = (
+        gaussian_tokens(m, 2 * k, harness.device),
+        gaussian_tokens(1, k, harness.device)[0],
+    )
     inputs = [pair.clone() for _ in range(harness.copies(pair.nbytes))]
     last = pair[-_CHECKED_ROWS:]
     if step == _SWIGLU.name:
@@ -81,51 +78,7 @@ def quantizer_cases(harness: Harness, options: Options, copy: Copier) -> Iterato
             torch.cuda.empty_cache()
 
 
-def _block_case(harness: Harness, m: int, gate_up: Weights, down: Weights) -> Case:
-    x, residual = (_tokens(harness, m, gate_up.k, seed) for seed in (0, 1))
-    norm = ng.RMSNorm(_tokens(harness, 1, gate_up.k)[0])
-    first, second = (
-        [ng.Operand(*pair, "fp8-block") for pair in zip(each.codes, each.scales, strict=True)]
-        for each in (gate_up, down)
-    )
-
-    def activated(i: int) -> Tensor:
-        return ng.activate(ng.linear(ng.rms_norm(x, norm.weight, residual=residual)[0], first[i]))
-
-    def check(outputs: Outputs) -> str | None:
-        seen = _checker.decode_blocks(*ng.quantize_fp8(activated(0)[-_CHECKED_ROWS:], "group"))
-        reference = _checker.Reference(seen, down.decoded)
-        verdict = reference.check(outputs[0][-_CHECKED_ROWS:], _checker.FP8_TENSOR_CORES)
-        return None if verdict.passed else str(verdict)
-
-    contenders = [
-        Contender(
-            OURS, lambda i: ng.mlp(x, first[i], second[i], norm=norm, residual=residual), check
-        ),
-        Contender(UNFUSED, lambda i: (ng.linear(activated(i), second[i]),), check),
-    ]
-    rotation = harness.rotation(len(first), 6 * m * down.n * down.k)
-    problem = {"m": m, "n": down.k, "k": down.n}
-    return Case(_BLOCKS, problem, harness.race(contenders, rotation, brisk=True))
-
-
-def block_cases(harness: Harness, options: Options) -> Iterator[Case]:
-    """Race `mlp` against its steps and layers as calls of their own."""
-    for inner, hidden in options.shapes_or(harness, _SHAPES):
-        copies = harness.copies(3 * inner * hidden)
-        gate_up = Weights(harness, 2 * inner, hidden, copies=copies)
-        down = Weights(harness, hidden, inner, copies=copies)
-        for m in options.tokens_or(harness, _TOKENS):
-            yield _block_case(harness, m, gate_up, down)
-
-
 def quantizer_table(cases: Sequence[Case]) -> Table:
     """Lay out the cases of `quantizer_cases`."""
     title, peers = "Fused quantisers from BF16, M x K, in µs", (UNFUSED, _COPY)
     return times_table(title, of_suite(cases, _QUANTIZERS), [OURS, *peers], peers)
-
-
-def block_table(cases: Sequence[Case]) -> Table:
-    """Lay out the cases of `block_cases`."""
-    title = "Block FP8 MLPs with a residual and a norm, M x inner x hidden, in µs"
-    return times_table(title, of_suite(cases, _BLOCKS), [OURS, UNFUSED], [UNFUSED])

@@ -30,6 +30,8 @@ class Options:
     """How many configurations to time, best estimate first, beside each kernel's best; 0 is all."""
     rounds: int = 5
     """The number of replays behind each median."""
+    brief: bool = False
+    """Race only our default settings against the peers of the same format."""
 
     def shapes_or(self, harness: Harness, shapes: Sequence[Shape]) -> Sequence[Shape]:
         """Return the shapes asked for, else the suite's own, which a CPU swaps for small ones."""

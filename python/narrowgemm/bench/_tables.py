@@ -12,7 +12,8 @@ FASTEST = "fastest peer"
 PDL = ", PDL"  # After a contender's name: the same calls with dependent launch on.
 MISSING = "-"
 
-_CLASSES_OF_M = (("M ≤ 16", 16), ("16 < M ≤ 128", 128), ("128 < M ≤ 1024", 1024))
+Classes = Sequence[tuple[str, int]]  # The name and the greatest M of each class but the last.
+_CLASSES_OF_M: Classes = (("M ≤ 16", 16), ("16 < M ≤ 128", 128), ("128 < M ≤ 1024", 1024))
 
 
 @dataclass(frozen=True)
@@ -91,22 +92,28 @@ def times_table(
     return Table(title, ["problem", *names, *ratios], rows)
 
 
-def by_class_of_m(cases: Sequence[Case]) -> dict[str, list[Case]]:
+def by_class_of_m(cases: Sequence[Case], limits: Classes = _CLASSES_OF_M) -> dict[str, list[Case]]:
     """Group cases by their number of tokens, fewest first, and then all together."""
     classes: dict[str, list[Case]] = {}
     for case in sorted(cases, key=lambda case: case.problem["m"]):
-        name = next((name for name, top in _CLASSES_OF_M if case.problem["m"] <= top), "M > 1024")
+        fits = (name for name, top in limits if case.problem["m"] <= top)
+        name = next(fits, f"M > {limits[-1][1]}")
         classes.setdefault(name, []).append(case)
     return {**classes, "all": list(cases)} if len(classes) > 1 else classes
 
 
-def summary_table(title: str, cases: Sequence[Case], pairs: Sequence[tuple[str, str]]) -> Table:
+def summary_table(
+    title: str,
+    cases: Sequence[Case],
+    pairs: Sequence[tuple[str, str]],
+    limits: Classes = _CLASSES_OF_M,
+) -> Table:
     """Give the geometric mean and the worst shape of each (peer, ours), by class of M."""
     rows = []
     with_twins = [(peer, twin) for peer, ours in pairs for twin in present(cases, [ours])]
     for peer, ours in with_twins:
         raced = [case for case in cases if peer in case.times and ours in case.times]
-        for name, entered in by_class_of_m(raced).items():
+        for name, entered in by_class_of_m(raced, limits).items():
             ratios = [(r, describe(case)) for case in entered if (r := ratio(case, peer, ours))]
             if ratios:
                 mean = statistics.geometric_mean(value for value, _ in ratios)

@@ -49,6 +49,9 @@ def bench(
         typer.Option(min=0, help="Time this many, and each kernel's best; 0 is all of them."),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Replays behind each median.")] = 5,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Race only our defaults, against peers in FP8.")
+    ] = False,
     device: DeviceOption = None,
     json: Annotated[Path, typer.Option(help="Where to write the results.")] = Path("bench.json"),
     load: Annotated[Path | None, typer.Option(help="Show this JSON, and run nothing.")] = None,
@@ -77,6 +80,7 @@ def bench(
             variants=variants,
             limit=limit,
             rounds=rounds,
+            brief=brief,
         )
         results = _run_with_progress(suites or ["dense"], options, json)
 

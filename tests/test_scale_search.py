@@ -9,7 +9,7 @@ import narrowgemm as ng
 import nvfp4_reference
 import tiny_models as tiny
 from narrowgemm._checker import decode_nvfp4
-from narrowgemm.nn import _scale_search
+from narrowgemm.rounding import _search
 
 
 def quantized(weight):
@@ -73,8 +73,8 @@ def test_chunks_strides_and_devices_give_the_same_bytes(device, monkeypatch):
     weight = torch.randn(37, 80, generator=torch.Generator().manual_seed(0)).half()
     expected, original = quantized(weight), weight.clone()
     for chunk in (1, 400):
-        monkeypatch.setattr(_scale_search, "_CPU_CHUNK", chunk)
-        monkeypatch.setattr(_scale_search, "_GPU_CHUNK", chunk)
+        monkeypatch.setattr(_search, "_CPU_CHUNK", chunk)
+        monkeypatch.setattr(_search, "_GPU_CHUNK", chunk)
         for each in (weight, weight.float(), weight.T.contiguous().T):
             assert all(map(torch.equal, quantized(each.to(device)), expected))
     assert torch.equal(weight, original)

@@ -7,18 +7,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._errors import UnsupportedError
-from narrowgemm._quantize import quantize_fp8
 from narrowgemm.nn import _wide
 from narrowgemm.nn._block_linear import Fp8BlockLinear
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
-from narrowgemm.nn._scale_search import quantize_searching
 from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
+from narrowgemm.rounding import round_weight
 
 Format = Literal["fp8-block", "fp8-channel", "nvfp4"]
 FORMATS: tuple[Format, ...] = get_args(Format)
 
-_E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 _HOOKS = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -42,26 +40,13 @@ def quantize_weight(
     weight: Tensor, format: Format, amax: float, bias: Tensor | None = None
 ) -> QuantizedLinear:
     """Make a layer of `[N, K]` values. `amax`, their largest or more, sets NVFP4's global scale."""
-    weight = weight.float() if weight.dtype == torch.float64 else weight
+    w = round_weight(weight, format, amax)
     if format == "fp8-block":
-        return Fp8BlockLinear(*quantize_fp8(weight, "block"), bias)
+        return Fp8BlockLinear(w.codes, w.scale, bias)
     if format == "fp8-channel":
-        return Fp8ScaledLinear(*_quantize_channels(weight), bias)
-    ratio = min(_E4M3_MAX * _E2M1_MAX / amax, torch.finfo(torch.float32).max) if amax else 1.0
-    global_scale = weight.new_full((1,), ratio, dtype=torch.float32)
-    codes, scale = quantize_searching(weight, global_scale)
-    return Nvfp4Linear(codes, scale.view(torch.float8_e4m3fn), global_scale, bias)
-
-
-def _quantize_channels(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """compressed-tensors keeps scales in the model's dtype, so they are rounded up to it first."""
-    amax = weight.abs().amax(dim=1, keepdim=True).float()
-    # On CUDA, torch divides by a plain number through its reciprocal, which gives other bits.
-    exact = amax / amax.new_tensor(_E4M3_MAX)
-    scale = exact.to(weight.dtype)
-    scale = torch.where(scale < exact, scale.nextafter(scale.new_tensor(torch.inf)), scale)
-    scale = torch.where(exact == 0, 1, scale.float())
-    return (weight / scale).to(torch.float8_e4m3fn), scale
+        return Fp8ScaledLinear(w.codes, w.scale, bias)
+    assert w.global_scale is not None
+    return Nvfp4Linear(w.codes, w.scale.view(torch.float8_e4m3fn), w.global_scale.view(1), bias)
 
 
 def quantize_experts(name: str, wide: Any, format: Format) -> Module:

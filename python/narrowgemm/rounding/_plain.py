@@ -1,0 +1,34 @@
+"""Rounds a weight by its format's plain rule, in the form that checkpoints hold."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm._operand import Operand
+from narrowgemm._operand_quantize import quantize
+
+_E4M3_MAX, _E2M1_MAX = 448.0, 6.0
+
+
+def round_plainly(weight: Tensor, format: str, amax: float) -> Operand:
+    """Take `[N, K]` values. `amax`, their largest or more, sets NVFP4's global scale."""
+    if format == "fp8-block":
+        return quantize(weight, format)
+    if format == "fp8-channel":
+        return Operand(*_quantize_channels(weight), format)
+    return quantize(weight, format, global_scale=global_scale(amax), scale_layout="linear")
+
+
+def global_scale(amax: float) -> float:
+    """Return the factor that brings a magnitude to NVFP4's largest."""
+    return min(_E4M3_MAX * _E2M1_MAX / amax, torch.finfo(torch.float32).max) if amax else 1.0
+
+
+def _quantize_channels(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """compressed-tensors keeps scales in the model's dtype, so they are rounded up to it first."""
+    amax = weight.abs().amax(dim=1, keepdim=True).float()
+    # On CUDA, torch divides by a plain number through its reciprocal, which gives other bits.
+    exact = amax / amax.new_tensor(_E4M3_MAX)
+    scale = exact.to(weight.dtype)
+    scale = torch.where(scale < exact, scale.nextafter(scale.new_tensor(torch.inf)), scale)
+    scale = torch.where(exact == 0, 1, scale.float())
+    return (weight / scale).to(torch.float8_e4m3fn), scale

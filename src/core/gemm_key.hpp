@@ -4,6 +4,7 @@
 #include <cinttypes>
 #include <string>
 
+#include "core/fusion.hpp"
 #include "core/gemm_problem.hpp"
 #include "core/plan_key.hpp"
 #include "core/status.hpp"
@@ -24,13 +25,16 @@ inline void add_to_key(PlanKey& key, const Gating& gating) {
 }
 
 inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
-  const auto& [m, n, k, x, w, fast_accumulation, epilogue, grouping, gating, gather] = problem;
+  const auto& [m, n, k, x, w, fast_accumulation, epilogue, grouping, gating, gather, fusion] =
+      problem;
   const auto& [out, addend, bias, alpha, device_alpha, x_global, w_global] = epilogue;
   add_to_key(key, x);
   add_to_key(key, w);
   key.add(m, n, k, fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data,
           device_alpha.present() || epilogue.divides(), gather.count);
   add_to_key(key, gating);
+  key.add(fusion != nullptr);
+  if (fusion != nullptr) add_to_key(key, *fusion);
   if (!grouping.present()) return;
   const auto& [layout, groups, index, alignment, zero_gaps, expected_rows, list] = grouping;
   key.add(layout, groups, index, alignment, zero_gaps, expected_rows);  // A list follows the plan.

@@ -98,6 +98,8 @@ struct Gather {
   NG_HOST_DEVICE int64_t source(int64_t row) const { return present() ? clamped(rows[row]) : row; }
 };
 
+struct Fusion;
+
 // out[m, n] = epilogue(x[m, k] * w[n, k]^T). Arguments are already checked, and m and n are not 0.
 struct GemmProblem {
   int64_t m = 0;
@@ -112,6 +114,7 @@ struct GemmProblem {
   // last, so that a kernel without them reads no more lines of the constant cache.
   Gating gating{};
   Gather gather{};
+  const Fusion* fusion = nullptr;  // Optional.
 
   NG_HOST_DEVICE constexpr int64_t out_cols() const { return gating.has_gate() ? n / 2 : n; }
   NG_HOST_DEVICE constexpr int64_t w_scale_rows() const { return w.scale_row(n - 1) + 1; }

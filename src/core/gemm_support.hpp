@@ -15,6 +15,7 @@ struct GemmSupport {
   bool addend = true;
   std::vector<Scaling> gatings{};  // How it can store an activation's result.
   bool gather = false;
+  bool fusion = false;
 };
 
 inline std::vector<Format> every_format() {
@@ -42,6 +43,7 @@ inline const char* refusal_of(const GemmSupport& takes, const GemmProblem& probl
     return takes.gatings.empty() ? "it applies no activation"
                                  : "it does not store an activation's result in this format";
   }
+  if (problem.fusion != nullptr && !takes.fusion) return "it does not do the steps around a GEMM";
   if (problem.gather.present() && !takes.gather) return "it does not gather rows";
   return problem.epilogue.addend.present() && !takes.addend ? "it takes no addend" : nullptr;
 }

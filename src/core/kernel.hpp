@@ -42,6 +42,7 @@ struct Config {
   double estimated_us = 0;  // Compared only among kernels of one priority; 0 without a model.
   size_t scratch_bytes = 0;
   int tile_tokens = 0;  // Of a GEMM that reads a TokenTileList, which its caller may then supply.
+  int split = 1;        // Of a Hopper FP8 GEMM's K. Those with equal splits give the same bits.
 };
 
 struct Launch {

@@ -48,7 +48,7 @@ class PlanKey {
     if (matrix.present()) add(matrix.group_stride, matrix.row_stride, matrix.col_stride);
   }
 
-  std::array<uint64_t, 72> words_{};
+  std::array<uint64_t, 88> words_{};
   uint32_t count_ = 0;  // Of another type than the words, so that it can stay in a register.
 };
 

@@ -57,7 +57,8 @@ __device__ float tile_squares(const Chunk<kType> (&chunks)[kChunks]) {
     for (int i = 0; i < kChunk; ++i)
       sums[c] = fmaf(chunks[c].value(i), chunks[c].value(i), sums[c]);
   }
-  static_assert(kChunks == 1 || kChunks == 4);
+  static_assert(kChunks == 1 || kChunks == 2 || kChunks == 4);
+  if constexpr (kChunks == 2) sums[0] += sums[1];
   if constexpr (kChunks == 4) sums[0] = (sums[0] + sums[2]) + (sums[1] + sums[3]);
   return butterfly_sum<team_size(kChunks)>(sums[0]);
 }

@@ -46,4 +46,21 @@ __device__ __forceinline__ void st_async(uint32_t destination, float4 value, uin
       : "memory");
 }
 
+// The same for 8 bytes, and for 4.
+__device__ __forceinline__ void st_async(uint32_t destination, float2 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+          "r"(destination),
+      "f"(value.x), "f"(value.y), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void st_async(uint32_t destination, uint32_t value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          destination),
+      "r"(value), "r"(barrier)
+      : "memory");
+}
+
 }  // namespace ng::ptx

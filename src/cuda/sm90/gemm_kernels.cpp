@@ -22,7 +22,8 @@ const char* configure(const GemmProblem& problem, const Variant& variant, const 
     if (tiling_of(problem, variant, tuning).items() > kMaxItems) continue;
     Config config{.estimated_us = estimate_us(problem, variant, tuning, target),
                   .scratch_bytes = scratch_layout(problem, variant.tokens).total,
-                  .tile_tokens = variant.tokens};
+                  .tile_tokens = variant.tokens,
+                  .split = tuning.split};
     for (size_t i = 0; i < fields.size() && fields[i] != nullptr; ++i) {
       config.values[i] = tuning.*fields[i];
     }

@@ -35,10 +35,13 @@ def route(request):
     return contextlib.nullcontext if request.param == "eager" else Recorder
 
 
-@pytest.mark.skipif(
+needs_bypass = pytest.mark.skipif(
     not Path(sysconfig.get_path("include"), "Python.h").exists() or torch.__version__ < "2.11",
     reason="needs Python's headers and DLPack's exchange API",
 )
+
+
+@needs_bypass
 def test_plain_tensors_bypass_the_dispatcher(device):
     x, x_scale, w, w_scale = product(device)
     out = torch.empty(5, 192, device=device)
@@ -46,6 +49,55 @@ def test_plain_tensors_bypass_the_dispatcher(device):
     weight = torch.nn.Parameter(w, requires_grad=False)
     assert eager(x, x_scale, weight, w_scale, None, None, out, 1.0, 0, 0, None)
     assert_product(out, x, x_scale, w, w_scale)
+
+
+def block(device):
+    random = torch.Generator().manual_seed(0)
+    shapes = (256, 128), (128, 128), (128,)
+    *weights, norm = (torch.randn(shape, generator=random).to(device) for shape in shapes)
+    return *(ng.quantize(w, "fp8-block") for w in weights), ng.RMSNorm(norm)
+
+
+LEADING = {
+    "one token": lambda x: x[0, 0, 0, 0],
+    "five dimensions": lambda x: x,
+    "every other token": lambda x: x[..., ::2, :],
+    "the last position": lambda x: x[:, 0, :, -1:],
+    "one token for all": lambda x: x[0, 0, 0, 0].expand(3, 2, 128),
+    "needs a copy": lambda x: x[..., :3, :],
+    "transposed": lambda x: x[0, 0].transpose(0, 1),
+}
+
+
+@needs_bypass
+@pytest.mark.parametrize("form", LEADING)
+def test_eager_layers_merge_leading_dimensions_themselves(device, monkeypatch, form):
+    gate_up, down, norm = block(device)
+    x, other = map(LEADING[form], torch.randn(2, 2, 1, 3, 4, 128, device=device).bfloat16())
+
+    def run():
+        return (
+            ng.linear(x, down, addend=other),
+            *ng.linear(x, gate_up, before=norm, residual=other),
+            ng.mlp(x, gate_up, down, norm=norm, add_input=True),
+        )
+
+    with Recorder():
+        expected = run()
+    if form not in ("needs a copy", "transposed"):
+        monkeypatch.setattr(torch.Tensor, "reshape", None)
+    for out, wanted in zip(run(), expected, strict=True):
+        assert out.is_contiguous()
+        assert torch.equal(out, wanted)
+
+
+def test_an_eager_layer_frees_its_result_and_refuses_other_leading_dimensions():
+    _, down, _ = block("cpu")
+    x = torch.ones(2, 3, 128).bfloat16()
+    out = ng.linear(x, down)
+    assert sys.getrefcount(out) == sys.getrefcount(x)
+    with pytest.raises(ng.InvalidArgumentError, match=r"addend has shape \[3, 2, 128\]"):
+        ng.linear(x, down, addend=out.view(3, 2, 128))
 
 
 def test_every_argument_arrives(device, route):

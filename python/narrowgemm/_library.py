@@ -104,8 +104,9 @@ torch.ops.load_library(_binding_path)
 binding = ctypes.PyDLL(_binding_path)
 _declare(binding.ng_torch_divert, c_void_p, POINTER(CPlan))
 _declare(binding.ng_torch_take_failure, c_int32)
-if hasattr(binding, "ng_torch_eager_function"):
-    _declare(binding.ng_torch_eager_function, ctypes.py_object, c_char_p, ctypes.py_object)
+for _name in ("ng_torch_eager_function", "ng_torch_eager_layer"):
+    if hasattr(binding, _name):
+        _declare(getattr(binding, _name), ctypes.py_object, c_char_p, ctypes.py_object)
 
 
 def check(status: int) -> None:

@@ -14,7 +14,7 @@ from narrowgemm._leading import Shape, leading_shape, merge, merge_output, resto
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import require_values
-from narrowgemm._operation import operation
+from narrowgemm._operation import eager_layer, is_eager, operation
 from narrowgemm._options import Options
 from narrowgemm._steps import (
     Activation,
@@ -25,9 +25,10 @@ from narrowgemm._steps import (
     require_no_residual,
 )
 
-run_linear = operation("linear")
-_run_norm_linear = operation("norm_linear")
-_run_activation_linear = operation("activation_linear")
+_OPERATORS = ("linear", "norm_linear", "activation_linear")
+_RUNS = {name: operation(name) for name in _OPERATORS}
+run_linear = _RUNS["linear"]
+_EAGER_RUNS = {name: eager_layer(name) for name in _OPERATORS}
 
 # The values of `ng_activations`, by a format's granularity.
 _DEFAULT, _ACTIVATIONS = 0, {"group": 2, "row": 3, "tensor": 4, None: 5}
@@ -116,11 +117,24 @@ def linear(
         InvalidArgumentError: An argument is wrong. Nothing has been written.
         UnsupportedError: No kernel takes this pair of formats.
     """
-    if out is None and out_dtype is None and any_autocast() and isinstance(x, Tensor):
+    is_new = out is None and out_dtype is None
+    if is_new and any_autocast() and isinstance(x, Tensor):
         x, w = autocast(x) if before is None else x, autocast_plain(w)
     require_values("x", x)
     w_format = format_of("w", w)
     code = activations_code(activations, "w", w, w_format)
+    weights, quantizer = members(w), (code, bool(pow2_scales))
+    meets_nvfp4 = w_format == "nvfp4" and input_scale is not None
+    if meets_nvfp4:
+        check_on_first_use(x)
+
+    if is_new and x.dtype != torch.float32 and is_eager():
+        name, step = _step(before, x, residual, None)
+        out = _EAGER_RUNS[name](
+            x, *step, *weights, input_scale, bias, addend, None, *quantizer, kernel, options
+        )
+        if out is not None:
+            return out if residual is None else (out, step[2])
 
     leading, whole = None, out
     if x.ndim != 2:
@@ -135,29 +149,28 @@ def linear(
             norm_weight=before.weight if isinstance(before, RMSNorm) else None,
         )
 
-    weights = members(w)
     if out is None or out_dtype is not None:
         out = _output(x, weights[0], out, out_dtype, x.dtype)
-    if w_format == "nvfp4" and input_scale is not None:
-        check_on_first_use(x)
-    elif before is None:
+    if before is None and not meets_nvfp4:
         x = as_16_bit(x, w, w_format)
-
-    step: tuple[Any, ...] = ()
-    run = run_linear
-    if isinstance(before, RMSNorm):
-        run, step = _run_norm_linear, norm_members(before, x, residual, leading)
-    else:
-        require_no_residual(residual)
-        if before is not None:
-            run, step = (
-                _run_activation_linear,
-                activation_members(find_activation("before", before)),
-            )
-    run(
-        x, *step, *weights, input_scale, bias, addend, out, code, bool(pow2_scales), kernel, options
-    )
+    name, step = _step(before, x, residual, leading)
+    _RUNS[name](x, *step, *weights, input_scale, bias, addend, out, *quantizer, kernel, options)
     return restore_layer(out, None if residual is None else step[2], leading, whole)
+
+
+def _step(
+    before: RMSNorm | Activation | str | None,
+    x: Tensor,
+    residual: Tensor | None,
+    leading: Shape | None,
+) -> tuple[str, tuple[Any, ...]]:
+    """The operator for a layer with this step, and the step's arguments."""
+    if isinstance(before, RMSNorm):
+        return "norm_linear", norm_members(before, x, residual, leading)
+    require_no_residual(residual)
+    if before is None:
+        return "linear", ()
+    return "activation_linear", activation_members(find_activation("before", before))
 
 
 def merge_layer(

@@ -13,11 +13,11 @@ from narrowgemm._linear import activations_code, as_16_bit, merge_layer, restore
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import require_values
-from narrowgemm._operation import operation
+from narrowgemm._operation import eager_layer, is_eager, operation
 from narrowgemm._options import Options
 from narrowgemm._steps import Activation, RMSNorm, activation_members, find_activation, norm_members
 
-_run_mlp = operation("mlp")
+_run_mlp, _run_eagerly = operation("mlp"), eager_layer("mlp")
 
 
 @overload
@@ -115,7 +115,8 @@ def mlp(
         InvalidArgumentError: An argument is wrong. Nothing has been written.
         UnsupportedError: No kernel takes a pair of formats.
     """
-    if out is None and out_dtype is None and any_autocast() and isinstance(x, Tensor):
+    is_new = out is None and out_dtype is None
+    if is_new and any_autocast() and isinstance(x, Tensor):
         x = autocast(x) if norm is None else x
         w_gate_up, w_down = autocast_plain(w_gate_up), autocast_plain(w_down)
     require_values("x", x)
@@ -125,6 +126,21 @@ def mlp(
     first, second = format_of("w_gate_up", w_gate_up), format_of("w_down", w_down)
     code = activations_code(activations, "w_gate_up", w_gate_up, first)
     activations_code(activations, "w_down", w_down, second)
+    if (first == "nvfp4" and gate_up_input_scale is not None) or (
+        second == "nvfp4" and down_input_scale is not None
+    ):
+        check_on_first_use(x)
+    down, quantizer = members(w_down), (code, bool(pow2_scales))
+    scales, biases = (gate_up_input_scale, down_input_scale), (gate_up_bias, down_bias)
+    layers = (*function, *members(w_gate_up), *down, *scales, *biases)
+
+    if is_new and x.dtype != torch.float32 and is_eager():
+        step = norm_members(norm, x, residual, None)
+        out = _run_eagerly(
+            x, *step, *layers, addend, None, *quantizer, bool(add_input), kernel, options
+        )
+        if out is not None:
+            return out if residual is None else (out, step[2])
 
     leading, whole = None, out
     if x.ndim != 2:
@@ -142,33 +158,11 @@ def mlp(
             down_input_scale=down_input_scale,
         )
 
-    gate_up, down = members(w_gate_up), members(w_down)
     out = _output(x, down[0], out, out_dtype, x.dtype)
-    if (first == "nvfp4" and gate_up_input_scale is not None) or (
-        second == "nvfp4" and down_input_scale is not None
-    ):
-        check_on_first_use(x)
     if norm is None and gate_up_input_scale is None:
         if add_input and addend is None and x.shape == out.shape:
             addend, add_input = x, False  # Before x loses any bits.
         x = as_16_bit(x, w_gate_up, first)
     step = norm_members(norm, x, residual, leading)
-    _run_mlp(
-        x,
-        *step,
-        *function,
-        *gate_up,
-        *down,
-        gate_up_input_scale,
-        down_input_scale,
-        gate_up_bias,
-        down_bias,
-        addend,
-        out,
-        code,
-        bool(pow2_scales),
-        bool(add_input),
-        kernel,
-        options,
-    )
+    _run_mlp(x, *step, *layers, addend, out, *quantizer, bool(add_input), kernel, options)
     return restore_layer(out, step[2], leading, whole)

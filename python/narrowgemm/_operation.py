@@ -29,8 +29,8 @@ def widen_e8m0(scale: _T) -> _T | Tensor:
     return scale
 
 
-def _eager_function(name: str) -> Callable[..., bool]:
-    """The way round the dispatcher (src/torch/eager.cpp), which returns whether it ran the call."""
+def _eager_function(name: str, *, is_layer: bool = False) -> Callable[..., Any]:
+    """The way round the dispatcher (src/torch/eager.cpp). It gives False or None if it declines."""
     try:
         hooks = (
             Tensor.__dlpack_c_exchange_api__,
@@ -48,10 +48,33 @@ def _eager_function(name: str) -> Callable[..., bool]:
             ),
             BY_STATUS,
         )
-        function: Callable[..., bool] | None = binding.ng_torch_eager_function(name.encode(), hooks)
+        make = binding.ng_torch_eager_layer if is_layer else binding.ng_torch_eager_function
+        function: Callable[..., Any] | None = make(name.encode(), hooks)
     except AttributeError:  # This torch or this build lacks a part; the dispatcher still serves.
         function = None
-    return function or (lambda *arguments: False)
+    return function or (lambda *arguments: None)
+
+
+def is_eager() -> bool:
+    """Whether neither the compiler nor a transform has to see a call."""
+    return not (is_dynamo_compiling() or is_transformed())
+
+
+def eager_layer(name: str) -> Callable[..., Tensor | None]:
+    """Return the shortest way to a layer's operation, for use while `is_eager()`.
+
+    It takes the arguments of `operation(name)`, with tokens of any leading dimensions and None for
+    `out`. It returns a new result of the dtype of `x`, or None if it has declined the call.
+    """
+    eager = _eager_function(name, is_layer=True)
+
+    def call(*arguments: Any) -> Tensor | None:
+        out: Tensor | None = eager(*arguments)
+        if deferred:
+            raise_deferred()
+        return out
+
+    return call
 
 
 def operation(name: str) -> Callable[..., None]:

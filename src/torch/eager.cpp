@@ -17,6 +17,8 @@
 #include <algorithm>
 #include <exception>
 #include <memory>
+#include <span>
+#include <string_view>
 #include <utility>
 
 #include "torch/operation.hpp"
@@ -78,31 +80,65 @@ bool lacks_memory(PyObject* object, const void* data, size_t element_bytes) {
   return !offset || address == PyLong_AsSize_t(offset.get()) * element_bytes;
 }
 
-bool read_tensor(PyObject* object, bool grad_enabled, ng_tensor& view) {
+// The dimensions of a layer's `x` before its last, which the library sees as one.
+using Leading = std::span<const int64_t>;
+
+// Makes a matrix of `[..., K]`, if it has the leading dimensions and a view will do.
+bool merge_rows(const DLTensor& tensor, Leading leading, ng_tensor& view) {
+  const int last = tensor.ndim - 1;
+  if (last < 0 || !std::ranges::equal(leading, Leading(tensor.shape, last))) return false;
+  int64_t rows = 1;
+  int64_t step = tensor.shape[last] * tensor.strides[last];
+  for (int dim = last - 1; dim >= 0; --dim) {
+    if (tensor.shape[dim] == 1) continue;
+    if (rows == 1) step = tensor.strides[dim];
+    if (tensor.strides[dim] != rows * step) return false;
+    rows *= tensor.shape[dim];
+  }
+  view.ndim = 2;
+  view.shape[0] = rows;
+  view.shape[1] = tensor.shape[last];
+  view.strides[0] = step;
+  view.strides[1] = tensor.strides[last];
+  return true;
+}
+
+bool read_memory(PyObject* object, DLTensor& tensor) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != front.tensor_type && type != front.parameter_type) return false;
+  return (type == front.tensor_type || type == front.parameter_type) &&
+         front.exchange->dltensor_from_py_object_no_sync(object, &tensor) == 0;
+}
+
+// With `leading`, those dimensions are merged.
+bool read_tensor(PyObject* object, bool grad_enabled, const Leading* leading, ng_tensor& view) {
+  DLTensor tensor{};
+  if (!read_memory(object, tensor)) return false;
   if (grad_enabled && is_true(PyObject_GetAttr(object, front.requires_grad))) return false;
 
-  DLTensor tensor{};
-  if (front.exchange->dltensor_from_py_object_no_sync(object, &tensor) != 0) return false;
   const bool cuda = tensor.device.device_type == kDLCUDA;
   view.dtype = dtype_of(tensor.dtype);
-  if (view.dtype == NG_ABSENT || tensor.ndim > NG_MAX_DIMS ||
-      (!cuda && tensor.device.device_type != kDLCPU)) {
-    return false;
-  }
+  if (view.dtype == NG_ABSENT || (!cuda && tensor.device.device_type != kDLCPU)) return false;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.device = cuda ? tensor.device.device_id : NG_CPU;
-  view.ndim = tensor.ndim;
-  std::copy_n(tensor.shape, tensor.ndim, view.shape);
-  std::copy_n(tensor.strides, tensor.ndim, view.strides);
+  if (leading != nullptr) {
+    if (!merge_rows(tensor, *leading, view)) return false;
+  } else {
+    if (tensor.ndim > NG_MAX_DIMS) return false;
+    view.ndim = tensor.ndim;
+    std::copy_n(tensor.shape, tensor.ndim, view.shape);
+    std::copy_n(tensor.strides, tensor.ndim, view.strides);
+  }
   // A tensor of any dtype may be negated lazily, and DLPack does not say so.
   return !is_true(PyObject_CallFunctionObjArgs(front.is_neg, object, nullptr)) &&
          !lacks_memory(object, view.data, tensor.dtype.bits / 8);
 }
 
+bool is_by_token(std::string_view name) {
+  return name == "x" || name == "out" || name == "addend" || name.starts_with("residual");
+}
+
 bool read_value(const Parameter& parameter, PyObject* value, bool grad_enabled,
-                Arguments& arguments) {
+                const Leading* leading, Arguments& arguments) {
   if (parameter.kind == Kind::kReal) {
     if (!PyFloat_CheckExact(value)) return false;
     arguments.set_real(parameter, PyFloat_AsDouble(value));
@@ -117,24 +153,11 @@ bool read_value(const Parameter& parameter, PyObject* value, bool grad_enabled,
     arguments.set_integer(parameter, static_cast<int32_t>(integer));
   } else if (value != Py_None || !parameter.is_optional()) {
     ng_tensor view{};
-    if (!read_tensor(value, grad_enabled, view)) return false;
+    if (leading != nullptr && !is_by_token(parameter.name)) leading = nullptr;
+    if (!read_tensor(value, grad_enabled, leading, view)) return false;
     arguments.set_tensor(parameter, view);
   }
   return true;
-}
-
-bool read_call(const Operation& operation, PyObject* const* values, Arguments& arguments,
-               const char*& kernel) {
-  for (Py_ssize_t i = 0; i < PyTuple_Size(front.observers); ++i) {
-    if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(front.observers, i)))) return false;
-  }
-  const bool grad_enabled = is_true(PyObject_CallNoArgs(front.is_grad_enabled));
-  for (const Parameter& parameter : operation.parameters) {
-    if (!read_value(parameter, *values++, grad_enabled, arguments)) return false;
-  }
-  if (*values == Py_None) return true;
-  kernel = PyUnicode_AsUTF8AndSize(*values, nullptr);
-  return kernel != nullptr;
 }
 
 bool read_options(PyObject* value, int64_t& options) {
@@ -143,6 +166,14 @@ bool read_options(PyObject* value, int64_t& options) {
   const Reference packed = own(PyObject_GetAttr(value, name));
   options = packed ? PyLong_AsLongLong(packed.get()) : -1;
   return options >= 0;
+}
+
+// Whether a mode or a tracer wants to see the call.
+bool is_observed() {
+  for (Py_ssize_t i = 0; i < PyTuple_Size(front.observers); ++i) {
+    if (is_true(PyObject_CallNoArgs(PyTuple_GetItem(front.observers, i)))) return true;
+  }
+  return false;
 }
 
 // Lets autograd notice that a tensor which it saved has been overwritten.
@@ -171,28 +202,103 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-// Takes the operation's parameters, `kernel` and perhaps `options`. Returns whether it ran.
-PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t count) {
-  const auto& operation = *static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr));
+// The operation's parameters, `kernel` and perhaps `options`.
+using Values = std::span<PyObject* const>;
+
+bool has_count(const Operation& operation, Values values) {
+  const size_t count = operation.parameters.size();
+  return values.size() == count + 1 || values.size() == count + 2;
+}
+
+// Returns whether it ran. Throws as `execute` does.
+bool run(const Operation& operation, Values values, const Leading* leading) {
   Arguments arguments(operation);
+  const bool grad_enabled = is_true(PyObject_CallNoArgs(front.is_grad_enabled));
+  auto value = values.begin();
+  for (const Parameter& parameter : operation.parameters) {
+    if (!read_value(parameter, *value++, grad_enabled, leading, arguments)) return false;
+  }
   const char* kernel = nullptr;
+  if (*value != Py_None && (kernel = PyUnicode_AsUTF8AndSize(*value, nullptr)) == nullptr) {
+    return false;
+  }
   int64_t options = 0;
-  const Py_ssize_t extra = count - std::ssize(operation.parameters);
-  if (extra < 1 || extra > 2 || !read_call(operation, values, arguments, kernel) ||
-      (extra == 2 && !read_options(values[count - 1], options))) {
+  if (++value != values.end() && !read_options(*value, options)) return false;
+  const bool batch_invariant = is_true(PyObject_CallNoArgs(front.is_deterministic));
+  const WithoutGil unlocked;
+  arguments.execute(kernel, batch_invariant, options);
+  return true;
+}
+
+// Returns whether it ran.
+PyObject* call(const Operation& operation, Values values) {
+  if (!has_count(operation, values) || is_observed() || !run(operation, values, nullptr)) {
     PyErr_Clear();
     return PyBool_FromLong(0);
   }
-  const bool batch_invariant = is_true(PyObject_CallNoArgs(front.is_deterministic));
+  return mark_outputs_written(operation, values.data()) ? PyBool_FromLong(1) : nullptr;
+}
+
+PyObject* new_rows(PyObject* x, Leading leading, int64_t columns) {
+  static PyObject* const name = PyUnicode_InternFromString("new_empty");
+  const Py_ssize_t last = std::ssize(leading);
+  const Reference shape = own(PyTuple_New(last + 1));
+  for (Py_ssize_t dim = 0; shape && dim <= last; ++dim) {
+    PyObject* size = PyLong_FromLongLong(dim < last ? leading[dim] : columns);
+    if (size == nullptr || PyTuple_SetItem(shape.get(), dim, size) != 0) return nullptr;
+  }
+  return shape ? PyObject_CallMethodObjArgs(x, name, shape.get(), nullptr) : nullptr;
+}
+
+// The result of a layer that ran: like `x`, with a column for each row of the last weights.
+PyObject* run_layer(const Operation& operation, Values values) {
+  std::array<PyObject*, kMaxParameters + 2> filled{};
+  std::ranges::copy(values, filled.begin());
+  size_t out_at = 0;
+  size_t weights_at = 0;
+  for (size_t i = 0; i < operation.parameters.size(); ++i) {
+    if (operation.parameters[i].kind == Kind::kOutput) out_at = i;
+    if (operation.parameters[i].kind == Kind::kInput) weights_at = i;
+  }
+  DLTensor x{};
+  DLTensor w{};
+  if (!read_memory(values[0], x) || !read_memory(values[weights_at], w) || x.ndim < 1 ||
+      w.ndim != 2) {
+    return nullptr;
+  }
+  const Leading leading(x.shape, x.ndim - 1);
+  // No destructor may release it, since a daemon thread can unwind here without the GIL.
+  PyObject* out = filled[out_at] = new_rows(values[0], leading, w.shape[0]);
   try {
-    const WithoutGil unlocked;
-    arguments.execute(kernel, batch_invariant, options);
+    if (out != nullptr && run(operation, {filled.data(), values.size()}, &leading)) return out;
+  } catch (const std::exception&) {
+    Py_DecRef(out);
+    throw;
+  }
+  Py_DecRef(out);
+  return nullptr;
+}
+
+// A layer's tokens have any leading dimensions, and its `out` is None. Reshaping and allocating in
+// Python would take longer than all the rest. Returns the result, or None if it did not run.
+PyObject* call_layer(const Operation& operation, Values values) {
+  if (has_count(operation, values) && !is_observed()) {
+    if (PyObject* out = run_layer(operation, values)) return out;
+  }
+  PyErr_Clear();
+  return Py_NewRef(Py_None);
+}
+
+template <PyObject* (*kCall)(const Operation&, Values)>
+PyObject* from_python(PyObject* self, PyObject* const* values, Py_ssize_t count) {
+  try {
+    return kCall(*static_cast<const Operation*>(PyCapsule_GetPointer(self, nullptr)),
+                 {values, static_cast<size_t>(count)});
   } catch (const Failure& failure) {
     return PyErr_Format(PyTuple_GetItem(front.errors, failure.status), "%s", failure.what());
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
-  return mark_outputs_written(operation, values) ? PyBool_FromLong(1) : nullptr;
 }
 
 bool adopt(PyObject* hooks) {
@@ -215,16 +321,11 @@ bool adopt(PyObject* hooks) {
   return true;
 }
 
-}  // namespace
-}  // namespace ng::binding
-
-// The eager function of an operation, or None if this torch cannot serve one. `hooks` is a tuple
-// with the members of `Torch`. The caller holds the GIL.
-extern "C" NG_API PyObject* ng_torch_eager_function(const char* name, PyObject* hooks) {
-  using namespace ng::binding;
-  static PyMethodDef method{"eager_call",
-                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
-                            METH_FASTCALL, nullptr};
+template <PyObject* (*kCall)(const Operation&, Values)>
+PyObject* function_of(const char* name, PyObject* hooks) {
+  static PyMethodDef method{
+      "eager_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(from_python<kCall>)),
+      METH_FASTCALL, nullptr};
   const Operation* operation = find_operation(name);
   if (operation == nullptr || (front.exchange == nullptr && !adopt(hooks))) {
     PyErr_Clear();
@@ -232,6 +333,20 @@ extern "C" NG_API PyObject* ng_torch_eager_function(const char* name, PyObject* 
   }
   const Reference self = own(PyCapsule_New(const_cast<Operation*>(operation), nullptr, nullptr));
   return self ? PyCFunction_NewEx(&method, self.get(), nullptr) : nullptr;
+}
+
+}  // namespace
+}  // namespace ng::binding
+
+// The eager function of an operation, or None if this torch cannot serve one. `hooks` is a tuple
+// with the members of `Torch`. The caller holds the GIL.
+extern "C" NG_API PyObject* ng_torch_eager_function(const char* name, PyObject* hooks) {
+  return ng::binding::function_of<ng::binding::call>(name, hooks);
+}
+
+// The same for `call_layer`.
+extern "C" NG_API PyObject* ng_torch_eager_layer(const char* name, PyObject* hooks) {
+  return ng::binding::function_of<ng::binding::call_layer>(name, hooks);
 }
 
 #endif

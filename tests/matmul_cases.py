@@ -9,12 +9,32 @@ import torch
 import narrowgemm as ng
 import sweep
 from grouped_cases import UNTOUCHED, ZEROS, Groups, of_sizes
-from narrowgemm._checker import FP32_SUMS, Reference, decode_blocks, decode_nvfp4
+from narrowgemm._checker import (
+    FP32_SUMS,
+    Reference,
+    decode_blocks,
+    decode_int4,
+    decode_mxfp4,
+    decode_nvfp4,
+)
 from nvfp4_cases import place
 from nvfp4_reference import tile
 from operands import FP8, bits, ceil_div
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@dataclass(frozen=True)
+class Int4:
+    """Where `group_size` does not divide K, a group is the whole row."""
+
+    group_size: int
+    dtype: torch.dtype
+    symmetric: bool = True
+
+    def __str__(self):
+        return "int4"
+
 
 # The formats of x and of w, and the operation that their kernels are listed under.
 PAIRS = {
@@ -29,6 +49,13 @@ PAIRS = {
     "w4_bf16": (BF16, "nvfp4", "nvfp4_gemm"),
     "w4_fp16": (FP16, "nvfp4", "nvfp4_gemm"),
     "w4a4": ("nvfp4", "nvfp4", "nvfp4_gemm"),
+    "mxfp8": ("mxfp8", "mxfp8", "fp8_block_gemm"),
+    "mx_bf16": (BF16, "mxfp4", "w4_gemm"),
+    "mx_fp16": (FP16, "mxfp4", "w4_gemm"),
+    "mx_fp8": ("fp8-group", "mxfp4", "w4_gemm"),
+    "mx_mxfp8": ("mxfp8", "mxfp4", "w4_gemm"),
+    "int4_bf16": (BF16, Int4(32, BF16), "w4_gemm"),
+    "int4_fp16": (FP16, Int4(128, FP16, symmetric=False), "w4_gemm"),
 }
 NVFP4_PAIRS = ("w4_bf16", "w4_fp16", "w4a4")
 GROUPED = ("offsets", "counts", "indices")
@@ -58,8 +85,26 @@ def random_operand(format, shape, random, device="cpu", layout="128x4", strides=
     if isinstance(format, torch.dtype):
         values = (torch.randn(shape, generator=random) * gain).to(format)
         return place(values, strides, device), values.double().to(device)
-    if format == "nvfp4":
+    if format in ("nvfp4", "mxfp4") or isinstance(format, Int4):
         codes = torch.randint(256, (*stack, rows, k // 2), generator=random, dtype=torch.uint8)
+    if isinstance(format, Int4):
+        size = k if k % format.group_size else format.group_size
+        linear = (scales(*stack, rows, k // size) / 4).to(format.dtype)
+        zeros = (
+            None if format.symmetric else torch.randint(16, linear.shape, generator=random).byte()
+        )
+        values = decode_int4(codes, linear, zeros)
+        scale = tile(linear.view(torch.uint8), layout, 0xFF).view(format.dtype)
+        zero_point = None if zeros is None else tile(zeros, layout, 0xFF).to(device)
+        format, extras = (
+            "int4",
+            {"scale_layout": layout, "group_size": size, "zero_point": zero_point},
+        )
+    elif format == "mxfp4":
+        linear = (scales(*stack, rows, k // 32).log2() * 3 + 126).byte()
+        values, scale = decode_mxfp4(codes, linear), tile(linear, layout, 0xFF)
+        extras = {"scale_layout": layout}
+    elif format == "nvfp4":
         linear = torch.randint(0x28, 0x48, (*stack, rows, k // 16), generator=random).byte()
         divisor = 4 / scales(*stack)
         values = decode_nvfp4(codes, linear) / divisor.double()[..., None, None]
@@ -67,10 +112,12 @@ def random_operand(format, shape, random, device="cpu", layout="128x4", strides=
         extras = {"global_scale": divisor.to(device), "scale_layout": layout}
     else:
         blocks = {"fp8-block": (128, 128), "fp8-group": (1, 128), "fp8-tensor": (rows, k)}
-        blocks |= {"fp8-block32": (32, 32), "fp8-group32": (1, 32)}
+        blocks |= {"fp8-block32": (32, 32), "fp8-group32": (1, 32), "mxfp8": (1, 32)}
         block = blocks.get(format, (1, k))
         codes = (torch.randn(shape, generator=random) * 64).clamp(-448, 448).to(FP8)
         scale = scales(*stack, ceil_div(rows, block[0]), ceil_div(k, block[1])) / 64
+        if format == "mxfp8":
+            scale = (scale.log2() + 127).byte()
         values, extras = decode_blocks(codes, scale, block), {}
     operand = ng.Operand(place(codes, strides, device), scale.to(device), format, **extras)
     return operand, values.to(device)
@@ -173,6 +220,8 @@ def spoil(operand, rows=(), matrices=()):
         parts = [operand]
     elif operand.format == "nvfp4":
         parts = [operand.scale, operand.global_scale] if len(matrices) else []
+    elif operand.scale_layout:
+        parts = [operand.scale]
     else:
         parts = [operand.codes, *([operand.scale] if len(matrices) else [])]
     for part in parts:
@@ -194,7 +243,7 @@ def build(
     **rest,
 ):
     """With `poison`, all that the call must not use is NaN. `bias` is "one" or "each"."""
-    x_format, w_format, _ = PAIRS[pair]
+    x_format, w_format = pair if isinstance(pair, tuple) else PAIRS[pair][:2]
     kind, count = groups.kind, groups.count
     random = torch.Generator().manual_seed(groups.rows)
     is_stack = kind in ("batched", "shared", "counts")

@@ -88,10 +88,11 @@ def test_a_kernel_and_options_reach_the_planner():
 def test_every_pair_runs_or_is_refused_by_both_names():
     values = torch.ones(N, K, dtype=BF16)
     kinds = {format: ng.quantize(values, format) for format in FORMATS} | {str(BF16): values}
+    kinds["int4"] = ng.quantize(values * 15, "int4", symmetric=False)
     ran = set()
     for (x_name, x), (w_name, w) in itertools.product(kinds.items(), repeat=2):
         try:
-            assert (ng.matmul(x, w) == K).all()
+            assert (ng.matmul(x, w) == K * (15 if w_name == "int4" else 1)).all()
             ran.add((x_name, w_name))
         except ng.UnsupportedError as error:
             assert f"x in {x_name} by w in {w_name};" in str(error).replace('"', "")

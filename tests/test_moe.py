@@ -16,7 +16,7 @@ from operands import FP8, Guarded, lay_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
-FORMATS = [pair for pair in PAIRS if pair not in ("w4a4", "block32", "group32")]
+FORMATS = ["bf16", "fp16", "channel", "tensor", "block", "group", "w4_bf16", "w4_fp16"]
 KINDS = ("bf16", "channel", "block", "w4_bf16")
 GRANULARITIES = {"fp8-token": "row", "fp8-group": "group"}
 

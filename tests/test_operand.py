@@ -20,7 +20,10 @@ from operands import FP8, bits, pack_ue8m0
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
-every_format = pytest.mark.parametrize("format", FORMATS)
+# test_micro_scaled.py has the others.
+every_format = pytest.mark.parametrize(
+    "format", [name for name, row in FORMATS.items() if row.scales in ("float32", "e4m3")]
+)
 PAIRS = [("fp8-group", "fp8-block"), ("fp8-tensor", "fp8-channel"), ("nvfp4", "nvfp4")]
 every_pair = pytest.mark.parametrize(("x_format", "w_format"), PAIRS)
 

@@ -15,13 +15,14 @@ typedef enum ng_activations {
   /* With `input_scale`, FP8_TENSOR for FP8 weights and NVFP4 for NVFP4 weights. Without it,
    * FP8_GROUP for block-scaled FP8 weights, FP8_TOKEN for FP8_ROW weights, and otherwise 16BIT. */
   NG_ACTIVATIONS_DEFAULT = 0,
-  /* For 16BIT and NVFP4 weights: x as it is, FLOAT16 or BFLOAT16. */
+  /* For 16BIT and 4-bit weights: x as it is, FLOAT16 or BFLOAT16. */
   NG_ACTIVATIONS_16BIT = 1,
-  /* For block-scaled FP8 weights: a scale for each token and each block of K. */
+  /* For block-scaled FP8 weights: a scale for each token and each block of K. For MXFP4 weights,
+   * that block is 128. */
   NG_ACTIVATIONS_FP8_GROUP = 2,
-  /* For any FP8 weights: a scale for each token. */
+  /* For FP8 or MXFP4 weights: a scale for each token. */
   NG_ACTIVATIONS_FP8_TOKEN = 3,
-  /* For any FP8 weights: one scale, which is `input_scale` or else is found from all of x. */
+  /* For FP8 or MXFP4 weights: one scale, which is `input_scale` or else is found from all of x. */
   NG_ACTIVATIONS_FP8_TENSOR = 4,
   /* For NVFP4 weights: NVFP4, with `input_scale` as its global scale. */
   NG_ACTIVATIONS_NVFP4 = 5

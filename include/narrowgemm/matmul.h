@@ -27,23 +27,36 @@ typedef enum ng_format {
   NG_FORMAT_FP8_128X128 = 3,
   /* codes: [R, K/2], UINT8, and scales in `scale_layout`, as nvfp4.h describes them. */
   NG_FORMAT_NVFP4 = 4,
-  /* As FP8_1X128, with ceil(K/32) scales in a row and no offsets. With UE8M0 scales it is MXFP8. */
+  /* As FP8_1X128, with ceil(K/32) scales in a row and no offsets. The scales may also be UINT8,
+   * each a UE8M0 byte e that means 2^(e - 127), or NaN if it is 255. With those it is MXFP8. */
   NG_FORMAT_FP8_1X32 = 5,
   /* Likewise, with ceil(R/32) rows of scales. */
-  NG_FORMAT_FP8_32X32 = 6
+  NG_FORMAT_FP8_32X32 = 6,
+  /* codes: as NVFP4's, with K a multiple of 32. scale: [R, K/32] UE8M0 bytes, UINT8, in
+   * `scale_layout`. */
+  NG_FORMAT_MXFP4 = 7,
+  /* codes: [R, K/2], UINT8, of two unsigned codes each, with even k in the low four bits. scale:
+   * [R, K/group_size], BFLOAT16 or FLOAT16. A tiled `scale_layout` orders the scales' bytes, so
+   * that a row is padded to a multiple of two scales. */
+  NG_FORMAT_INT4 = 8
 } ng_format;
 
-/* A matrix, or a stack of them, whose element means code * scale / global_scale. */
+/* A matrix, or a stack of them, whose element means exactly
+ * (code - zero_point) * scale / global_scale. */
 typedef struct ng_operand {
   ng_tensor codes;
   ng_tensor scale;
   /* NVFP4 only, and 1 if absent: FLOAT32, one element or [G]. It is read on the device. */
   ng_tensor global_scale;
   int32_t format;       /* An ng_format. */
-  int32_t scale_layout; /* NVFP4 only: an ng_scale_layout. */
+  int32_t scale_layout; /* The 4-bit formats only: an ng_scale_layout. */
   /* Where a shard of FP8 weights starts within its first scale block of 128: 0 or 64. */
   int32_t row_offset;
   int32_t k_offset;
+  /* INT4 only, and 8 if absent: [R, K/group_size], UINT8, in `scale_layout`. The low four bits of
+   * each byte count. */
+  ng_tensor zero_point;
+  int32_t group_size; /* INT4 only: a multiple of 32 that divides K. */
 } ng_operand;
 
 /* ---- The GEMM -------------------------------------------------------------------------------- */
@@ -57,6 +70,8 @@ typedef struct ng_operand {
  *   FP8_1X128 or FP8_128X128   FP8_1X128                  "fp8_block_gemm"
  *   FP8_1X32 or FP8_32X32      FP8_1X32                   "fp8_block_gemm"
  *   NVFP4                      NVFP4 or 16BIT             "nvfp4_gemm"
+ *   MXFP4                      16BIT, FP8_1X128, FP8_1X32 "w4_gemm"
+ *   INT4                       16BIT                      "w4_gemm"
  *
  * At most one of `offsets`, `counts` and `indices` says which rows meet which of G weights. They
  * are INT32 or INT64, are read on the device, and may hold any values. Rows of no group keep their

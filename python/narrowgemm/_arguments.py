@@ -35,10 +35,18 @@ def word(operand: Operand | Tensor) -> str:
 def members(operand: Operand | Tensor) -> tuple[Any, ...]:
     """The members of `ng_operand`."""
     if not isinstance(operand, Operand):
-        return operand, None, None, 0, 0, 0, 0
+        return operand, None, None, 0, 0, 0, 0, None, 0
     layout = layout_code("scale_layout", operand.scale_layout) if operand.scale_layout else 0
-    code = FORMATS[operand.format].code
-    return operand.codes, operand.scale, operand.global_scale, code, layout, *operand.offset
+    code, integer = FORMATS[operand.format].code, (operand.zero_point, operand.group_size or 0)
+    return (
+        operand.codes,
+        operand.scale,
+        operand.global_scale,
+        code,
+        layout,
+        *operand.offset,
+        *integer,
+    )
 
 
 def named_tensors(**inputs: Operand | Tensor | None) -> dict[str, object]:
@@ -49,4 +57,5 @@ def named_tensors(**inputs: Operand | Tensor | None) -> dict[str, object]:
         if isinstance(each, Operand):
             tensors[f"{name}_scale"] = each.scale
             tensors[f"{name}_global_scale"] = each.global_scale
+            tensors[f"{name}_zero_point"] = each.zero_point
     return tensors

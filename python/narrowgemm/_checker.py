@@ -37,13 +37,14 @@ def decode_blocks(
 ) -> Tensor:
     """Return the FP64 values of `codes` [..., rows, columns], which have a scale per `block`.
 
-    `scale` is floating point, or int32 words of four UE8M0 bytes. `offset` is where the codes
+    `scale` is floating point, UE8M0 bytes, or int32 words of four. `offset` is where the codes
     start within their first block.
     """
     if scale.dtype == torch.int32:
         shifts = torch.arange(0, 32, 8, device=scale.device)
-        exponents = ((scale.unsqueeze(-1) >> shifts) & 255).flatten(-2)
-        scale = torch.where(exponents == 255, math.nan, _power_of_two(exponents - 127))
+        scale = _ue8m0(((scale.unsqueeze(-1) >> shifts) & 255).flatten(-2))
+    elif scale.dtype == torch.uint8:
+        scale = _ue8m0(scale)
     rows, columns = (
         (torch.arange(size, device=codes.device) + start) // step
         for size, start, step in zip(codes.shape[-2:], offset, block, strict=True)
@@ -53,11 +54,34 @@ def decode_blocks(
 
 def decode_nvfp4(codes: Tensor, scale: Tensor) -> Tensor:
     """Return the FP64 values of packed `codes` [..., rows, K / 2] under their linear scales."""
+    scales = (scale.view(torch.uint8) & 127).view(torch.float8_e4m3fn).double()
+    return _e2m1(codes) * scales.repeat_interleave(16, -1)
+
+
+def decode_mxfp4(codes: Tensor, scale: Tensor) -> Tensor:
+    """Likewise, under UE8M0 bytes."""
+    return _e2m1(codes) * _ue8m0(scale).repeat_interleave(32, -1)
+
+
+def decode_int4(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """Likewise, under a scale and any zero point for each of a row's equal groups."""
+    groups = _nibbles(codes).double().unflatten(-1, (scale.shape[-1], -1))
+    groups -= 8 if zero_point is None else zero_point.double().unsqueeze(-1)
+    return (groups * scale.double().unsqueeze(-1)).flatten(-2)
+
+
+def _nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
+
+
+def _e2m1(codes: Tensor) -> Tensor:
     magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
     table = torch.tensor(magnitudes, dtype=torch.float64, device=codes.device)
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-    scales = (scale.view(torch.uint8) & 127).view(torch.float8_e4m3fn).double()
-    return torch.cat([table, -table])[nibbles.int()] * scales.repeat_interleave(16, -1)
+    return torch.cat([table, -table])[_nibbles(codes)]
+
+
+def _ue8m0(exponents: Tensor) -> Tensor:
+    return torch.where(exponents == 255, math.nan, _power_of_two(exponents.long() - 127))
 
 
 @dataclass(frozen=True)

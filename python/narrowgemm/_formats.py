@@ -1,6 +1,6 @@
 """The formats of a quantised operand, one row each."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -24,23 +24,29 @@ class Format(NamedTuple):
     extent: tuple[int, int]
     """The rows and the columns that share a scale, or `ALL`."""
     granularity: Granularity | None
-    """Of FP8. Without one, the scales have a layout and there is a global scale."""
+    """Of FP8. Without one, the codes have 4 bits and the scales have a layout."""
     meets: tuple[str, ...]
     """The formats that `x` may have when `w` has this one."""
+    scales: Literal["float32", "e4m3", "e8m0", "16-bit"] = "float32"
+    """With "e4m3" there is a global scale, and with "16-bit" a size of group."""
 
 
 _FP8 = torch.float8_e4m3fn
+_BY_32 = ("fp8-group32", "mxfp8")
 _UNBLOCKED = ("fp8-token", "fp8-channel", "fp8-tensor")
 
 FORMATS = {
     "fp8-block": Format(3, _FP8, 1, (128, 128), "block", ("fp8-group",)),
     "fp8-group": Format(2, _FP8, 1, (1, 128), "group", ("fp8-group",)),
-    "fp8-block32": Format(6, _FP8, 1, (32, 32), "block", ("fp8-group32",)),
-    "fp8-group32": Format(5, _FP8, 1, (1, 32), "group", ("fp8-group32",)),
+    "fp8-block32": Format(6, _FP8, 1, (32, 32), "block", _BY_32),
+    "fp8-group32": Format(5, _FP8, 1, (1, 32), "group", _BY_32),
     "fp8-channel": Format(1, _FP8, 1, (1, ALL), "row", _UNBLOCKED),
     "fp8-token": Format(1, _FP8, 1, (1, ALL), "row", _UNBLOCKED),
     "fp8-tensor": Format(1, _FP8, 1, (ALL, ALL), "tensor", _UNBLOCKED),
-    "nvfp4": Format(4, torch.uint8, 2, (1, 16), None, (PLAIN, "nvfp4")),
+    "nvfp4": Format(4, torch.uint8, 2, (1, 16), None, (PLAIN, "nvfp4"), "e4m3"),
+    "mxfp4": Format(7, torch.uint8, 2, (1, 32), None, (PLAIN, "fp8-group", *_BY_32), "e8m0"),
+    "int4": Format(8, torch.uint8, 2, (1, 32), None, (PLAIN,), "16-bit"),
+    "mxfp8": Format(5, _FP8, 1, (1, 32), "group", _BY_32, "e8m0"),
 }
 
 

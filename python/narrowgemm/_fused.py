@@ -194,7 +194,7 @@ def _run(
 ) -> Tensor | Operand:
     """Run a step on rows, for a result of `shape`."""
     row = None if format is None else find_format(format)
-    granularity = None if row is None else row.granularity
+    granularity = row.granularity if row and row.scales == "float32" else None
     if scale is not None and granularity != "tensor":
         raise InvalidArgumentError(f'format is {format!r}; with a scale it should be "fp8-tensor"')
     if format is None and pow2_scales:

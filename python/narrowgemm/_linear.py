@@ -212,8 +212,8 @@ def activations_code(activations: str | None, name: str, w: Operand | Tensor, w_
     if not isinstance(activations, str) or activations not in FORMATS:
         raise InvalidArgumentError(f"activations is {activations!r}; it should name a format")
     choices = formats_that_meet(w_format)
-    if w_format != PLAIN and FORMATS[w_format].granularity in ("block", "group"):
-        choices += ("fp8-token", "fp8-tensor")
+    if groups := [each for each in choices if each.startswith("fp8-group")]:
+        choices = (groups[0], "fp8-token", "fp8-tensor")
     if activations not in choices:
         names = tuple(each for each in choices if each != PLAIN)
         raise UnsupportedError(

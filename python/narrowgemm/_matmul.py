@@ -47,7 +47,9 @@ def matmul(
         x: Activations: an `Operand`, or a tensor of bfloat16 or float16.
         w: Weights, likewise. "fp8-block" and "fp8-group" meet `x` in "fp8-group", and "fp8-block32"
             and "fp8-group32" in "fp8-group32"; "fp8-channel" and "fp8-tensor" meet "fp8-token" or
-            "fp8-tensor"; "nvfp4" meets a tensor or "nvfp4"; a tensor meets a tensor of its dtype.
+            "fp8-tensor"; "mxfp8" is "fp8-group32" with other scales. The 4-bit formats meet a
+            tensor; "nvfp4" also meets "nvfp4", and "mxfp4" meets FP8 in groups. A tensor meets a
+            tensor of its dtype.
         bias: `[N]`, or one such row for each matrix of a stack `w`.
         alpha: Multiplies the product, and not `bias` or `addend`.
         addend: Of the result's shape. Pass `out` itself to accumulate in place.
@@ -104,7 +106,7 @@ def matmul(
     if x_format == "nvfp4":
         check_on_first_use(tokens[0])
     run_matmul(
-        *tokens[:-2],
+        *tokens[:5],
         *weights,
         offsets,
         counts,
@@ -136,12 +138,14 @@ def _merge(name: str, operand: Operand | Tensor, leading: Shape, kept: int) -> O
     """`merge` for an operand. With a global scale, only a vector becomes rows."""
     if not isinstance(operand, Operand):
         return merge(name, operand, leading, kept)
-    scale, global_scale = operand.scale, operand.global_scale
+    scale, third = operand.scale, operand.global_scale
     if operand.format == "fp8-tensor" and kept == 1:
         scale = scale.expand(*leading, 1)
     if kept == 2 or operand.scale_layout in (None, "linear"):
         scale = merge(f"{name}_scale", scale, leading, kept)
-    if kept == 2 and global_scale is not None:
-        global_scale = global_scale.reshape(math.prod(leading))
+    if operand.zero_point is not None:
+        third = merge(f"{name}_zero_point", operand.zero_point, leading, kept)
+    elif kept == 2 and third is not None:
+        third = third.reshape(math.prod(leading))
     codes = merge(name, operand.codes, leading, kept)
-    return assemble(describe(operand), codes, scale, global_scale)
+    return assemble(describe(operand), codes, scale, third)

@@ -1,4 +1,4 @@
-"""The layouts of NVFP4's scales: their shapes, and which one a tensor was written in."""
+"""The layouts of the 4-bit formats' scales: their shapes, and which one a tensor was written in."""
 
 import math
 from collections.abc import Mapping
@@ -27,13 +27,13 @@ def layout_code(name: str, layout: str) -> int:
     return _CODES[layout]
 
 
-def scale_shape(shape: Shape, layout: str) -> Shape:
-    """For elements of `shape`. A vector is a matrix of one row."""
-    blocks = shape[-1] // BLOCK
+def scale_shape(shape: Shape, layout: str, block: int = BLOCK, itemsize: int = 1) -> Shape:
+    """For elements of `shape`. A vector is a matrix of one row, and a tile is 4 bytes wide."""
+    blocks, width = shape[-1] // block, 4 // itemsize
     if layout == "linear":
         return (*shape[:-1], blocks)
     tile, rows = _TILE_ROWS[layout], shape[-2] if len(shape) > 1 else 1
-    return (*shape[:-2], (rows + tile - 1) // tile * tile, (blocks + 3) // 4 * 4)
+    return (*shape[:-2], (rows + tile - 1) // tile * tile, (blocks + width - 1) // width * width)
 
 
 def _version(scale: Tensor) -> int:

@@ -73,12 +73,12 @@ def checked_offset(offset: tuple[int, int], format: str, row: Format) -> tuple[i
 def checked_fp8_scale(
     scale: Tensor, shape: Shape, offset: tuple[int, int], format: str, row: Format
 ) -> Tensor:
-    """Return float32 or packed scales with as many dimensions as the codes."""
-    scale, wanted = widen_e8m0(scale), scale_grid(row, shape, offset)
-    in_blocks = row.extent[1] != ALL
+    """Return float32, packed or byte scales with as many dimensions as the codes."""
+    wanted, in_blocks = scale_grid(row, shape, offset), row.extent[1] != ALL
+    scale = _as_exponents(scale, format) if row.scales == "e8m0" else widen_e8m0(scale)
     if scale.dtype == torch.int32 and in_blocks:
         wanted = (*wanted[:-1], (wanted[-1] + 3) // 4)
-    elif scale.dtype != torch.float32:
+    elif scale.dtype != torch.float32 and row.scales != "e8m0":
         packed = ", or int32 of packed UE8M0" if in_blocks else ""
         raise InvalidArgumentError(
             f'scale has dtype {scale.dtype}; in "{format}" it should be float32 or '
@@ -96,31 +96,74 @@ def checked_fp8_scale(
     )
 
 
-def checked_nvfp4_scale(scale: Tensor, shape: Shape, layout: str) -> Tensor:
-    """Return `float8_e4m3fn` scales in the shape of their layout."""
-    layout_code("scale_layout", layout)
-    check_layout("scale", scale, layout)
-    if scale.dtype not in (torch.uint8, torch.float8_e4m3fn):
+def _require_dtype(name: str, tensor: Tensor, format: str, *dtypes: torch.dtype) -> None:
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise InvalidArgumentError(
-            f"scale has dtype {scale.dtype}; it should be float8_e4m3fn or uint8"
+            f'{name} has dtype {tensor.dtype}; it should be {wanted} in "{format}"'
         )
-    wanted, is_tiled = scale_shape(shape, layout), layout != "linear"
+
+
+def _as_exponents(scale: Tensor, format: str) -> Tensor:
+    _require_dtype("scale", scale, format, torch.float8_e8m0fnu, torch.uint8)
+    return scale if scale.dtype == torch.uint8 else scale.view(torch.uint8)
+
+
+def checked_group_size(group_size: int | None, k: int, row: Format) -> int:
+    """Return INT4's size of a group, for which -1 is the whole row."""
+    step = row.extent[1]
+    size = k or step if group_size == -1 else group_size
+    if type(size) is not int or size <= 0 or size % step or k % size:
+        raise InvalidArgumentError(
+            f"group_size is {group_size!r}; it should be a multiple of {step} that divides "
+            f"K = {k}, or -1 for the whole row"
+        )
+    return size
+
+
+def checked_4_bit_scale(
+    scale: Tensor, shape: Shape, layout: str, block: int, format: str, row: Format
+) -> Tensor:
+    """Return a scale for each `block` of K, in the shape of their layout."""
+    if row.scales == "e8m0":
+        return _laid_out("scale", _as_exponents(scale, format), shape, layout, block)
+    if row.scales == "16-bit":
+        _require_dtype("scale", scale, format, torch.bfloat16, torch.float16)
+        return _laid_out("scale", scale, shape, layout, block)
+    _require_dtype("scale", scale, format, torch.float8_e4m3fn, torch.uint8)
+    scale = _laid_out("scale", scale, shape, layout, block)
+    # In torch 2.11, vmap has no such view. The library takes either dtype.
+    if scale.dtype == torch.uint8 and not is_transformed():
+        return scale.resolve_neg().view(torch.float8_e4m3fn)
+    return scale
+
+
+def checked_zero_point(
+    zero_point: Tensor, codes: Tensor, shape: Shape, layout: str, group_size: int
+) -> Tensor:
+    """Return INT4's zero points, likewise."""
+    require_tensor("zero_point", zero_point, codes)
+    _require_dtype("zero_point", zero_point, "int4", torch.uint8)
+    return _laid_out("zero_point", zero_point, shape, layout, group_size)
+
+
+def _laid_out(name: str, scale: Tensor, shape: Shape, layout: str, block: int) -> Tensor:
+    layout_code("scale_layout", layout)
+    check_layout(name, scale, layout)
+    wanted, is_tiled = scale_shape(shape, layout, block, scale.itemsize), layout != "linear"
     # Tiles are bytes, which come flat or with a whole stack's rows in one dimension.
     is_merged = scale.ndim == 1 or (scale.ndim == 2 and scale.shape[1] == wanted[-1])
     fits = is_tiled and is_merged and scale.numel() == math.prod(wanted)
     if tuple(scale.shape) != wanted and not fits:
         raise InvalidArgumentError(
-            f'scale has shape {list(scale.shape)}; for {list(shape)} in the "{layout}" layout it '
+            f'{name} has shape {list(scale.shape)}; for {list(shape)} in the "{layout}" layout it '
             f"should be {list(wanted)}"
         )
     if not scale.is_contiguous() and (is_tiled or (scale.stride(-1) != 1 and wanted[-1] > 1)):
         raise InvalidArgumentError(
-            f'scale has strides {list(scale.stride())}; in the "{layout}" layout it should be '
+            f'{name} has strides {list(scale.stride())}; in the "{layout}" layout it should be '
             "contiguous"
         )
-    # In torch 2.11, vmap has no such view. The library takes either dtype.
-    if scale.dtype == torch.uint8 and not is_transformed():
-        scale = scale.resolve_neg().view(torch.float8_e4m3fn)
     return scale if tuple(scale.shape) == wanted else scale.view(wanted)
 
 

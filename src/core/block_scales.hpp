@@ -8,7 +8,14 @@
 
 namespace ng {
 
-// For a problem whose block scales, if it has any, cover kBlock of K.
+// `load_scale`, also for the UE8M0 bytes that small blocks may have.
+NG_HOST_DEVICE float load_span_scale(const Matrix& scales, int64_t group, int64_t row,
+                                     int64_t block) {
+  return scales.dtype == NG_UINT8 ? ue8m0_to_float(*scales.at<uint8_t>(group, row, block))
+                                  : load_scale(scales, group, row, block);
+}
+
+// For a problem whose block scales, if it has any, cover kBlock of K. Those of x may cover more.
 template <int kBlock>
 struct BlockScales {
   // K is summed in spans over which no scale changes. Each span's sum is scaled, then accumulated.
@@ -19,21 +26,24 @@ struct BlockScales {
   // The scale of x[group, row, k], or 1 if there is none.
   NG_HOST_DEVICE static float of_x(const GemmProblem& problem, int64_t group, int64_t row,
                                    int64_t k) {
-    if (problem.w.format.scale_cols != kBlock) return 1;
-    return load_scale(problem.x.scales, group, row, k / kBlock);
+    const Format& format = problem.x.format;
+    if (!format.scales_spans()) return 1;
+    const bool small = kBlock == kSmallBlock && format.has_small_blocks();
+    const int64_t block = small ? k / kSmallBlock : k / kScaleBlock;
+    return load_span_scale(problem.x.scales, group, row, block);
   }
 
   // Likewise of w[group, row, k].
   NG_HOST_DEVICE static float of_w(const GemmProblem& problem, int64_t group, int64_t row,
                                    int64_t k) {
-    if (problem.w.format.scale_cols != kBlock) return 1;
-    return load_scale(problem.w.scales, group, problem.w.scale_row_in<kBlock>(row),
-                      (k + problem.w.k_offset) / kBlock);
+    if (!problem.w.format.scales_spans()) return 1;
+    return load_span_scale(problem.w.scales, group, problem.w.scale_row_in<kBlock>(row),
+                           (k + problem.w.k_offset) / kBlock);
   }
 };
 
 NG_HOST_DEVICE constexpr bool has_small_blocks(const GemmProblem& problem) {
-  return problem.w.format.scale_cols == kSmallBlock;
+  return problem.x.format.has_small_blocks();
 }
 
 // The same three, for any problem.

@@ -11,20 +11,22 @@ namespace ng {
 
 // The K extent of an FP8 scale block, and the N extent of a weight's.
 inline constexpr int kScaleBlock = 128;
-// Likewise in the formats that only the CPU and the general portable kernel take.
+// Likewise in the micro-scaled formats.
 inline constexpr int kSmallBlock = 32;
 
-enum class Element : uint8_t { kBf16, kF16, kE4m3, kE2m1 };
+enum class Element : uint8_t { kBf16, kF16, kE4m3, kE2m1, kUint4 };
 
 enum class ScaleType : uint8_t {
   kNone,
   kFloat32,
-  kFloat32OrUe8m0,  // The latter as INT32 words of four bytes along K.
-  kUe4m3,           // Bytes in a ScaleLayout.
+  kFloat32OrUe8m0,  // The latter as INT32 words of four along K, or per 32 also as bytes.
+  kUe4m3,           // This and the rest are in a ScaleLayout.
+  kUe8m0,
+  kHalf,  // BFLOAT16 or FLOAT16, for each Operand::group_size. There may be zero points too.
 };
 
 NG_HOST_DEVICE constexpr int bits_of(Element element) {
-  if (element == Element::kE2m1) return 4;
+  if (element == Element::kE2m1 || element == Element::kUint4) return 4;
   return element == Element::kE4m3 ? 8 : 16;
 }
 
@@ -35,7 +37,7 @@ struct Format {
   Element element = Element::kBf16;
   ScaleType scale_type = ScaleType::kNone;
   uint8_t scale_rows = 1;  // The elements that share a scale: a row, or a square,
-  int16_t scale_cols = 0;  // and this much of K.
+  int16_t scale_cols = 0;  // and this much of K, at the least.
   bool has_global_scale = false;
 
   NG_HOST_DEVICE constexpr int bits() const { return bits_of(element); }
@@ -49,12 +51,16 @@ struct Format {
   }
   NG_HOST_DEVICE constexpr int64_t stored_cols(int64_t k) const { return packed() ? k / 2 : k; }
 
-  // What a scale multiplies: the finished sum, the sum of a span of K, or each element (exactly).
+  // What a scale multiplies: the finished sum, the sum of a span of K, or each element (exactly, in
+  // FP32).
   NG_HOST_DEVICE constexpr bool scales_sum() const { return scale_cols == kWholeRow; }
   NG_HOST_DEVICE constexpr bool scales_spans() const {
     return scale_type == ScaleType::kFloat32OrUe8m0;
   }
-  NG_HOST_DEVICE constexpr bool scales_elements() const { return scale_type == ScaleType::kUe4m3; }
+  NG_HOST_DEVICE constexpr bool scales_elements() const { return packed(); }
+  NG_HOST_DEVICE constexpr bool has_small_blocks() const {
+    return scales_spans() && scale_cols == kSmallBlock;
+  }
 
   constexpr bool operator==(const Format& other) const {
     return id == other.id && element == other.element;
@@ -72,7 +78,9 @@ inline constexpr Format
   kFp8Block  {NG_FORMAT_FP8_128X128, Element::kE4m3, ScaleType::kFloat32OrUe8m0, 128, 128},
   kNvfp4     {NG_FORMAT_NVFP4,       Element::kE2m1, ScaleType::kUe4m3,          1,   16, true},
   kFp8Group32{NG_FORMAT_FP8_1X32,    Element::kE4m3, ScaleType::kFloat32OrUe8m0, 1,   32},
-  kFp8Block32{NG_FORMAT_FP8_32X32,   Element::kE4m3, ScaleType::kFloat32OrUe8m0, 32,  32};
+  kFp8Block32{NG_FORMAT_FP8_32X32,   Element::kE4m3, ScaleType::kFloat32OrUe8m0, 32,  32},
+  kMxfp4     {NG_FORMAT_MXFP4,       Element::kE2m1, ScaleType::kUe8m0,          1,   32},
+  kInt4      {NG_FORMAT_INT4,        Element::kUint4, ScaleType::kHalf,          1,   32};
 // clang-format on
 
 }  // namespace formats
@@ -92,6 +100,8 @@ inline constexpr std::array kFormats{
     NamedFormat{formats::kNvfp4, "NVFP4"},
     NamedFormat{formats::kFp8Group32, "FP8 1x32"},
     NamedFormat{formats::kFp8Block32, "FP8 32x32"},
+    NamedFormat{formats::kMxfp4, "MXFP4"},
+    NamedFormat{formats::kInt4, "INT4"},
 };
 
 constexpr const char* format_name(const Format& wanted) {
@@ -106,6 +116,8 @@ inline constexpr const char* kPlainGemm = "gemm";
 inline constexpr const char* kScaledGemm = "fp8_scaled_gemm";
 inline constexpr const char* kBlockGemm = "fp8_block_gemm";
 inline constexpr const char* kNvfp4Gemm = "nvfp4_gemm";
+inline constexpr const char* kW4Gemm = "w4_gemm";
+inline constexpr const char* kEveryGemm = "fp8_block_gemm fp8_scaled_gemm gemm nvfp4_gemm w4_gemm";
 
 // Formats that can be multiplied.
 struct Pairing {
@@ -126,6 +138,12 @@ inline constexpr std::array kPairings{
     Pairing{formats::kNvfp4, formats::kBf16, kNvfp4Gemm},
     Pairing{formats::kNvfp4, formats::kF16, kNvfp4Gemm},
     Pairing{formats::kNvfp4, formats::kNvfp4, kNvfp4Gemm},
+    Pairing{formats::kMxfp4, formats::kBf16, kW4Gemm},
+    Pairing{formats::kMxfp4, formats::kF16, kW4Gemm},
+    Pairing{formats::kMxfp4, formats::kFp8Group, kW4Gemm},
+    Pairing{formats::kMxfp4, formats::kFp8Group32, kW4Gemm},
+    Pairing{formats::kInt4, formats::kBf16, kW4Gemm},
+    Pairing{formats::kInt4, formats::kF16, kW4Gemm},
 };
 
 // The first pairing of weights of this format.

@@ -13,8 +13,10 @@ namespace ng {
 
 // Naming every member makes a new one a compile error here, and not a stale plan.
 inline void add_to_key(PlanKey& key, const Operand& operand) {
-  const auto& [codes, scales, format, scale_layout, row_offset, k_offset] = operand;
+  const auto& [codes, scales, format, scale_layout, row_offset, k_offset, group_size, zero_points] =
+      operand;
   key.add(codes, scales, format.id | row_offset << 8 | k_offset << 16, scale_layout);
+  if (group_size != 0) key.add(group_size, zero_points);
 }
 
 inline void add_to_key(PlanKey& key, const Gating& gating) {

@@ -14,8 +14,8 @@ namespace ng {
 // Every extent is at most this, so that a tile's coordinates fit in 32 bits.
 inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
 
-// How the bytes of ScaleType::kUe4m3 are ordered. Their Matrix is UINT8 with a column stride of 1,
-// and its row stride is the padded number of columns (any pitch under kLinear).
+// How the bytes of a 4-bit format's scales and zero points are ordered. Their Matrix has a column
+// stride of 1, and its row stride is the padded number of columns (any pitch under kLinear).
 enum class ScaleLayout : uint8_t { k128x4, k8x4, kLinear };
 
 // A matrix of codes, or one for each group, and all that says what they mean.
@@ -26,6 +26,13 @@ struct Operand {
   ScaleLayout scale_layout = ScaleLayout::kLinear;
   int row_offset = 0;  // Where a shard of weights starts in its first scale block: 0 or 64.
   int k_offset = 0;
+  int group_size = 0;    // INT4's.
+  Matrix zero_points{};  // Likewise, and optional.
+
+  // The elements of a row that share a scale.
+  NG_HOST_DEVICE constexpr int scale_k() const {
+    return group_size != 0 ? group_size : format.scale_cols;
+  }
 
   // For a kernel that takes blocks of one size only.
   template <int kBlock>

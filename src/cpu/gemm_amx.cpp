@@ -132,7 +132,7 @@ class AmxTile {
       widen_activations(x_, w_, span, rows, kVectorLevel);
       for (int i = 0; i < kLanes; ++i) {
         if (i >= rows.count) std::ranges::fill(wide_[i], 0.0F);
-        if (x_.element() == Element::kBf16) tiny_[first + half + i] |= has_tiny_value(wide_[i]);
+        if (x_.format() == formats::kBf16) tiny_[first + half + i] |= has_tiny_value(wide_[i]);
         for (int k = 0; k < span.depth; k += kDepth) {
           pack(slab.steps[k / kDepth][half + i], &wide_[i][k]);
         }

@@ -40,7 +40,7 @@ Status launch_threaded(const GemmProblem& problem, const Config& config, const L
 
 KernelInfo gemm_info(const char* name, const char* tags, int priority) {
   return {.name = name,
-          .operation = "fp8_block_gemm fp8_scaled_gemm gemm nvfp4_gemm",
+          .operation = kEveryGemm,
           .formats = "all",
           .requirements = "none",
           .tags = tags,

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "core/block_scales.hpp"
+#include "core/four_bit.hpp"
 #include "core/gemm_problem.hpp"
-#include "core/nvfp4.hpp"
 #include "core/output_tile.hpp"
 #include "cpu/vectors.hpp"
 
@@ -29,10 +29,21 @@ inline Span span_at(const GemmProblem& problem, int64_t start) {
   return {start, length, span_depth(problem, length)};
 }
 
-// A row's codes from some k on, and if they are E2M1 their scales.
+// What kSmallBlock elements of MXFP4 or INT4 share.
+struct Run {
+  float scale = 0;
+  float zero_point = 0;
+};
+
+constexpr bool has_runs(const Format& format) {
+  return format.packed() && format.scale_cols == kSmallBlock;
+}
+
+// A row's codes from some k on, with NVFP4's scales or else any runs.
 struct Codes {
   const uint8_t* bytes = nullptr;
   ScaleWords scales;
+  const Run* runs = nullptr;
 };
 
 // Room for a span that cannot be read in place.
@@ -45,15 +56,11 @@ struct SpanCopy {
 class OperandRows {
  public:
   OperandRows(const Operand& operand, int64_t group)
-      : codes_(operand.codes),
-        scales_(operand.scales),
-        layout_(operand.scale_layout),
-        element_(operand.format.element),
-        group_(group) {}
+      : operand_(operand), codes_(operand.codes), group_(group) {}
 
-  Element element() const { return element_; }
+  const Format& format() const { return operand_.format; }
   int64_t row_bytes() const { return codes_.row_stride * element_bytes(codes_.dtype); }
-  int64_t bytes_of(int64_t length) const { return length * bits_of(element_) >> 3; }
+  int64_t bytes_of(int64_t length) const { return length * format().bits() >> 3; }
 
   bool has_in_place(Span span) const { return codes_.col_stride == 1 && span.length == span.depth; }
 
@@ -66,25 +73,30 @@ class OperandRows {
     const uint8_t* bytes = static_cast<const uint8_t*>(codes_.data) +
                            codes_.offset(group_, row, 0) * element_bytes(codes_.dtype) +
                            bytes_of(start) * codes_.col_stride;
-    if (element_ != Element::kE2m1) return {bytes, {}};
-    return {bytes,
-            {scale_address(scales_, layout_, group_, row, start / kNvfp4Block),
-             scale_offset(layout_, 0, 0, 4)}};
+    if (format().scale_type != ScaleType::kUe4m3) return {bytes, {}};
+    return {bytes, words_of(operand_.scales, row, start / kNvfp4Block)};
   }
+
+  // Those of a row from element `start` on, none of which may lie past K.
+  void read_runs(int64_t row, int64_t start, std::span<Run> runs) const;
 
  private:
   Codes copy(int64_t row, Span span, SpanCopy& spare) const;
 
+  ScaleWords words_of(const Matrix& bytes, int64_t row, int64_t col) const {
+    return {scale_address(bytes, operand_.scale_layout, group_, row, col),
+            scale_offset(operand_.scale_layout, 0, 0, 4)};
+  }
+
+  const Operand& operand_;
   Matrix codes_;
-  Matrix scales_;
-  ScaleLayout layout_;
-  Element element_;
   int64_t group_;
 };
 
 // The chunks of one format at one level.
-template <class Isa, Element kElement>
+template <class Isa, Format kFormat>
 struct Chunk {
+  static constexpr Element kElement = kFormat.element;
   static constexpr int kBits = bits_of(kElement);
   static constexpr int kVectors = 32 / kBits;
   static constexpr int kLength = kVectors * Isa::kLanes;
@@ -99,27 +111,54 @@ struct Chunk {
       Isa::widen_bf16(bytes, to);
     } else if constexpr (kElement == Element::kF16) {
       Isa::widen_f16(bytes, to);
+    } else if constexpr (has_runs(kFormat)) {
+      widen_runs(bytes, codes.runs + k / kSmallBlock, to,
+                 std::make_integer_sequence<int, Isa::kLanes>{});
     } else {
       const auto [first, step] = codes.scales;
       const uint64_t scale = k / kNvfp4Block;
       Isa::widen_e2m1(bytes, {first + scale / 4 * step + (kLength < 64 ? scale % 4 : 0), step}, to);
     }
   }
+
+ private:
+  // A lane has a word of codes, and so a quarter of a run.
+  template <int... kLane>
+  NG_INLINE static void widen_runs(const uint8_t* bytes, const Run* runs,
+                                   typename Isa::Vector (&to)[kVectors],
+                                   std::integer_sequence<int, kLane...> /*lanes*/) {
+    using Vector = typename Isa::Vector;
+    const Vector scale{runs[kLane / 4].scale...};
+    if constexpr (kElement == Element::kE2m1) {
+      static constexpr uint8_t kOnes[] = {0x38, 0x38, 0x38, 0x38};
+      Isa::widen_e2m1(bytes, {kOnes, 0}, to);
+    } else {
+      const Vector zero_point{runs[kLane / 4].zero_point...};
+      decltype(scale < zero_point) words;
+      load(words, bytes);
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) {
+        to[j] = __builtin_convertvector(words >> 4 * j & 15, Vector) - zero_point;
+      }
+    }
+#pragma GCC unroll 8
+    for (Vector& values : to) values *= scale;
+  }
 };
 
-// Calls `body` with a constant for the operand's element.
+template <Format kFormat>
+using FormatConstant = std::integral_constant<Format, kFormat>;
+
+// Calls `body` with a constant for the operand's format. One stands for all of FP8.
 template <class Body>
-NG_INLINE void with_element(const OperandRows& operand, const Body& body) {
-  switch (operand.element()) {
-    case Element::kE4m3:
-      return body(std::integral_constant<Element, Element::kE4m3>{});
-    case Element::kBf16:
-      return body(std::integral_constant<Element, Element::kBf16>{});
-    case Element::kF16:
-      return body(std::integral_constant<Element, Element::kF16>{});
-    default:
-      return body(std::integral_constant<Element, Element::kE2m1>{});
-  }
+NG_INLINE void with_format(const OperandRows& operand, const Body& body) {
+  const Format& format = operand.format();
+  if (format.element == Element::kE4m3) return body(FormatConstant<formats::kFp8Row>{});
+  if (format == formats::kBf16) return body(FormatConstant<formats::kBf16>{});
+  if (format == formats::kF16) return body(FormatConstant<formats::kF16>{});
+  if (format == formats::kMxfp4) return body(FormatConstant<formats::kMxfp4>{});
+  if (format == formats::kInt4) return body(FormatConstant<formats::kInt4>{});
+  return body(FormatConstant<formats::kNvfp4>{});
 }
 
 // Rows [first, first + count) of an operand, and where their FP32 values go.

@@ -3,7 +3,7 @@
 #include "core/block_scales.hpp"
 #include "core/epilogue.hpp"
 #include "core/formats.hpp"
-#include "core/nvfp4.hpp"
+#include "core/four_bit.hpp"
 #include "core/output_tile.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/parallel.hpp"
@@ -15,12 +15,10 @@ namespace {
 
 // With its scale, if that product is exact.
 float load_element(const Operand& operand, int64_t group, int64_t row, int64_t k) {
-  const Format& format = operand.format;
-  const float code = format.element == Element::kE2m1 ? load_e2m1(operand.codes, group, row, k)
-                                                      : load_float(operand.codes, group, row, k);
-  if (!format.scales_elements()) return code;
-  return code *
-         load_nvfp4_scale(operand.scales, operand.scale_layout, group, row, k / format.scale_cols);
+  if (!operand.format.scales_elements()) return load_float(operand.codes, group, row, k);
+  const int64_t index = k / operand.scale_k();
+  return load_unscaled(operand, group, row, k, index) *
+         load_group_scale(operand, group, row, index);
 }
 
 float scaled_sum(const GemmProblem& problem, int64_t group, int64_t row, int64_t col) {

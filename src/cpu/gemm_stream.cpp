@@ -28,7 +28,9 @@ class StreamTile {
         x_pitch_(spans_ * slot_ + 16),
         x_(tile.rows * x_pitch_),
         x_scales_(static_cast<size_t>(spans_ * tile.rows)),
-        w_scales_(static_cast<size_t>(spans_ * kBlock), 1) {
+        w_scales_(static_cast<size_t>(spans_ * kBlock), 1),
+        row_runs_(has_runs(w_.format()) ? (problem.k + kScaleBlock) / kSmallBlock : 0),
+        runs_(static_cast<size_t>(kBlock * row_runs_)) {
     const OperandRows x(problem.x, tile.group);
     float* scale = x_scales_.data();
     for (int64_t start = 0; start < problem.k; start += step_) {
@@ -48,6 +50,9 @@ class StreamTile {
     const int64_t earlier_scale_row = col == 0 ? -1 : problem_.w.scale_row(w_rows_[0]);
     col_ = col;
     for (int j = 0; j < kBlock; ++j) w_rows_[j] = tile_.col + std::min(col + j, tile_.cols - 1);
+    for (int j = 0; j < kBlock && row_runs_ != 0; ++j) {
+      w_.read_runs(w_rows_[j], 0, std::span(&runs_[j * row_runs_], problem_.k / kSmallBlock));
+    }
     if (!problem_.w.format.scales_spans() ||
         problem_.w.scale_row(w_rows_[kBlock - 1]) == earlier_scale_row) {
       return;
@@ -59,7 +64,7 @@ class StreamTile {
   }
 
   // Sums kTokens tokens from `row` with kCols of the present weights from `first`.
-  template <class Isa, Element kElement, int kTokens, int kCols>
+  template <class Isa, Format kFormat, int kTokens, int kCols>
   NG_INLINE void sum_block(int row, int first) {
     typename Isa::Vector totals[kTokens][kCols] = {};
     SpanCopy spare[kCols];
@@ -69,11 +74,16 @@ class StreamTile {
       const bool whole = w_.has_in_place(span) && span.length == step_;
       const int64_t end = whole ? problem_.k / step_ : index + 1;
       Codes codes[kCols];
-      for (int j = 0; j < kCols; ++j) codes[j] = w_.read(w_rows_[first + j], span, spare[j]);
+      for (int j = 0; j < kCols; ++j) {
+        codes[j] = w_.read(w_rows_[first + j], span, spare[j]);
+        if constexpr (has_runs(kFormat)) {
+          codes[j].runs = &runs_[(first + j) * row_runs_ + span.start / kSmallBlock];
+        }
+      }
       const float* x = x_.data() + row * x_pitch_ + index * slot_;
       for (uint64_t k = 0; index < end; ++index, k += span.depth) {
-        add_span<Isa, kElement>(codes, x, k, span.depth, &x_scales_[index * tile_.rows + row],
-                                &w_scales_[index * kBlock + first], totals);
+        add_span<Isa, kFormat>(codes, x, k, span.depth, &x_scales_[index * tile_.rows + row],
+                               &w_scales_[index * kBlock + first], totals);
       }
     }
     for (int i = 0; i < kTokens; ++i) {
@@ -82,12 +92,12 @@ class StreamTile {
   }
 
  private:
-  template <class Isa, Element kElement, int kTokens, int kCols>
+  template <class Isa, Format kFormat, int kTokens, int kCols>
   NG_INLINE void add_span(const Codes (&codes)[kCols], const float* x, uint64_t start, int depth,
                           const float* x_scales, const float* w_scales,
                           typename Isa::Vector (&totals)[kTokens][kCols]) const {
     using Vector = typename Isa::Vector;
-    using Piece = Chunk<Isa, kElement>;
+    using Piece = Chunk<Isa, kFormat>;
     const int64_t next_rows = kBlock * w_.row_bytes();
     Vector partial[kTokens][kCols] = {};
     for (uint64_t k = start; k < start + depth; k += Piece::kLength) {
@@ -112,7 +122,7 @@ class StreamTile {
     for (int i = 0; i < kTokens; ++i) {
 #pragma GCC unroll 4
       for (int j = 0; j < kCols; ++j) {
-        if constexpr (kElement == Element::kE4m3) {
+        if constexpr (kFormat.element == Element::kE4m3 || kFormat == formats::kMxfp4) {
           Vector scale;
           Isa::broadcast(scale, x_scales[i] * w_scales[j]);
           Isa::multiply_add(totals[i][j], scale, partial[i][j]);
@@ -143,18 +153,20 @@ class StreamTile {
   Floats x_;
   std::vector<float> x_scales_;  // By span, then by token.
   std::vector<float> w_scales_;  // By span, then by row of `w_rows_`.
+  int64_t row_runs_;             // With room for the last span's padding.
+  std::vector<Run> runs_;        // By row of `w_rows_`.
   int col_ = 0;
   int64_t w_rows_[kBlock] = {};
   float sums_[kMaxStreamRows][kMaxTileCols];
 };
 
-template <Element kElement, int kTokens>
+template <Format kFormat, int kTokens>
 void sum_tokens(StreamTile& work, int row, Level level) {
   with_level(level, [&](auto lanes) {
     // Only AVX-512 has the registers for a whole block.
     constexpr int kCols = lanes() == 16 || kTokens == 1 ? kBlock : kBlock / 2;
     for (int first = 0; first < kBlock; first += kCols) {
-      work.sum_block<Vectors<lanes()>, kElement, kTokens, kCols>(row, first);
+      work.sum_block<Vectors<lanes()>, kFormat, kTokens, kCols>(row, first);
     }
   });
 }
@@ -164,13 +176,13 @@ void sum_tokens(StreamTile& work, int row, Level level) {
 void stream_tile(const GemmProblem& problem, const OutputTile& tile, Level level) {
   static_assert(kMaxTileCols % kBlock == 0);
   StreamTile work(problem, tile, level);
-  with_element(work.weights(), [&](auto element) {
+  with_format(work.weights(), [&](auto format) {
     for (int col = 0; col < tile.cols; col += kBlock) {
       work.move_to(col);
       int row = 0;
-      for (; row + 4 <= tile.rows; row += 4) sum_tokens<element(), 4>(work, row, level);
-      for (; row + 2 <= tile.rows; row += 2) sum_tokens<element(), 2>(work, row, level);
-      if (row < tile.rows) sum_tokens<element(), 1>(work, row, level);
+      for (; row + 4 <= tile.rows; row += 4) sum_tokens<format(), 4>(work, row, level);
+      for (; row + 2 <= tile.rows; row += 2) sum_tokens<format(), 2>(work, row, level);
+      if (row < tile.rows) sum_tokens<format(), 1>(work, row, level);
     }
   });
   finish_tile(problem, tile, work.sums(), kMaxTileCols, level);

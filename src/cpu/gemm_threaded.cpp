@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/gemm.hpp"
+#include "cpu/gemm_operand.hpp"
 #include "cpu/gemm_tile.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/token_tiles.hpp"
@@ -64,7 +65,9 @@ int best_height(const GemmProblem& problem, const Grain& grain, int threads) {
 }  // namespace
 
 bool takes(Level level, const GemmProblem& problem) {
-  if (level <= Level::kAvx512 || problem.x.format.bits() <= 8) return true;
+  if (level <= Level::kAvx512) return true;
+  if (has_runs(problem.w.format)) return false;
+  if (problem.x.format.bits() <= 8) return true;
   return level == Level::kAmx && problem.x.format == formats::kBf16 && problem.w.format.packed();
 }
 

@@ -19,6 +19,7 @@ ng_activations default_activations(const Format& w, bool has_input_scale) {
 
 bool suits(ng_activations activations, const Format& w) {
   if (activations == NG_ACTIVATIONS_NVFP4) return w == formats::kNvfp4;
+  if (w == formats::kMxfp4) return true;
   if (w.element != Element::kE4m3) return activations == NG_ACTIVATIONS_16BIT;
   return activations == NG_ACTIVATIONS_FP8_GROUP ? !w.scales_sum()
                                                  : activations != NG_ACTIVATIONS_16BIT;
@@ -56,7 +57,8 @@ Status read_activations(const InputChoice& choice, const Format& w, ng_activatio
 
 Format input_format(ng_activations activations, const Format& w, const Format& plain) {
   if (activations == NG_ACTIVATIONS_16BIT) return plain;
-  return activations == NG_ACTIVATIONS_NVFP4 ? formats::kNvfp4 : pairing_of(w).x;
+  if (activations == NG_ACTIVATIONS_NVFP4) return formats::kNvfp4;
+  return w.packed() ? formats::kFp8Group : pairing_of(w).x;
 }
 
 }  // namespace ng::ops

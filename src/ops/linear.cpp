@@ -81,6 +81,7 @@ Status check_layer_memory(const Args& args, const Names& names, const NormMemory
                        w.codes(),
                        w.scale(),
                        w.global_scale(),
+                       w.zero_point(),
                        {names.input_scale, args.input_scale},
                        {names.bias, args.bias},
                        unless_in_place({"addend", addend}, out)},

@@ -51,17 +51,50 @@ Status read_row_scales(Argument argument, const Extents& extents, Matrix& column
   return {};
 }
 
-Status read_linear_scales(Argument argument, Extents extents, int64_t cols, Matrix& scales) {
+Status read_linear_scales(Argument argument, Dtypes dtypes, Extents extents, int64_t cols,
+                          Matrix& scales) {
   const auto& [name, tensor] = argument;
   extents.stacked = extents.groups != 1 || tensor.ndim == 3;
-  NG_TRY(check_tensor(argument, kByteScales, extents.stacked ? 3 : 2));
+  NG_TRY(check_tensor(argument, dtypes, extents.stacked ? 3 : 2));
   NG_TRY(check_matrices(argument, extents, cols,
                         "the scales of each row of each matrix, in the linear layout"));
   scales = as_matrix(tensor);
-  scales.dtype = NG_UINT8;
   if (scales.col_stride == 1 || element_count(tensor) == 0) return {};
   return invalid_argument("%s has a last stride of %" PRId64 "; it should be 1", name,
                           scales.col_stride);
+}
+
+// One of `dtypes`, which have one size, for each `block` of K.
+Status read_in_layout(Argument argument, Dtypes dtypes, NamedLayout layout, const Extents& extents,
+                      int block, Matrix& scales) {
+  if (layout.value < NG_SCALES_128X4 || layout.value > NG_SCALES_LINEAR) {
+    return invalid_argument("%s is %d; it should be an ng_scale_layout, from 0 to 2", layout.name,
+                            layout.value);
+  }
+  if (layout.get() == ScaleLayout::kLinear) {
+    return read_linear_scales(argument, dtypes, extents, extents.k / block, scales);
+  }
+
+  const auto& [name, tensor] = argument;
+  NG_TRY(check_any_rank(argument, dtypes));
+  const auto dtype = static_cast<ng_dtype>(tensor.dtype);
+  const int size = element_bytes(dtype);
+  const int64_t cols = padded_scale_cols(layout.get(), extents.k / block * size) / size;
+  const int64_t rows = padded_scale_rows(layout.get(), extents.rows);
+  int64_t count = 0;
+  if (__builtin_mul_overflow(extents.groups, rows * cols, &count) ||
+      element_count(tensor) != count) {
+    return invalid_argument("%s has %" PRId64 " %s; in the %dx4 layout it should have %" PRId64
+                            " x %" PRId64 " x %" PRId64
+                            ": the batch, the padded rows and the padded K/%d",
+                            name, element_count(tensor), size == 1 ? "bytes" : "elements",
+                            scale_tile_rows(layout.get()), extents.groups, rows, cols, block);
+  }
+  if (!is_contiguous(tensor)) {
+    return invalid_argument("%s is strided; in a tiled layout it should be contiguous", name);
+  }
+  scales = {tensor.data, dtype, extents.groups > 1 ? rows * cols : 0, cols, 1};
+  return {};
 }
 
 }  // namespace
@@ -100,7 +133,9 @@ Status OperandReader::check_extents(const Extents& wanted, const char* meaning) 
 }
 
 Status OperandReader::read_block_scales(Operand& operand) const {
-  NG_TRY(check_tensor(scale(), {NG_FLOAT32, NG_INT32}, given_.codes.ndim));
+  const Dtypes dtypes = format_.has_small_blocks() ? Dtypes{NG_FLOAT32, NG_INT32, NG_UINT8}
+                                                   : Dtypes{NG_FLOAT32, NG_INT32};
+  NG_TRY(check_tensor(scale(), dtypes, given_.codes.ndim));
   operand.scales = as_matrix(given_.scale);
   const bool packed = given_.scale.dtype == NG_INT32;
   const int64_t blocks =
@@ -120,6 +155,34 @@ Status OperandReader::read_block_scales(Operand& operand) const {
   return check_matrices(scale(), wanted, cols, meaning.c_str());
 }
 
+Status OperandReader::read_group_size(Operand& operand) const {
+  const int size = operand.group_size = given_.group_size;
+  if (format_.scale_type == ScaleType::kHalf) {
+    if (size > 0 && size % format_.scale_cols == 0 && extents_.k % size == 0) return {};
+    return invalid_argument("%s is %d; it should be a multiple of %d that divides K = %" PRId64,
+                            names_.group_size, size, format_.scale_cols, extents_.k);
+  }
+  if (size == 0) return check_absent(zero_point(), format_);
+  return invalid_argument("%s is %d; with %s codes it should be 0", names_.group_size, size,
+                          format_name(format_));
+}
+
+Status OperandReader::read_laid_out_scales(Operand& operand) const {
+  const NamedLayout layout{names_.scale_layout, given_.scale_layout};
+  const auto read = [&](Argument argument, Dtypes dtypes, Matrix& matrix) {
+    return read_in_layout(argument, dtypes, layout, extents_, operand.scale_k(), matrix);
+  };
+  if (format_.scale_type == ScaleType::kUe4m3) {
+    NG_TRY(read_byte_scales(scale(), layout, extents_, format_.scale_cols, operand.scales));
+  } else {
+    const bool is_half = format_.scale_type == ScaleType::kHalf;
+    NG_TRY(read(scale(), is_half ? Dtypes{NG_BFLOAT16, NG_FLOAT16} : Dtypes{NG_UINT8},
+                operand.scales));
+  }
+  operand.scale_layout = layout.get();
+  return zero_point().present() ? read(zero_point(), {NG_UINT8}, operand.zero_points) : Status{};
+}
+
 Status OperandReader::read_scales(bool is_weight, Operand& operand, GroupFactors& global) const {
   const bool may_be_shard = is_weight && format_.scale_cols == kScaleBlock;
   NG_TRY(check_offset(names_.row_offset, given_.row_offset, may_be_shard));
@@ -128,6 +191,7 @@ Status OperandReader::read_scales(bool is_weight, Operand& operand, GroupFactors
   operand.k_offset = given_.k_offset;
   NG_TRY(format_.has_global_scale ? read_group_factors(global_scale(), extents_.groups, global)
                                   : check_absent(global_scale(), format_));
+  NG_TRY(read_group_size(operand));
   switch (format_.scale_type) {
     case ScaleType::kNone:
       return check_absent(scale(), format_);
@@ -135,13 +199,9 @@ Status OperandReader::read_scales(bool is_weight, Operand& operand, GroupFactors
       return read_row_scales(scale(), extents_, operand.scales);
     case ScaleType::kFloat32OrUe8m0:
       return read_block_scales(operand);
-    case ScaleType::kUe4m3:
-      break;
+    default:
+      return read_laid_out_scales(operand);
   }
-  const NamedLayout layout{names_.scale_layout, given_.scale_layout};
-  NG_TRY(read_byte_scales(scale(), layout, extents_, format_.scale_cols, operand.scales));
-  operand.scale_layout = layout.get();
-  return {};
 }
 
 Status read_extents(Argument argument, int per_element, int block, Extents& extents) {
@@ -163,31 +223,8 @@ Status check_matrices(Argument argument, const Extents& extents, int64_t cols,
 
 Status read_byte_scales(Argument argument, NamedLayout layout, const Extents& extents, int block,
                         Matrix& scales) {
-  if (layout.value < NG_SCALES_128X4 || layout.value > NG_SCALES_LINEAR) {
-    return invalid_argument("%s is %d; it should be an ng_scale_layout, from 0 to 2", layout.name,
-                            layout.value);
-  }
-  const int64_t cols = padded_scale_cols(layout.get(), extents.k / block);
-  if (layout.get() == ScaleLayout::kLinear) {
-    return read_linear_scales(argument, extents, cols, scales);
-  }
-
-  const auto& [name, tensor] = argument;
-  NG_TRY(check_any_rank(argument, kByteScales));
-  const int64_t rows = padded_scale_rows(layout.get(), extents.rows);
-  int64_t bytes = 0;
-  if (__builtin_mul_overflow(extents.groups, rows * cols, &bytes) ||
-      element_count(tensor) != bytes) {
-    return invalid_argument("%s has %" PRId64 " bytes; in the %dx4 layout it should have %" PRId64
-                            " x %" PRId64 " x %" PRId64
-                            ": the batch, the padded rows and the padded K/%d",
-                            name, element_count(tensor), scale_tile_rows(layout.get()),
-                            extents.groups, rows, cols, block);
-  }
-  if (!is_contiguous(tensor)) {
-    return invalid_argument("%s is strided; in a tiled layout it should be contiguous", name);
-  }
-  scales = {tensor.data, NG_UINT8, extents.groups > 1 ? rows * cols : 0, cols, 1};
+  NG_TRY(read_in_layout(argument, kByteScales, layout, extents, block, scales));
+  scales.dtype = NG_UINT8;
   return {};
 }
 

@@ -30,14 +30,17 @@ struct OperandNames {
   const char* k_offset = "";
   const char* global_scale = "";
   const char* format = "";
+  const char* zero_point = "";
+  const char* group_size = "";
   const char* other_scale_shape = "";  // Ends the message about the shape of block scales.
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the literals are joined.
-#define NG_OPERAND_NAMES(operand)                                                       \
-  {                                                                                     \
-    operand ".codes", operand ".scale", operand ".scale_layout", operand ".row_offset", \
-        operand ".k_offset", operand ".global_scale", operand ".format"                 \
+#define NG_OPERAND_NAMES(operand)                                                               \
+  {                                                                                             \
+    operand ".codes", operand ".scale", operand ".scale_layout", operand ".row_offset",         \
+        operand ".k_offset", operand ".global_scale", operand ".format", operand ".zero_point", \
+        operand ".group_size"                                                                   \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -60,10 +63,13 @@ class OperandReader {
   Argument codes() const { return {names_.codes, given_.codes}; }
   Argument scale() const { return {names_.scale, given_.scale}; }
   Argument global_scale() const { return {names_.global_scale, given_.global_scale}; }
+  Argument zero_point() const { return {names_.zero_point, given_.zero_point}; }
 
  private:
   Status find_format();
   Status read_block_scales(Operand& operand) const;
+  Status read_group_size(Operand& operand) const;
+  Status read_laid_out_scales(Operand& operand) const;
 
   const ng_operand& given_;
   const OperandNames& names_;

@@ -19,8 +19,8 @@
 
 namespace ng::binding {
 
-inline constexpr size_t kMaxParameters = 36;
-inline constexpr size_t kMaxArgsBytes = 2048;
+inline constexpr size_t kMaxParameters = 48;
+inline constexpr size_t kMaxArgsBytes = 4096;
 
 // How a call fails. Python has a type of exception for each status.
 struct Failure : std::runtime_error {
@@ -115,7 +115,9 @@ inline Parameter within(size_t start, Parameter member) {
       within(start, integer(name "_format", &ng_operand::format)),                    \
       within(start, integer(name "_scale_layout", &ng_operand::scale_layout)),        \
       within(start, integer(name "_row_offset", &ng_operand::row_offset)),            \
-      within(start, integer(name "_k_offset", &ng_operand::k_offset))
+      within(start, integer(name "_k_offset", &ng_operand::k_offset)),                \
+      within(start, optional_input(name "_zero_point", &ng_operand::zero_point)),     \
+      within(start, integer(name "_group_size", &ng_operand::group_size))
 // NOLINTEND(bugprone-macro-parentheses)
 
 // Define one at namespace scope for each operation. Its first parameter is a required tensor, whose

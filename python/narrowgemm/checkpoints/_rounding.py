@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._nibbles import nearest_e2m1, pack
 from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
 
-# Midway between E2M1's magnitudes, in the order of their codes.
-_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 # Calibration may clip a weight, but not by this factor.
 _MOST_CLIPPED = 8
 
@@ -34,8 +33,4 @@ def to_nvfp4(name: str, weight: Tensor, scale: Tensor) -> Tensor:
     """Return the packed codes of `[N, K]` values, with `[N, K / 16]` scales that multiply."""
     # E4M3 holds the scale of a block far below the rest as 0, and then any code will do.
     scale = torch.where(scale == 0, torch.inf, scale)
-    quotients = _quotients(name, weight, scale, (1, NVFP4_BLOCK), 6)
-    magnitudes, codes = quotients.abs(), quotients.signbit().to(torch.uint8) * 8
-    for below, midpoint in enumerate(_E2M1_MIDPOINTS):
-        codes += magnitudes >= midpoint if below % 2 else magnitudes > midpoint  # Ties go to even.
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    return pack(nearest_e2m1(_quotients(name, weight, scale, (1, NVFP4_BLOCK), 6)))

@@ -7,13 +7,11 @@
 namespace ng::portable {
 namespace {
 
-constexpr const char* kEveryOperation = "fp8_block_gemm fp8_scaled_gemm gemm nvfp4_gemm";
-
 Kernel<GemmProblem> any_layout_kernel() {
   Kernel<GemmProblem> kernel;
   kernel.info = {.name = "portable_mma",
-                 .operation = kEveryOperation,
-                 .formats = "e4m3, bf16, f16 and nvfp4, with any scales",
+                 .operation = kEveryGemm,
+                 .formats = "all",
                  .requirements = "none",
                  .tags = "portable batch_invariant",
                  .min_capability = 80,
@@ -45,7 +43,7 @@ Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures
   Kernel<GemmProblem> kernel;
   // Each kernel has its own bits and its own priority, so no change of M moves a call to another.
   kernel.info = {.name = fp8 ? "portable_sm89" : "portable_sm80",
-                 .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryOperation,
+                 .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryGemm,
                  .formats = fp8 ? "e4m3, with scales per row or 128 of K"
                                 : "bf16, f16, nvfp4, and e4m3 with scales per row or 128 of K",
                  .requirements = "rows of x and w contiguous and at multiples of 16 bytes",

@@ -10,7 +10,7 @@
 #include "core/block_scales.hpp"
 #include "core/epilogue.hpp"
 #include "core/formats.hpp"
-#include "core/nvfp4.hpp"
+#include "core/four_bit.hpp"
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/gemm_kernels.hpp"
@@ -107,24 +107,30 @@ __device__ __forceinline__ void load_codes(const Matrix& matrix, const Window& w
   }
 }
 
-// An element times its scale is exact in both 16-bit formats.
+// Only in NVFP4 is an element times its scale exact in both 16-bit formats. The other 4-bit
+// formats' scales multiply the sum of each small block.
+NG_HOST_DEVICE bool scales_partial_sums(const Format& format) {
+  return format.packed() && format.scale_type != ScaleType::kUe4m3;
+}
+
 template <bool kBf16>
-__device__ __forceinline__ void load_nvfp4(const Matrix& matrix, const Matrix& scales,
-                                           ScaleLayout layout, const Window& window,
-                                           OperandTile& target) {
+__device__ __forceinline__ void load_nibbles(const Operand& operand, const Window& window,
+                                             OperandTile& target) {
   constexpr int kRowBlocks = kTileDepth / kNvfp4Block;
 #pragma unroll 1
   for (int index = thread_index(); index < kTile * kRowBlocks; index += kBlockThreads) {
-    const Position at = coalesced_position(matrix, kRowBlocks, index);
+    const Position at = coalesced_position(operand.codes, kRowBlocks, index);
     const int64_t row = window.row + at.row;
     const int col = at.col * kNvfp4Block;
     const int k = window.k + col;
     const bool inside = at.row < window.rows && col < window.depth;
-    const float scale =
-        inside ? load_nvfp4_scale(scales, layout, window.group, row, k / kNvfp4Block) : 0;
-#pragma unroll
+    const int block = k / operand.scale_k();
+    const bool folds = inside && !scales_partial_sums(operand.format);
+    const float scale = folds ? load_group_scale(operand, window.group, row, block) : 1;
+#pragma unroll 4
     for (int i = 0; i < kNvfp4Block; ++i) {
-      const float value = inside ? scale * load_e2m1(matrix, window.group, row, k + i) : 0;
+      const float value =
+          inside ? scale * load_unscaled(operand, window.group, row, k + i, block) : 0;
       target[at.row][col + i] = kBf16 ? float_to_bf16(value) : float_to_f16(value);
     }
   }
@@ -133,8 +139,8 @@ __device__ __forceinline__ void load_nvfp4(const Matrix& matrix, const Matrix& s
 template <bool kBf16>
 __device__ __forceinline__ void load_operand(const Operand& operand, const Window& window,
                                              OperandTile& target) {
-  if (operand.format.element == Element::kE2m1) {
-    load_nvfp4<kBf16>(operand.codes, operand.scales, operand.scale_layout, window, target);
+  if (operand.format.packed()) {
+    load_nibbles<kBf16>(operand, window, target);
   } else if (!kBf16 && operand.format.element == Element::kE4m3) {
     load_codes<uint8_t>(operand.codes, window, target);
   } else {
@@ -159,8 +165,12 @@ __device__ __forceinline__ void load_scales(const GemmProblem& problem, const Ou
     return;
   }
   for (int span = 0, start = 0; start < depth; ++span, start += Scales::span(problem)) {
-    stage.w_scale[span][i] =
-        i < tile.cols ? Scales::of_w(problem, tile.group, tile.col + i, k + start) : 0;
+    float& scale = stage.w_scale[span][i] = 0;
+    if (i >= tile.cols) continue;
+    const Operand& w = problem.w;
+    scale = kBlock == kSmallBlock && w.format.packed()
+                ? load_group_scale(w, tile.group, tile.col + i, (k + start) / w.scale_k())
+                : Scales::of_w(problem, tile.group, tile.col + i, k + start);
   }
 }
 
@@ -222,8 +232,12 @@ __device__ __forceinline__ void compute_tile(const GemmProblem& problem, const O
       Sums partial = {};
       multiply<kBf16>(stage, start, min(start + Scales::span(problem), depth), partial);
       for_each_sum([&](int i, int j, int index, Position at) {
-        const float scale = stage.x_scale[block][at.row] * stage.w_scale[span][at.col];
-        sums[i][j][index] = fmaf(scale, partial[i][j][index], sums[i][j][index]);
+        const float x_scale = stage.x_scale[block][at.row];
+        const float w_scale = stage.w_scale[span][at.col];
+        float& sum = sums[i][j][index];
+        // A block of zeros may have any UE8M0 scale, whose product with another could overflow.
+        sum = kBlock == kSmallBlock ? fmaf(x_scale, w_scale * partial[i][j][index], sum)
+                                    : fmaf(x_scale * w_scale, partial[i][j][index], sum);
       });
     }
     __syncthreads();
@@ -264,12 +278,13 @@ Status launch_mma_gemm(const GemmProblem& problem, const Config& /*config*/, con
   const int64_t blocks = blocks_wanted(problem, kTile, kTile, kBlocksPerSm * launch.target.sms());
   const cuda::Grid grid{.blocks = cuda::blocks_for(blocks, launch.target),
                         .threads = kBlockThreads};
-  if (has_small_blocks(problem)) {
-    return cuda::launch_kernel<mma_gemm<false, kSmallBlock>>(grid, launch, problem, list);
+  const bool is_bf16 = problem.x.codes.dtype == NG_BFLOAT16;
+  if (has_small_blocks(problem) || scales_partial_sums(problem.w.format)) {
+    return is_bf16 ? cuda::launch_kernel<mma_gemm<true, kSmallBlock>>(grid, launch, problem, list)
+                   : cuda::launch_kernel<mma_gemm<false, kSmallBlock>>(grid, launch, problem, list);
   }
-  return problem.x.codes.dtype == NG_BFLOAT16
-             ? cuda::launch_kernel<mma_gemm<true, kScaleBlock>>(grid, launch, problem, list)
-             : cuda::launch_kernel<mma_gemm<false, kScaleBlock>>(grid, launch, problem, list);
+  return is_bf16 ? cuda::launch_kernel<mma_gemm<true, kScaleBlock>>(grid, launch, problem, list)
+                 : cuda::launch_kernel<mma_gemm<false, kScaleBlock>>(grid, launch, problem, list);
 }
 
 }  // namespace ng::portable

@@ -46,12 +46,14 @@ __device__ __forceinline__ void st_async(uint32_t destination, float4 value, uin
       : "memory");
 }
 
-// The same for 8 bytes, and for 4.
-__device__ __forceinline__ void st_async(uint32_t destination, float2 value, uint32_t barrier) {
+// The same for 8 bytes, with a predicate in place of a branch, and for 4.
+__device__ __forceinline__ void st_async_if(bool wanted, uint32_t destination, float2 value,
+                                            uint32_t barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
-          "r"(destination),
-      "f"(value.x), "f"(value.y), "r"(barrier)
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %4, 0;\n"
+      "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, "
+      "[%3];\n}" ::"r"(destination),
+      "f"(value.x), "f"(value.y), "r"(barrier), "r"(uint32_t{wanted})
       : "memory");
 }
 

@@ -298,7 +298,7 @@ def compressed(weights=None, **settings):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({"quant_method": "aqlm"}, "quant_method is 'aqlm'"),
         (BLOCK_FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (BLOCK_FP8 | {"weight_block_size": [128]}, r"weight_block_size is \[128\]"),
         (BLOCK_FP8 | {"weight_block_size": [64, 128]}, "for blocks of 64 x 128"),
@@ -306,7 +306,7 @@ def compressed(weights=None, **settings):
         ("fp8", "malformed"),
         (compressed({"type": "int"}), r"g\.weights\.type is 'int'"),
         (compressed({"symmetric": False}), "symmetric is False"),
-        (compressed(format="pack-quantized"), "format is 'pack-quantized'"),
+        (compressed(format="int-quantized"), "format is 'int-quantized'"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (compressed(transform_config={"config_groups": {"r": {}}}), "transform_config"),
     ],

@@ -294,8 +294,8 @@ def test_static_scales_of_experts_are_applied(tmp_path):
 @pytest.mark.parametrize(
     ("writer", "settings", "words"),
     [
-        ("deepseek", {"quant_method": "mxfp8"}, "quant_method is 'mxfp8'"),
-        ("deepseek", BLOCK_FP8 | {"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
+        ("deepseek", {"quant_method": "mxfp8"}, "for blocks of 1 x 32"),
+        ("deepseek", BLOCK_FP8 | {"expert_dtype": "fp6"}, "expert_dtype is 'fp6'"),
         ("deepseek", BLOCK_FP8 | {"transform_config": {"R4": 1}}, "transform_config"),
         ("deepseek", BLOCK_FP8 | {"weight_block_size": [math.inf, 1]}, "weight_block_size"),
         ("deepseek", BLOCK_FP8 | {"weight_block_size": [2**70, 128]}, "has shape"),
@@ -306,7 +306,6 @@ def test_static_scales_of_experts_are_applied(tmp_path):
         ("deepseek", compressed(group(BLOCK), group(None, FP8)), "input_activations alone"),
         ("deepseek", compressed(group(BLOCK | {"actorder": "group"})), "actorder is 'group'"),
         ("deepseek", compressed(group(BLOCK | {"rotate": True})), r"weights\.rotate is True"),
-        ("deepseek", compressed(group(BLOCK | {"scale_dtype": "torch.uint8"})), "MXFP8"),
         ("deepseek", compressed(group(BLOCK, format="lut-b")), r"g0\.format is 'lut-b'"),
         ("deepseek", compressed(group(BLOCK, targets=[3])), r"g0\.targets is \[3\]"),
         ("deepseek", compressed(group(BLOCK, targets=["re:("])), r"config\.json.*malformed"),

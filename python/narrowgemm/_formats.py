@@ -27,8 +27,8 @@ class Format(NamedTuple):
     """Of FP8. Without one, the codes have 4 bits and the scales have a layout."""
     meets: tuple[str, ...]
     """The formats that `x` may have when `w` has this one."""
-    scales: Literal["float32", "e4m3", "e8m0", "16-bit"] = "float32"
-    """With "e4m3" there is a global scale, and with "16-bit" a size of group."""
+    scales: Literal["float32", "e4m3", "e8m0", "float"] = "float32"
+    """With "e4m3" there is a global scale, and with "float" a size of group."""
 
 
 _FP8 = torch.float8_e4m3fn
@@ -45,7 +45,7 @@ FORMATS = {
     "fp8-tensor": Format(1, _FP8, 1, (ALL, ALL), "tensor", _UNBLOCKED),
     "nvfp4": Format(4, torch.uint8, 2, (1, 16), None, (PLAIN, "nvfp4"), "e4m3"),
     "mxfp4": Format(7, torch.uint8, 2, (1, 32), None, (PLAIN, "fp8-group", *_BY_32), "e8m0"),
-    "int4": Format(8, torch.uint8, 2, (1, 32), None, (PLAIN,), "16-bit"),
+    "int4": Format(8, torch.uint8, 2, (1, 32), None, (PLAIN,), "float"),
     "mxfp8": Format(5, _FP8, 1, (1, 32), "group", _BY_32, "e8m0"),
 }
 

@@ -87,7 +87,7 @@ def quantize_int4(
 def dequantize_int4(
     codes: Tensor, scale: Tensor, zero_point: Tensor | None, group_size: int
 ) -> Tensor:
-    """Return float32 values, which are exact."""
+    """Return float32 values, which are exact under 16-bit scales."""
     values = _groups(unpack(codes), group_size).float()
     values -= SYMMETRIC_ZERO_POINT if zero_point is None else (zero_point & 15).unsqueeze(-1)
     return (values * scale.unsqueeze(-1)).flatten(-2)

@@ -39,7 +39,7 @@ class Operand:
         codes: `float8_e4m3fn`, or in a 4-bit format `[..., R, K / 2]` bytes with even k in the low
             nibble. INT4's codes are unsigned.
         scale: One for each block of the format. Those of "mxfp4" and "mxfp8" are `float8_e8m0fnu`
-            or its bytes, and those of "int4" are bfloat16 or float16.
+            or its bytes, and those of "int4" are bfloat16, float16 or float32.
         format: As for `quantize`.
         global_scale: NVFP4 needs it: a number, or float32 with one element or one for each matrix.
         scale_layout: The 4-bit formats need it: "linear" as in checkpoints, "128x4" or "8x4".
@@ -77,7 +77,7 @@ class Operand:
         codes, shape = checks.checked_codes(codes, format, row)
         checks.require_tensor("scale", scale, codes)
         offset, third = checks.checked_offset(offset, format, row), None
-        if row.scales == "16-bit":
+        if row.scales == "float":
             group_size = checks.checked_group_size(group_size, shape[-1], row)
         else:
             checks.require_unused(format, group_size=group_size, zero_point=zero_point)

@@ -127,8 +127,8 @@ def checked_4_bit_scale(
     """Return a scale for each `block` of K, in the shape of their layout."""
     if row.scales == "e8m0":
         return _laid_out("scale", _as_exponents(scale, format), shape, layout, block)
-    if row.scales == "16-bit":
-        _require_dtype("scale", scale, format, torch.bfloat16, torch.float16)
+    if row.scales == "float":
+        _require_dtype("scale", scale, format, torch.bfloat16, torch.float16, torch.float32)
         return _laid_out("scale", scale, shape, layout, block)
     _require_dtype("scale", scale, format, torch.float8_e4m3fn, torch.uint8)
     scale = _laid_out("scale", scale, shape, layout, block)

@@ -15,7 +15,10 @@ NG_HOST_DEVICE constexpr Matrix as_bytes(const Matrix& scales) {
   return {scales.data, NG_UINT8, scales.group_stride * size, scales.row_stride * size, 1};
 }
 
-NG_HOST_DEVICE float half_to_float(ng_dtype dtype, uint16_t code) {
+// A scale of INT4.
+NG_HOST_DEVICE float float_at(const uint8_t* bytes, ng_dtype dtype) {
+  if (dtype == NG_FLOAT32) return *reinterpret_cast<const float*>(bytes);
+  const uint16_t code = *reinterpret_cast<const uint16_t*>(bytes);
   return dtype == NG_BFLOAT16 ? bf16_to_float(code) : f16_to_float(code);
 }
 
@@ -31,7 +34,7 @@ NG_HOST_DEVICE float load_group_scale(const Operand& operand, int64_t group, int
     case ScaleType::kUe8m0:
       return ue8m0_to_float(*bytes);
     default:
-      return half_to_float(dtype, *reinterpret_cast<const uint16_t*>(bytes));
+      return float_at(bytes, dtype);
   }
 }
 

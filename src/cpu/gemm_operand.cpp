@@ -99,12 +99,12 @@ void OperandRows::read_runs(int64_t row, int64_t start, std::span<Run> runs) con
   }
   const bool symmetric = !operand_.zero_points.present();
   const ScaleWords zeros = symmetric ? ScaleWords{} : words_of(operand_.zero_points, row, 0);
+  const ng_dtype dtype = operand_.scales.dtype;
   int64_t k = start;
   for (auto run = runs.begin(); run != runs.end(); ++index) {
-    uint16_t scale = 0;
-    load(scale, byte(scales, 2 * uint64_t{index}));
+    const float scale = float_at(byte(scales, uint64_t{index} * element_bytes(dtype)), dtype);
     const int zero_point = symmetric ? kSymmetricZeroPoint : *byte(zeros, index) & 15;
-    const Run shared{half_to_float(operand_.scales.dtype, scale), static_cast<float>(zero_point)};
+    const Run shared{scale, static_cast<float>(zero_point)};
     const int64_t end = (int64_t{index} + 1) * operand_.group_size;
     for (; k < end && run != runs.end(); k += kSmallBlock) *run++ = shared;
   }

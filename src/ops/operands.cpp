@@ -175,9 +175,8 @@ Status OperandReader::read_laid_out_scales(Operand& operand) const {
   if (format_.scale_type == ScaleType::kUe4m3) {
     NG_TRY(read_byte_scales(scale(), layout, extents_, format_.scale_cols, operand.scales));
   } else {
-    const bool is_half = format_.scale_type == ScaleType::kHalf;
-    NG_TRY(read(scale(), is_half ? Dtypes{NG_BFLOAT16, NG_FLOAT16} : Dtypes{NG_UINT8},
-                operand.scales));
+    const bool has_bytes = format_.scale_type == ScaleType::kUe8m0;
+    NG_TRY(read(scale(), has_bytes ? Dtypes{NG_UINT8} : kFloats, operand.scales));
   }
   operand.scale_layout = layout.get();
   return zero_point().present() ? read(zero_point(), {NG_UINT8}, operand.zero_points) : Status{};

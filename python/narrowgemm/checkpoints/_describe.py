@@ -4,11 +4,49 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from narrowgemm._operand import Operand
 from narrowgemm.nn._wide import EXPERT_PARTS
 
 
+def group_of(operand: Operand) -> dict[str, Any]:
+    """Return compressed-tensors' group for such weights, with their usual activations."""
+    return _group(operand.format, operand.group_size, operand.zero_point is None)
+
+
+def _group(format: str, group_size: int | None, symmetric: bool = True) -> dict[str, Any]:
+    fp8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
+    fp4, by_16 = fp8 | {"num_bits": 4}, {"strategy": "tensor_group", "group_size": 16}
+    by_32 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+    integer = {"type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group_size}
+    packing, weights, inputs = {
+        "fp8-channel": (
+            "float-quantized",
+            fp8 | {"strategy": "channel"},
+            fp8 | {"strategy": "token", "dynamic": True},
+        ),
+        "nvfp4": (
+            "nvfp4-pack-quantized",
+            fp4 | by_16 | {"scale_dtype": "torch.float8_e4m3fn"},
+            None,
+        ),
+        "mxfp4": ("mxfp4-pack-quantized", fp4 | by_32, None),
+        "mxfp8": ("mxfp8-quantized", fp8 | by_32, fp8 | by_32 | {"dynamic": True}),
+        "int4": ("pack-quantized", fp4 | integer, None),
+    }[format]
+    return {
+        "targets": ["Linear"],
+        "output_activations": None,
+        "format": packing,
+        "weights": weights,
+        "input_activations": inputs,
+    }
+
+
 def describe(
-    format: str, wide: Collection[str], experts: Mapping[str, tuple[int, Collection[str]]]
+    format: str,
+    wide: Collection[str],
+    experts: Mapping[str, tuple[int, Collection[str]]],
+    group_size: int | None = None,
 ) -> dict[str, Any]:
     """Return the `quantization_config` of one of our formats.
 
@@ -17,6 +55,7 @@ def describe(
         wide: The layers that stay wide, under every name that a reader may ask about.
         experts: Likewise the layers of experts, with their counts and their projections' names.
             Engines ask about an expert's projection, also where the file holds a stack.
+        group_size: Of INT4.
     """
 
     def each_expert(most: int | None) -> set[str]:
@@ -38,17 +77,7 @@ def describe(
             "modules_to_not_convert": short,
             "ignored_layers": sorted({*short, *each_expert(None)}),
         }
-    fp8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
-    group: dict[str, Any] = {"targets": ["Linear"], "output_activations": None}
-    if format == "fp8-channel":
-        group["format"] = "float-quantized"
-        group["weights"] = {**fp8, "strategy": "channel"}
-        group["input_activations"] = {**fp8, "strategy": "token", "dynamic": True}
-    else:
-        group["format"] = "nvfp4-pack-quantized"
-        group["weights"] = {**fp8, "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
-        group["weights"]["scale_dtype"] = "torch.float8_e4m3fn"
-        group["input_activations"] = None
+    group = _group(format, group_size)
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

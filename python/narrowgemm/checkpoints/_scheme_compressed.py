@@ -5,11 +5,14 @@ import re
 from typing import Any
 
 from narrowgemm.checkpoints._scheme import (
+    MXFP4,
+    MXFP8,
     WHOLE,
     Activations,
     Scheme,
     Settings,
     block_of,
+    int4_groups,
     one_of,
     refusal,
 )
@@ -19,17 +22,27 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "pack-quantized",
     "mixed-precision",
     *_UNROUNDED_FORMATS,
     None,
 )
 _UNROUNDED_STATES = ("calibration", "frozen", "decompressed")
+_W4A16 = Scheme("int4", "wide", (1, 128), packing="compressed-tensors")
 _PRESETS = {
     "FP8": Scheme("fp8", "static", unblocked=True),
     "FP8_DYNAMIC": Scheme("fp8", "dynamic", unblocked=True),
     "FP8_BLOCK": Scheme("fp8", "dynamic", (128, 128)),
     "NVFP4": Scheme("nvfp4", "static"),
     "NVFP4A16": Scheme("nvfp4", "wide"),
+    "MXFP4": MXFP4,
+    "MXFP4A16": MXFP4,
+    "MXFP8": MXFP8,
+    "MXFP8A16": dataclasses.replace(MXFP8, activations="wide"),
+    "W4A16": _W4A16,
+    "W4A16_ASYM": dataclasses.replace(_W4A16, symmetric=False),
     "UNQUANTIZED": None,
 }
 _GROUP_KEYS = {"targets", "weights", "input_activations", "output_activations", "format"}
@@ -96,28 +109,54 @@ def _group(name: str, group: Settings) -> Scheme | None:
             raise ValueError(f"{name} quantises input_activations alone, which is not supported")
         return None
 
-    _check(f"{name}.weights", weights, (8, 4))
     one_of(f"{name}.weights.dynamic", weights.get("dynamic"), (False, None))
     one_of(f"{name}.weights.actorder", weights.get("actorder"), ("weight", "static", False, None))
+    if weights.get("type", "int") == "int" and weights.get("num_bits") == 4:
+        return _int4(name, weights, inputs)
+    _check(f"{name}.weights", weights, (8, 4))
     bits = weights.get("num_bits", 8)
+    is_mxfp4 = bits == 4 and weights["group_size"] == 32
     if inputs is not None:
-        _check(f"{name}.input_activations", inputs, (bits,))
+        _check(f"{name}.input_activations", inputs, (4, 8) if is_mxfp4 else (bits,))
+    if is_mxfp4:
+        one_of(
+            f"{name}.input_activations.dynamic", inputs is None or inputs.get("dynamic"), (True,)
+        )
+        return MXFP4
     if bits == 4:
         return Scheme("nvfp4", "wide" if inputs is None else "static")
-    return _fp8(name, weights, inputs)
+    scheme = _fp8(name, weights, inputs)
+    return dataclasses.replace(scheme, pow2_scales=inputs is not None and _has_exponents(inputs))
+
+
+def _has_exponents(arguments: Settings) -> bool:
+    return str(arguments.get("scale_dtype")).removeprefix("torch.") in ("uint8", "float8_e8m0fnu")
 
 
 def _check(name: str, arguments: Settings, widths: tuple[int, ...]) -> None:
-    """Check what weights and activations have in common."""
-    one_of(f"{name}.type", arguments.get("type", "int"), ("float",))
+    """Check what floating-point weights and activations have in common."""
+    if str(arguments.get("type", "int")).lower() != "float":
+        raise refusal(
+            f"{name}.type", arguments.get("type", "int"), "'float', unless weights are INT4"
+        )
     one_of(f"{name}.symmetric", arguments.get("symmetric"), (True, None))
     bits = one_of(f"{name}.num_bits", arguments.get("num_bits", 8), widths)
     _only_known(name, arguments, _ARGUMENT_KEYS)
-    if str(arguments.get("scale_dtype")).removeprefix("torch.") in ("uint8", "float8_e8m0fnu"):
-        raise ValueError(f"{name} is MXFP{bits} by its scale_dtype, which is not supported")
     if bits == 4:
-        one_of(f"{name}.group_size", arguments.get("group_size"), (16,))
+        sizes = (32,) if _has_exponents(arguments) else (16, 32)
+        one_of(f"{name}.group_size", arguments.get("group_size"), sizes)
         one_of(f"{name}.strategy", arguments.get("strategy"), ("tensor_group", "group", None))
+
+
+def _int4(name: str, weights: Settings, inputs: Settings | None) -> Scheme:
+    if inputs is not None:
+        raise ValueError(f"{name} has INT4 weights and input_activations, which is not supported")
+    _only_known(f"{name}.weights", weights, _ARGUMENT_KEYS)
+    in_groups = _strategy(f"{name}.weights", weights, ("group", "channel")) == "group"
+    block = int4_groups(
+        f"{name}.weights.group_size", weights.get("group_size") if in_groups else -1
+    )
+    return dataclasses.replace(_W4A16, block=block, symmetric=weights.get("symmetric") is not False)
 
 
 def _strategy(name: str, arguments: Settings, known: tuple[str, ...]) -> Any:

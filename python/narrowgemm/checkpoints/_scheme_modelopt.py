@@ -2,11 +2,19 @@
 
 import dataclasses
 
-from narrowgemm.checkpoints._scheme import ANY_LAYER, Scheme, Settings, block_of, one_of
+from narrowgemm.checkpoints._scheme import (
+    ANY_LAYER,
+    MXFP4,
+    MXFP8,
+    Scheme,
+    Settings,
+    block_of,
+    one_of,
+)
 from narrowgemm.checkpoints._scheme_compressed import read_compressed_tensors
 
 FILE = "hf_quant_config.json"
-METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed")
+METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
 
 _MIXED = "MIXED_PRECISION"
 _ALGORITHMS = {
@@ -18,6 +26,9 @@ _ALGORITHMS = {
     "FP8_BLOCK_SCALES": Scheme("fp8", "dynamic", (128, 128)),
     "NVFP4": Scheme("nvfp4", "static"),
     "W4A16_NVFP4": Scheme("nvfp4", "wide"),
+    "MXFP4": MXFP4,
+    "W4A16_MXFP4": MXFP4,
+    "MXFP8": MXFP8,
     _MIXED: Scheme(),
     None: Scheme(),  # Only the KV cache is quantised.
 }
@@ -48,6 +59,8 @@ def _scheme(prefix: str, entry: Settings) -> Scheme:
     size = entry.get("group_size") or None
     if scheme.format == "nvfp4":
         one_of(f"{prefix}group_size", size, (16, None))
-    if scheme.block and size:
+    if scheme in (MXFP4, MXFP8):
+        one_of(f"{prefix}group_size", size, (32, None))
+    elif scheme.block and size:
         return dataclasses.replace(scheme, block=block_of(f"{prefix}group_size", [size, size]))
     return scheme

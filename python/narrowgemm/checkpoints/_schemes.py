@@ -13,7 +13,8 @@ from narrowgemm.checkpoints._files import CONFIG, Checkpoint, read_json
 from narrowgemm.checkpoints._patterns import Patterns
 from narrowgemm.checkpoints._scheme import ANY_LAYER, Scheme, Settings, one_of
 from narrowgemm.checkpoints._scheme_compressed import read_compressed_tensors
-from narrowgemm.checkpoints._scheme_fp8 import read_fbgemm, read_fp8
+from narrowgemm.checkpoints._scheme_fp8 import read_fbgemm, read_fp8, read_mxfp4, read_mxfp8
+from narrowgemm.checkpoints._scheme_int4 import read_awq, read_gptq
 
 __all__ = ["KEY", "Scheme", "Schemes", "without_schemes"]
 
@@ -23,6 +24,10 @@ _READERS = {
     "fp8": read_fp8,
     "w8a8_fp8": read_fp8,
     "fbgemm_fp8": read_fbgemm,
+    "mxfp8": read_mxfp8,
+    "mxfp4": read_mxfp4,
+    "gptq": read_gptq,
+    "awq": read_awq,
     "compressed-tensors": read_compressed_tensors,
     "compressed_tensors": read_compressed_tensors,
     "sparseml": read_compressed_tensors,
@@ -53,6 +58,8 @@ class Schemes:
             raise ValueError(f"{path}: {error}") from None
         except (TypeError, AttributeError) as error:
             raise ValueError(f"{path}: its {KEY} is malformed ({error!r})") from None
+        if any(scheme.packing == "awq" for scheme in self._targets.values()):
+            _refuse_scaled_activations(checkpoint)
 
     def of(
         self,
@@ -69,7 +76,7 @@ class Schemes:
             classes: The names of its module's class and of the bases.
             format: That of its tensors, which rules out schemes of another.
         """
-        fitting = (None, format) if format else (None, "fp8", "nvfp4")
+        fitting = (None, format) if format else {each.format for each in self._targets.values()}
         for target in self._candidates(names, parents, classes):
             if target in self._targets and self._targets[target].format in fitting:
                 return self._targets[target]
@@ -100,6 +107,14 @@ class Schemes:
                 raise ValueError(f"{self.declared_in}: {error}") from None
             if found:
                 yield f"re:{pattern}"
+
+
+def _refuse_scaled_activations(checkpoint: Checkpoint) -> None:
+    """Where no norm can take AWQ's factors, it stores them with an activation function."""
+    for name in checkpoint.files:
+        layer, _, role = name.rpartition(".")
+        if role == "scales" and f"{layer}.qweight" not in checkpoint.files:
+            raise ValueError(f"{name} has no qweight; AWQ's scaled activations are not supported")
 
 
 def _respelt(name: str) -> list[str]:

@@ -8,11 +8,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm._nibbles import MX_BLOCK
 from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
 from narrowgemm._nvfp4 import as_bytes
+from narrowgemm._spellings import Microscaled, Spelling
 from narrowgemm.checkpoints import _rounding
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.checkpoints._scheme import Scheme
+from narrowgemm.checkpoints._spelt import EXPONENTS, Spelt
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, Nvfp4Linear, QuantizedLinear
 from narrowgemm.nn._block_linear import BLOCK
 from narrowgemm.nn._fp8_variants import (
@@ -24,11 +27,14 @@ from narrowgemm.nn._module import ceil_div
 
 WIDE_DTYPES = ("BF16", "F16", "F32", "F64")
 
-_CODES = ("weight", "weight_packed")
-_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
+_CODES = ("weight", "weight_packed", "qweight", "blocks")
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale", "scales")
 _INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2", "input_global_scale")
 _KNOWN = {*_CODES, *_WEIGHT_SCALES, *_INPUT_SCALES, *_GLOBAL_SCALES, "bias"}
+_OF_INT4 = {"weight_zero_point", "qzeros", "g_idx", "weight_g_idx"}
+_SPELT = ("mxfp4", "int4")
+_BYTES = (torch.uint8, torch.int8)
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 # What writers leave behind that the model's shapes, the scales or the configuration also say.
 _REDUNDANT = {
@@ -73,16 +79,24 @@ def group_by_layer(names: Iterable[str]) -> dict[str, dict[str, str]]:
 
 def is_quantized(checkpoint: Checkpoint, roles: dict[str, str]) -> bool:
     """Whether a layer's tensors are anything but a wide weight and its like."""
-    if roles.keys() & {"weight_packed", "qweight", *_WEIGHT_SCALES} - {"scale"}:
+    if roles.keys() & {*_CODES, *_WEIGHT_SCALES} - {"weight", "scale", "scales"}:
         return True
     return "weight" in roles and checkpoint.dtypes[roles["weight"]] not in WIDE_DTYPES
+
+
+def _is_int4(checkpoint: Checkpoint, roles: dict[str, str]) -> bool:
+    return any(checkpoint.dtypes[roles[role]] == "I32" for role in roles.keys() & _CODES)
 
 
 def refuse_extras(checkpoint: Checkpoint, roles: dict[str, str], *, wide: bool) -> None:
     """Refuse whatever else would change a layer's result. A wide one needs no input scale."""
     known = {"weight", "bias", "input_global_scale", *_INPUT_SCALES} if wide else _KNOWN
     for role, name in roles.items():
-        if role in known or role in _REDUNDANT:
+        if (
+            role in known
+            or role in _REDUNDANT
+            or (role in _OF_INT4 and _is_int4(checkpoint, roles))
+        ):
             continue
         if role not in _ZERO_POINTS or checkpoint.tensor(name).flatten().view(torch.uint8).any():
             raise ValueError(f"{name} belongs to a scheme that is not supported")
@@ -100,7 +114,7 @@ class Stored:
     def read(cls, checkpoint: Checkpoint, layer: str, roles: dict[str, str]) -> "Stored":
         """Map all but the bias, which is loaded with the model's wide tensors."""
         refuse_extras(checkpoint, roles, wide=False)
-        wanted = _KNOWN - {"bias"}
+        wanted = _KNOWN - {"bias"} | (_OF_INT4 if _is_int4(checkpoint, roles) else set())
         tensors = {role: checkpoint.tensor(name) for role, name in roles.items() if role in wanted}
         for role, tensor in tensors.items():
             if not tensor.numel():
@@ -108,22 +122,43 @@ class Stored:
         return cls(layer, tensors, roles)
 
     @property
+    def has_codes(self) -> bool:
+        """Whether the weight is here, and not its scales alone."""
+        return bool(self.tensors.keys() & _CODES)
+
+    @property
     def codes(self) -> Tensor:
         """The weight, whatever its name."""
         return as_bytes(self.tensors[self._role(_CODES)])
 
     @property
-    def format(self) -> str:
-        """The only format that these tensors can be."""
-        has_global_scale = self.tensors.keys() & _GLOBAL_SCALES and self.codes.element_size() > 1
-        return "nvfp4" if self.codes.dtype == torch.uint8 or has_global_scale else "fp8"
+    def format(self) -> str | None:
+        """The only format that these tensors can be. A wide weight leaves it to its scheme."""
+        dtype, has_global_scale = self.codes.dtype, bool(self.tensors.keys() & _GLOBAL_SCALES)
+        if dtype == torch.int32:
+            return "int4"
+        scales = (self.tensors[role] for role in self.tensors.keys() & _WEIGHT_SCALES)
+        has_exponents = not has_global_scale and any(each.dtype in EXPONENTS for each in scales)
+        if dtype in _BYTES and (has_exponents or "blocks" in self.tensors):
+            return "mxfp4"
+        if dtype == torch.uint8 or (has_global_scale and dtype.itemsize > 1):
+            return "nvfp4"
+        return "fp8" if dtype.itemsize == 1 else None
 
     def has_shape(self, n: int, k: int) -> bool:
-        """Whether the last two dimensions hold `[n, k]` elements."""
-        return self.codes.shape[-2:] == (n, k / 2 if self.codes.dtype == torch.uint8 else k)
+        """Whether the last dimensions hold `[n, k]` elements."""
+        shape = tuple(self.codes.shape)
+        if "qweight" in self.tensors:
+            return shape[-2:] in ((k / 8, n), (k, n / 8))
+        if "blocks" in self.tensors:
+            return shape[-3:] == (n, k / MX_BLOCK, MX_BLOCK / 2)
+        is_packed = self.format in _SPELT or self.codes.dtype == torch.uint8
+        return shape[-2:] == (n, k / (2 * self.codes.itemsize) if is_packed else k)
 
     def transposed(self) -> "Stored":
         """Swap the dimensions of the weight and of its grid of scales."""
+        if self.format in _SPELT:  # Packed codes run along K, even for a transposed layer.
+            return self
         # ModelOpt's grid is `[rows, 1, columns, 1]`.
         tensors = {x: t.squeeze((1, 3)) if t.ndim == 4 else t for x, t in self.tensors.items()}
         tensors = {role: t.T if t.ndim == 2 else t for role, t in tensors.items()}
@@ -140,7 +175,11 @@ class Stored:
     def parts(self, rows: Sequence[int], scheme: Scheme) -> "list[Stored] | None":
         """Cut fused layers apart, if they have kept a scale each where one would serve a layer."""
         singles = {*_INPUT_SCALES, *_GLOBAL_SCALES}
-        if self.format == "fp8" and not scheme.block and (scheme.unblocked or scheme.activations):
+        if (
+            self.format in ("fp8", None)
+            and not scheme.block
+            and (scheme.unblocked or scheme.activations)
+        ):
             singles |= {*_WEIGHT_SCALES}
         own = {x for x in singles & self.tensors.keys() if self.tensors[x].numel() == len(rows)}
         if len(rows) == 1 or not own:
@@ -165,28 +204,47 @@ class Stored:
         self, n: int, k: int, scheme: Scheme, bias: Tensor | None, device: torch.device
     ) -> QuantizedLinear:
         """Check everything against an `[n, k]` weight, and make the layer."""
-        role, dtypes = self._role(_CODES), [torch.float8_e4m3fn, torch.uint8]
-        dtypes += [torch.bfloat16, torch.float16, torch.float32] if scheme.unrounded else []
-        if self.codes.dtype not in dtypes:
-            raise ValueError(
-                f"{self.names[role]} has dtype {self.codes.dtype}; "
-                "a quantised weight should be float8_e4m3fn, or uint8 of packed NVFP4"
-            )
-        if self.codes.ndim != 2 or not self.has_shape(n, k):
-            raise self._misshapen(
-                role, f"that of {n} outputs and {k} inputs, as config.json has it"
-            )
+        if self.format not in _SPELT:
+            self._check_codes(n, k, scheme)
         placed = dataclasses.replace(
             self, tensors={role: tensor.to(device) for role, tensor in self.tensors.items()}
         )
         bias = None if bias is None else bias.to(device)
         try:
-            make = placed._nvfp4 if self.format == "nvfp4" else placed._fp8
+            if self.format in _SPELT:
+                spelling = placed._spelling(n, k, scheme)
+                return QuantizedLinear(spelling.read(placed.tensors), bias, spelling=spelling)
+            make = placed._nvfp4 if "nvfp4" in (self.format, scheme.format) else placed._fp8
             return make(n, k, scheme, bias)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise ValueError(f"{self.layer}: {error}") from error
+
+    def _spelling(self, n: int, k: int, scheme: Scheme) -> Spelling:
+        for role in self.tensors.keys() & {*_GLOBAL_SCALES, *_INPUT_SCALES}:
+            raise ValueError(f"{self.names[role]} belongs to a scheme that is not supported")
+        codes, scale = self._role(_CODES), self._role(_WEIGHT_SCALES)
+        spelt = Spelt(self.layer, self.tensors, self.names, n, k)
+        return spelt.int4(scheme) if self.format == "int4" else spelt.mxfp4(codes, scale)
+
+    def _check_codes(self, n: int, k: int, scheme: Scheme) -> None:
+        role, dtypes = self._role(_CODES), [torch.float8_e4m3fn, torch.uint8]
+        if scheme.format in _SPELT:
+            raise ValueError(
+                f"{self.names[role]} is not packed, as {scheme.format.upper()} should be; "
+                "llm-compressor packs it with save_compressed=True"
+            )
+        dtypes += [torch.bfloat16, torch.float16, torch.float32] if scheme.unrounded else []
+        if self.codes.dtype not in dtypes:
+            raise ValueError(
+                f"{self.names[role]} has dtype {self.codes.dtype}; "
+                "a quantised weight should be float8_e4m3fn, or packed codes of 4 bits"
+            )
+        if self.codes.ndim != 2 or not self.has_shape(n, k):
+            raise self._misshapen(
+                role, f"that of {n} outputs and {k} inputs, as config.json has it"
+            )
 
     def _fp8(self, n: int, k: int, scheme: Scheme, bias: Tensor | None) -> QuantizedLinear:
         for role in self.tensors.keys() & _GLOBAL_SCALES:
@@ -220,7 +278,13 @@ class Stored:
         if not fits(*grid):
             others = "" if scheme.block else f", or [{n}, 1], or a single number"
             raise self._misshapen(role, f"{grid} for blocks of {rows} x {columns}{others}")
-        scale = scale.reshape(grid)
+        scale, stored = scale.reshape(grid), self.tensors[role]
+        is_mxfp8 = (rows, columns) == (1, MX_BLOCK) and stored.dtype in EXPONENTS and k > MX_BLOCK
+        if is_mxfp8 and scheme.activations != "wide" and input_scale is None:
+            codes = self._fp8_codes(scale, block)
+            spelling = Microscaled("mxfp8", "weight", role, codes.dtype, stored.dtype)
+            operand = spelling.read({"weight": codes, role: stored.reshape(grid)})
+            return QuantizedLinear(operand, bias, pow2_scales=True, spelling=spelling)
         return (WeightOnlyBlockLinear if scheme.activations == "wide" else Fp8BlockLinear)(
             self._fp8_codes(scale, block),
             scale,

@@ -211,7 +211,7 @@ class _Loader:
         count = len(wide.down_proj)
         stacks = {layer: self._read(layer) for layer, p in places.items() if p.expert is None}
         for layer, stack in stacks.items():
-            if not stack.tensors.keys() & {"weight", "weight_packed"}:
+            if not stack.has_codes:
                 stacks[layer], places = self._gather_codes(stack, places, count)
         # One of the two stacks may be square, but not both.
         upright = all(

@@ -19,11 +19,11 @@ inline void add_to_key(PlanKey& key, const Operand& operand) {
   if (group_size != 0) key.add(group_size, zero_points);
 }
 
-inline void add_to_key(PlanKey& key, const Gating& gating) {
+// All that plans depend on, but for the layout of the scales.
+inline int32_t kind_of(const Gating& gating) {
   const auto& [activation, dtype, scaling, pow2_scales, scale] = gating;
-  key.add(activation.function | dtype << 8 | static_cast<int>(scaling) << 16 |
-          (activation.interleaved ? 1 << 24 : 0) | (activation.limit == INFINITY ? 0 : 1 << 25));
-  if (scaling == Scaling::kGroup) key.add(scale);
+  return activation.function | dtype << 8 | static_cast<int>(scaling) << 16 |
+         (activation.interleaved ? 1 << 24 : 0) | (activation.limit == INFINITY ? 0 : 1 << 25);
 }
 
 inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
@@ -33,8 +33,9 @@ inline void add_to_key(PlanKey& key, const GemmProblem& problem) {
   add_to_key(key, x);
   add_to_key(key, w);
   key.add(m, n, k, fast_accumulation, out, addend, bias, alpha == 1, addend.data == out.data,
-          device_alpha.present() || epilogue.divides(), gather.count);
-  add_to_key(key, gating);
+          device_alpha.present() || epilogue.divides(),
+          kind_of(gating) | int64_t{gather.count} << 32);
+  if (gating.scaling == Scaling::kGroup) key.add(gating.scale);
   key.add(fusion != nullptr);
   if (fusion != nullptr) add_to_key(key, *fusion);
   if (!grouping.present()) return;

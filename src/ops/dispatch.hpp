@@ -91,7 +91,7 @@ Status Dispatch::find_plan(const Problem& problem, registry::Plan& fresh,
 
   registry::Request request;
   NG_TRY(make_request(request));
-  NG_TRY(registry::make_plan(registry::kernels_for<Problem>(), problem, request, fresh));
+  NG_TRY(make_plan(problem, request, fresh));
   plan = &fresh;
   if (is_cached()) {
     cache.insert(key, forced_label(), fresh);

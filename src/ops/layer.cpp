@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <span>
+#include <utility>
 
 #include "core/gemm_key.hpp"
 #include "core/quant_key.hpp"
@@ -139,19 +140,74 @@ void Layer::place(Arena& arena) {
   }
 }
 
-// The caller forces, and hears of, the GEMM's kernels only.
-Status Layer::plan(int device, const ng_call& call, ng_plan* report) {
-  if (gemm_.is_needed) {
-    Dispatch product(operation_, device, call, report);
-    NG_TRY(product.prepare());
-    if (precedes_gemm()) product.follow_own_kernel();
-    NG_TRY(copy_plan(product, gemm_.problem, gemm_.plan));
-  } else {
-    NG_TRY(dispatch_nothing(operation_, device, call, report));
+// `next` has its place already.
+void Layer::place_result(Layer& next, Arena& arena) {
+  GemmProblem& gemm = gemm_.problem;
+  PrologueProblem& step = next.prologue_.problem;
+  if (next.follows_gated_gemm_) {
+    gemm.epilogue.out = step.out;
+    gemm.gating.scale = step.scale;
+    return;
   }
+  gemm.epilogue.out.data = take_rows(arena, gemm.epilogue.out, gemm.m);
+  step.x.data = gemm.epilogue.out.data;
+}
 
+// This layer's GEMM with the next one's activation. A scale for each token, or for each 32 columns,
+// is left to the plain quantiser.
+std::optional<registry::FusedForm> Layer::gated_form(const Layer& next) const {
+  const PrologueProblem& step = next.prologue_.problem;
+  if (!next.prologue_.is_needed || step.is_norm()) return {};
+  if (step.scaling == Scaling::kNone && step.out.dtype != step.x.dtype) return {};
+  const bool keeps_quantiser =
+      step.scaling == Scaling::kRow ||
+      (step.scaling == Scaling::kGroup && 1 << step.group_shift != kScaleBlock);
+  registry::FusedForm form{gemm_.problem, keeps_quantiser ? 0 : 1};
+  GemmProblem& gemm = form.problem;
+  gemm.gating = {step.activation, step.x.dtype, keeps_quantiser ? Scaling::kNone : step.scaling,
+                 step.pow2_scales, step.scale};
+  gemm.epilogue.out = keeps_quantiser ? scratch_matrix(step.x.dtype, step.cols) : step.out;
+  const int64_t read = gemm.n * element_bytes(step.x.dtype);
+  const int64_t kept = keeps_quantiser ? step.cols * element_bytes(step.x.dtype)
+                                       : -step.cols * element_bytes(step.out.dtype);
+  form.saved_bytes = static_cast<double>(gemm.m) * static_cast<double>(read - kept);
+  return form;
+}
+
+// The earlier GEMM stores the step's result under `scaling`.
+void Layer::leave_step_to_earlier_gemm(Scaling scaling) {
+  PrologueProblem& step = prologue_.problem;
+  follows_gated_gemm_ = true;
+  prologue_.is_needed = false;
+  if (scaling == step.scaling) return;
+  step.scaling = Scaling::kNone;
+  step.out = scratch_matrix(step.x.dtype, step.cols);
+  fp8_.is_needed = true;
+}
+
+Status Layer::plan_gemm(int device, const ng_call& call, ng_plan* report, Layer* next) {
+  if (!gemm_.is_needed) return dispatch_nothing(operation_, device, call, report);
+  Dispatch product(operation_, device, call, report);
+  NG_TRY(product.prepare());
+  if (follows_own_kernel()) product.follow_own_kernel();
+  const auto form = next == nullptr ? std::nullopt : gated_form(*next);
+  if (!form) return copy_plan(product, gemm_.problem, gemm_.plan);
+  NG_TRY(copy_plan(product, registry::GemmForms{gemm_.problem, {&*form, 1}}, gemm_.plan));
+  if (!gemm_.plan.form) return {};
+  gemm_.problem = form->problem;
+  next->leave_step_to_earlier_gemm(form->problem.gating.scaling);
+  return {};
+}
+
+// The caller forces, and hears of, the GEMM's kernels only. One that is forced for the sake of an
+// activation need not suit the GEMM after it.
+Status Layer::plan(int device, const ng_call& call, ng_plan* report, Layer* next) {
   ng_call unforced = call;
   unforced.kernel = nullptr;
+  Status status = plan_gemm(device, call, report, next);
+  if (!status.ok() && follows_gated_gemm_) status = plan_gemm(device, unforced, report, next);
+  NG_TRY(std::move(status));
+
   Unheard unheard(report);
   const auto plan_step = [&](const char* operation, auto& step) -> Status {
     if (!step.is_needed) return {};
@@ -176,7 +232,7 @@ Status Layer::launch(Launch launch) const {
   if (fp8_.is_needed) NG_TRY(run_plan(fp8_.plan, fp8_.problem, earlier));
   if (nvfp4_.is_needed) NG_TRY(run_plan(nvfp4_.plan, nvfp4_.problem, earlier));
   if (!gemm_.is_needed) return {};
-  if (precedes_gemm()) launch.target.options.constant_weights = true;  // As it was planned.
+  if (follows_own_kernel()) launch.target.options.constant_weights = true;  // As it was planned.
   launch.gemm_us = gemm_.plan.config.estimated_us;
   return run_plan(gemm_.plan, gemm_.problem, launch);
 }
@@ -184,13 +240,13 @@ Status Layer::launch(Launch launch) const {
 Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call& call,
                   ng_plan* report) {
   const std::span layers(list);
+  const auto after = [&](size_t index) {
+    return index + 1 < layers.size() ? layers[index + 1] : nullptr;
+  };
   const auto place_all = [&](Arena& arena) {
     for (size_t index = 0; index < layers.size(); ++index) {
       layers[index]->place(arena);
-      if (index + 1 == layers.size()) break;
-      GemmProblem& gemm = layers[index]->gemm_.problem;
-      gemm.epilogue.out.data = take_rows(arena, gemm.epilogue.out, gemm.m);
-      layers[index + 1]->prologue_.problem.x.data = gemm.epilogue.out.data;
+      if (index > 0) layers[index - 1]->place_result(*layers[index], arena);
     }
   };
   Arena sizes(nullptr);
@@ -199,8 +255,10 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
   Unheard unheard(report);
   size_t kernel_bytes = 0;  // Each kernel's own scratch is dead before the next starts.
   bool has_operands = false;
-  for (Layer* layer : layers) {
-    NG_TRY(layer->plan(device, call, layer == layers[0] ? report : unheard.get()));
+  for (size_t index = 0; index < layers.size(); ++index) {
+    Layer* layer = layers[index];
+    NG_TRY(layer->plan(device, call, index == 0 ? report : unheard.get(), after(index)));
+    if (layer->gemm_.plan.form) place_all(sizes = Arena(nullptr));
     kernel_bytes = std::max(kernel_bytes, layer->kernel_scratch_bytes());
     has_operands |= layer->precedes_gemm() || (layers.size() > 1 && !layer->is_idle());
   }
@@ -221,7 +279,7 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
     launch.scratch = arena.take(kernel_bytes);
   }
   for (size_t index = 0; index < layers.size(); ++index) {
-    const bool is_followed = index + 1 < layers.size() && !layers[index + 1]->is_idle();
+    const bool is_followed = after(index) != nullptr && !after(index)->is_idle();
     NG_TRY(layers[index]->launch(is_followed ? launch.before_another() : launch));
   }
   return {};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -27,6 +28,7 @@ struct Plan {
   std::string label;
   // Set if other strides or alignment would have allowed a kernel of higher priority.
   const char* layout_fault = nullptr;
+  std::optional<size_t> form{};  // An index into GemmForms::fused, if one of those is to run.
 };
 
 using Configure = std::function<const char*(size_t kernel, std::vector<Config>& configs)>;
@@ -36,18 +38,29 @@ Status choose(std::span<const Entry> kernels, const Configure& configure, const 
               Plan& plan);
 
 template <class Problem>
+const char* configure_kernel(const Kernel<Problem>& kernel, const Problem& problem,
+                             const Target& target, std::vector<Config>& configs) {
+  if constexpr (std::is_same_v<Problem, GemmProblem>) {
+    if (const char* reason = refusal_of(kernel.info.takes, problem)) return reason;
+  }
+  if (kernel.configure) return kernel.configure(problem, target, configs);
+  configs.emplace_back();
+  return nullptr;
+}
+
+template <class Problem>
 Status make_plan(const std::vector<Kernel<Problem>>& kernels, const Problem& problem,
                  const Request& request, Plan& plan) {
-  const auto configure = [&](size_t kernel, std::vector<Config>& configs) -> const char* {
-    if constexpr (std::is_same_v<Problem, GemmProblem>) {
-      if (const char* reason = refusal_of(kernels[kernel].info.takes, problem)) return reason;
-    }
-    if (kernels[kernel].configure)
-      return kernels[kernel].configure(problem, request.target, configs);
-    configs.emplace_back();
-    return nullptr;
+  const auto configure = [&](size_t kernel, std::vector<Config>& configs) {
+    return configure_kernel(kernels[kernel], problem, request.target, configs);
   };
   return choose(entries_of(kernels), configure, request, plan);
+}
+
+// Among the kernels of the table.
+template <class Problem>
+Status make_plan(const Problem& problem, const Request& request, Plan& plan) {
+  return make_plan(kernels_for<Problem>(), problem, request, plan);
 }
 
 }  // namespace ng::registry

@@ -1,0 +1,46 @@
+#include "registry/forms.hpp"
+
+#include <algorithm>
+#include <optional>
+
+namespace ng::registry {
+namespace {
+
+// A short kernel between two others, under PDL on an H200.
+constexpr double kLaunchUs = 1.5;
+
+double saved_us(const FusedForm& form, const DeviceInfo& device) {
+  return form.saved_launches * kLaunchUs +
+         form.saved_bytes / (1e3 * std::max(1, device.memory_gb_per_s));
+}
+
+}  // namespace
+
+Status make_plan(const GemmForms& forms, const Request& request, Plan& plan) {
+  const auto& kernels = kernels_for<GemmProblem>();
+  const DeviceInfo& device = *request.target.device;
+  std::vector<std::optional<size_t>> taken(kernels.size());
+  const auto configure = [&](size_t index, std::vector<Config>& configs) -> const char* {
+    const Kernel<GemmProblem>& kernel = kernels[index];
+    const char* fused_reason = nullptr;
+    for (size_t form = 0; form < forms.fused.size(); ++form) {
+      const GemmProblem& problem = forms.fused[form].problem;
+      if (refusal_of(kernel.info.takes, problem) != nullptr) continue;
+      fused_reason = configure_kernel(kernel, problem, request.target, configs);
+      if (fused_reason == nullptr && !configs.empty()) {
+        for (Config& config : configs) config.estimated_us -= saved_us(forms.fused[form], device);
+        taken[index] = form;
+        return nullptr;
+      }
+      configs.clear();
+    }
+    const char* reason = configure_kernel(kernel, forms.plain, request.target, configs);
+    return reason != nullptr && fused_reason != nullptr ? fused_reason : reason;
+  };
+  NG_TRY(choose(entries_of(kernels), configure, request, plan));
+  plan.form = taken[plan.kernel];
+  if (plan.form) plan.config.estimated_us += saved_us(forms.fused[*plan.form], device);
+  return {};
+}
+
+}  // namespace ng::registry

@@ -14,19 +14,28 @@ double saved_us(const FusedForm& form, const DeviceInfo& device) {
          form.saved_bytes / (1e3 * std::max(1, device.memory_gb_per_s));
 }
 
+// Fused kernels do not split K, so they have the plain GEMM's bits only where that does not.
+bool splits(const GemmProblem& plain, Request request) {
+  request.visit = nullptr;
+  Plan plan;
+  return make_plan(plain, request, plan).ok() && plan.config.split != 1;
+}
+
 }  // namespace
 
 Status make_plan(const GemmForms& forms, const Request& request, Plan& plan) {
   const auto& kernels = kernels_for<GemmProblem>();
   const DeviceInfo& device = *request.target.device;
   std::vector<std::optional<size_t>> taken(kernels.size());
+  const bool is_split = splits(forms.plain, request);
   const auto configure = [&](size_t index, std::vector<Config>& configs) -> const char* {
     const Kernel<GemmProblem>& kernel = kernels[index];
     const char* fused_reason = nullptr;
     for (size_t form = 0; form < forms.fused.size(); ++form) {
       const GemmProblem& problem = forms.fused[form].problem;
       if (refusal_of(kernel.info.takes, problem) != nullptr) continue;
-      fused_reason = configure_kernel(kernel, problem, request.target, configs);
+      fused_reason = is_split ? "the GEMM alone would split K, and give other bits"
+                              : configure_kernel(kernel, problem, request.target, configs);
       if (fused_reason == nullptr && !configs.empty()) {
         for (Config& config : configs) config.estimated_us -= saved_us(forms.fused[form], device);
         taken[index] = form;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cuda/sm90/common/gating.hpp"
 #include "cuda/sm90/common/layout.hpp"
 
 namespace ng::sm90::dense {
@@ -17,8 +18,9 @@ inline constexpr int kHelperWarps = 4;  // A whole warpgroup, for setmaxnreg, as
 inline constexpr int kSlots = 2;
 inline constexpr int kSlotStages = 32;
 
-// Shared memory starts with the stages' pairs of barriers and then the slots'.
+// Shared memory starts with the stages' pairs of barriers, the slots', and the finishers'.
 inline constexpr int kSlotBarriers = kMostStages * kPairBytes;
+inline constexpr int kTileBarriers = kSlotBarriers + kSlots * kPairBytes;
 inline constexpr int kOutput = 1024;
 
 // The largest power of two that divides `value`, up to `most`. nvcc 13.0 silently miscompiles a
@@ -28,17 +30,21 @@ constexpr int power_in(int value, int most) { return std::min(value & -value, mo
 struct Design : Variant {
   bool overlaps = false;  // A stage is promoted while the next is on the tensor cores.
   int batch = 4;          // Stages in one turn of the loop.
+  bool gated = false;     // It has finishers, which apply an activation.
 
+  constexpr int block_threads() const { return threads() + (gated ? 32 * kFinisherWarps : 0); }
   constexpr int stage_loaders() const { return scales_stages() ? 3 : 2; }
   constexpr int sum_registers() const {
     return (slabs_per_consumer() + (overlaps ? 2 : 1)) * rows / 2;
   }
   // What setmaxnreg gives a consumer and a helper, or 0 where an even share is enough.
   constexpr int consumer_registers() const {
+    if (gated) return consumers == 1 ? 232 : 216;
     if (consumers == 3) return 160;
     return consumers == 2 && sum_registers() > 128 ? 232 : 0;
   }
-  constexpr int helper_registers() const { return consumers == 3 ? 32 : 40; }
+  constexpr int helper_registers() const { return consumers == 3 || gated ? 32 : 40; }
+  constexpr int finisher_registers() const { return consumers == 1 ? 128 : 48; }
 
   // A stage has one weight scale for each run of this many rows, which never straddles two blocks.
   constexpr int run_rows() const { return power_in(rows, kScaleBlock); }
@@ -80,12 +86,24 @@ constexpr uint32_t output_along_row(const Design& design, uint32_t place, uint32
   return (place ^ 2 * (col % cols)) + col / cols * cols * 2 * kWarpRows;
 }
 
+// The offset in shared memory of a sum of the tile.
+constexpr uint32_t tile_offset(const Design& design, uint32_t token, uint32_t col) {
+  const uint32_t warp = token / kWarpRows % design.consumer_warps();
+  const uint32_t slab = token / kWarpRows / design.consumer_warps();
+  return kOutput + (warp * design.slabs_per_consumer() + slab) * design.warp_output_bytes() +
+         output_offset(design, token % kWarpRows, col);
+}
+
 constexpr Design in_turn(RecipeId recipe, int tokens, int rows, int batch = 8) {
   return {tile(recipe, tokens, rows), false, batch};
 }
 
 constexpr Design overlapped(RecipeId recipe, int tokens, int rows, int batch = 8) {
   return {tile(recipe, tokens, rows), true, batch};
+}
+
+constexpr Design gated(RecipeId recipe, int tokens) {
+  return {tile(recipe, tokens, kPairedRows), tokens <= 128, tokens == 128 ? 16 : 8, true};
 }
 
 // The tensor cores idle between two batches, so a long one gains up to 2%. The narrow tiles of 64
@@ -106,6 +124,11 @@ inline constexpr std::array kDesigns{
     overlapped(kChannel, 128, 80), overlapped(kChannel, 128, 96), overlapped(kChannel, 128, 128, 16),
     in_turn(kChannel, 128, 160), in_turn(kChannel, 128, 192, 16), in_turn(kChannel, 192, 96),
     in_turn(kChannel, 192, 128), in_turn(kChannel, 256, 112), in_turn(kChannel, 256, 128),
+};
+
+inline constexpr std::array kGatedDesigns{
+    gated(kBlock, 64), gated(kBlock, 128), gated(kBlock, 256),
+    gated(kChannel, 64), gated(kChannel, 128), gated(kChannel, 256),
 };
 // clang-format on
 

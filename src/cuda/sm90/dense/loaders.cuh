@@ -25,12 +25,34 @@ struct Params {
   int n;
   bool early_weights;  // The first lap of them is loaded before the earlier grid ends.
   bool evict_weights;  // L2 drops them first.
-  bool plain_output;   // No bias or alpha.
+  bool plain_output;   // No bias, alpha or addend.
   Matrix w_scales;
   Matrix x_scales;
   CUtensorMap maps[kMaps];
   Epilogue epilogue;
+  // For a gated design.
+  TilePair pair;
+  bool shares_tokens;
+  Gating gating;
 };
+
+Status make_params(const GemmProblem& problem, const Design& design, Cluster cluster,
+                   const Launch& launch, Params& params);
+
+inline cuda::Grid grid_of(const Design& design, const Order& order) {
+  const int size = order.cluster.size();
+  return {int64_t{order.clusters} * size, design.block_threads(), design.shared_bytes(), size};
+}
+
+// The blocks that share loads.
+template <Design kDesign>
+__device__ __forceinline__ int sharers_of(const Params& params) {
+  if constexpr (kDesign.gated) {
+    return params.shares_tokens ? 2 : 1;
+  } else {
+    return params.order.cluster.size();
+  }
+}
 
 // The named barriers: one of a kind, or the first of one for each helper warp or slot.
 enum NamedBarrier { kConsumersStart, kHelperStart, kSlotRead = kHelperStart + kHelperWarps };
@@ -42,13 +64,23 @@ constexpr int scale_box_width(int m, const Variant& variant) {
   return round_up(m < variant.tokens ? m : variant.tokens, 4);
 }
 
+template <Design kDesign>
+__device__ __forceinline__ Origin origin_of(const Params& params, int item) {
+  const int rank = params.order.rank(blockIdx.x);
+  Origin tile = params.order.origin(kDesign, item, rank);
+  if constexpr (kDesign.gated)
+    tile.col = params.pair.weight_row(static_cast<unsigned>(tile.col) / (2 * kPairedRows), rank);
+  return tile;
+}
+
 // Every block has a first tile.
 template <Design kDesign, class Visit>
-__device__ __forceinline__ void for_each_tile(const Order& order, Visit&& visit) {
+__device__ __forceinline__ void for_each_tile(const Params& params, Visit&& visit) {
+  const Order& order = params.order;
   int item = order.first_item(blockIdx.x);
 #pragma unroll 1
   do {
-    visit(order.origin(kDesign, item, order.rank(blockIdx.x)));
+    visit(origin_of<kDesign>(params, item));
     item += order.clusters;
   } while (item < order.items);
 }
@@ -119,9 +151,10 @@ template <Design kDesign>
 __device__ __forceinline__ void load_stages(const Params& params, int loader) {
   RingPosition stage{.base = kept_base()};
   const Cluster cluster = params.order.cluster;
-  const bool shared = loader == kWeightMap ? cluster.m > 1 : loader == kTokenMap && cluster.n > 1;
+  const bool shares_tokens = kDesign.gated ? params.shares_tokens : cluster.n > 1;
+  const bool shared = loader == kWeightMap ? cluster.m > 1 : loader == kTokenMap && shares_tokens;
   bool started = false;
-  for_each_tile<kDesign>(params.order, [&](Origin tile) {
+  for_each_tile<kDesign>(params, [&](Origin tile) {
     const Box box = box_of<kDesign>(params, loader, tile, stage.base);
     if (!started) {
       await_barriers<kDesign>(params, loader);
@@ -153,7 +186,7 @@ __device__ __forceinline__ void load_slots(const Params& params) {
     if (unused == 0) ptx::bar_sync<kDesign.consumer_warps() + 1>(kSlotRead + slot.index);
     unused = max(unused - 1, 0);
   };
-  for_each_tile<kDesign>(params.order, [&](Origin tile) {
+  for_each_tile<kDesign>(params, [&](Origin tile) {
     const auto scale_of = [&](int run, int block) {
       const unsigned row = min(tile.col + run * kDesign.run_rows(), params.n - 1);
       return params.w_scales.at<float>(0, row / kScaleBlock, block);
@@ -177,6 +210,21 @@ __device__ __forceinline__ void load_slots(const Params& params) {
   // No barrier is left half complete.
 #pragma unroll 1
   for (int i = 0; i < kSlots; ++i, slot.advance(kSlots)) wait_read();
+}
+
+template <Design kDesign>
+__device__ __forceinline__ void run_helper(const Params& params, int warp) {
+  if (ptx::elect_sync() && (kDesign.scales_stages() || warp != kScaleMap) &&
+      (!kDesign.gated || warp != kOutputMap)) {
+    ptx::prefetch_tensormap(params.maps[warp]);
+  }
+  if constexpr (kDesign.consumer_registers() > 0) ptx::setmaxnreg_dec<kDesign.helper_registers()>();
+  if (warp >= kDesign.stage_loaders()) {
+    await_barriers<kDesign>(params, warp);
+    if constexpr (kDesign.scales_stages()) load_slots<kDesign>(params);
+  } else {
+    load_stages<kDesign>(params, warp);
+  }
 }
 
 }  // namespace ng::sm90::dense

@@ -19,6 +19,8 @@ struct Cluster {
   constexpr int size() const { return m * n; }
 };
 
+inline constexpr Cluster kGatedCluster{1, 2};
+
 // A tile's first token and first weight row.
 struct Origin {
   int row;

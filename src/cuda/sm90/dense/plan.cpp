@@ -47,7 +47,7 @@ double stage_us(const DenseCosts& costs, const Design& design, double slabs, dou
 
 // The bounds are those of the other loops (cost_model.cpp).
 double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const Design& design,
-                   const Order& order, const Target& target) {
+                   const Order& order, bool shares, const Target& target) {
   const auto m = static_cast<double>(problem.m);
   const auto n = static_cast<double>(problem.n);
   const double stages = std::ceil(static_cast<double>(problem.k) / kStageRowBytes);
@@ -58,7 +58,6 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
     return std::min<double>(std::ceil(live / kSlab), design.consumers) *
            design.slabs_per_consumer();
   };
-  const bool shares = order.cluster.size() > 1;
   const double outputs = tokens * design.rows;
   const double rounds = ceil_div(order.items, order.clusters);
   const double stage = stage_us(costs, design, slabs_of(tokens), tokens) *
@@ -67,7 +66,8 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
       rounds * (stages * stage + costs.epilogue + outputs * costs.epilogue_per_output);
 
   const double weight_bytes = order.items * k_bytes * design.rows * order.cluster.n;
-  const double token_bytes = std::ceil(n / design.rows) / order.cluster.n * m * k_bytes;
+  const double token_bytes =
+      std::ceil(n / design.rows) / (shares ? order.cluster.n : 1) * m * k_bytes;
   const double idle = 1 - order.items * order.cluster.size() / (rounds * target.sms());
   const double memory = ((n + m) * k_bytes + m * n * 2 * costs.write_cost) *
                         (1 + idle * costs.idle_cost) /
@@ -84,23 +84,69 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
          (overlaps_less ? std::min(kOverlapUs, kOverlapShare * body) : 0);
 }
 
-const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
-                      std::vector<Config>& configs) {
+const char* operand_refusal(const GemmProblem& problem, const Design& design) {
   if (const char* reason = recipe_refusal(problem, design.recipe())) return reason;
   if (const char* reason = scale_refusal(problem, design)) return reason;
-  if (!has_staged_output(problem) || !suits_tma(problem.epilogue.out, problem.n)) {
-    return "it only writes 16-bit rows of aligned 16-byte vectors, with no addend";
+  const int64_t tiles = ceil_div(problem.m, design.tokens) * ceil_div(problem.n, design.rows);
+  return tiles > kMaxItems ? "the output has too many tiles" : nullptr;
+}
+
+const char* output_refusal(const GemmProblem& problem) {
+  const Matrix& out = problem.epilogue.out;
+  const Matrix& addend = problem.epilogue.addend;
+  if (out.dtype == NG_FLOAT32 || !stores_vectors(problem, 8) || !suits_tma(out, problem.n)) {
+    return "it only writes 16-bit rows of aligned 16-byte vectors";
   }
+  if (addend.present() && (addend.dtype != out.dtype || !has_aligned_rows(addend, 16))) {
+    return "it only takes an addend of the output's type, in rows of aligned 16-byte vectors";
+  }
+  return nullptr;
+}
+
+const char* configure(const GemmProblem& problem, const Design& design, const Target& target,
+                      std::vector<Config>& configs) {
+  if (const char* reason = operand_refusal(problem, design)) return reason;
+  if (const char* reason = output_refusal(problem)) return reason;
   const int64_t rows = ceil_div(problem.m, design.tokens);
   const int64_t cols = ceil_div(problem.n, design.rows);
-  if (rows * cols > kMaxItems) return "the output has too many tiles";
   const int blocks = resident_blocks(design.shared_bytes(), 1, *target.device);
   for (const Cluster cluster : {Cluster{1, 1}, Cluster{2, 1}, Cluster{1, 2}}) {
     const int capacity = resident_clusters(cluster.size(), blocks, target);
     if (capacity == 0 || rows % cluster.m != 0 || cols % cluster.n != 0) continue;
     const Order order = order_of(problem, design, cluster, capacity);
     configs.push_back({.values = {cluster.m, cluster.n},
-                       .estimated_us = estimate_us(kDenseCosts, problem, design, order, target)});
+                       .estimated_us = estimate_us(kDenseCosts, problem, design, order,
+                                                   cluster.size() > 1, target)});
+  }
+  return nullptr;
+}
+
+// Finishers that take longer than a tile's stages hold up the next. The last tile has nothing to
+// hide behind, so the consumers join in.
+double gating_us(const GemmProblem& problem, const Design& design, const Order& order) {
+  constexpr double kExchangeUs = 0.4;
+  constexpr double kExposed = 0.15;  // Of the finishers' time, for the issue slots that they take.
+  const auto tokens = static_cast<double>(std::min<int64_t>(problem.m, design.tokens));
+  const double finishing = finishing_us(problem.gating, tokens);
+  const double computing = static_cast<double>(problem.x_scale_cols()) *
+                           stage_us(kDenseCosts, design, design.slabs(), tokens);
+  const double earlier = ceil_div(order.items, order.clusters) - 1;
+  return earlier * std::max(kExposed * finishing, finishing - computing) + kExchangeUs +
+         finishing / (1 + design.consumers);
+}
+
+const char* configure_gated(const GemmProblem& problem, const Design& design, const Target& target,
+                            std::vector<Config>& configs) {
+  if (const char* reason = gating_refusal(problem)) return reason;
+  if (const char* reason = operand_refusal(problem, design)) return reason;
+  const int blocks = resident_blocks(design.shared_bytes(), 1, *target.device);
+  const int capacity = resident_clusters(kGatedCluster.size(), blocks, target);
+  if (capacity == 0) return "it needs two SMs";
+  const Order order = order_of(problem, design, kGatedCluster, capacity);
+  for (const int multicast : {0, 1}) {
+    const double us = estimate_us(kDenseCosts, problem, design, order, multicast != 0, target);
+    configs.push_back(
+        {.values = {multicast}, .estimated_us = us + gating_us(problem, design, order)});
   }
   return nullptr;
 }
@@ -120,7 +166,25 @@ KernelInfo describe(const Design& design) {
   };
 }
 
+KernelInfo describe_gated(const Design& design) {
+  KernelInfo info = describe(design);
+  info.name = format("sm90_gated_dense_%s_%dx%d", design.recipe().name, design.tokens, design.rows);
+  info.requirements = "an activation of BF16; N a multiple of 256; operands as for sm90_dense";
+  info.parameters = {"multicast"};
+  info.takes.addend = false;
+  info.takes.gatings = {Scaling::kNone, Scaling::kGroup, Scaling::kGiven};
+  return info;
+}
+
 }  // namespace
+
+std::vector<Kernel<GemmProblem>> gated_kernels() {
+  const auto start = [](const GemmProblem& problem, auto design, const auto& config,
+                        const Launch& launch) {
+    return launch_gated(problem, design, config.values[0] != 0, launch);
+  };
+  return kernels_of(kGatedDesigns, describe_gated, configure_gated, start);
+}
 
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
   const auto start = [](const GemmProblem& problem, auto design, const auto& config,

@@ -10,6 +10,7 @@
 namespace ng::sm90::dense {
 
 std::vector<Kernel<GemmProblem>> gemm_kernels();
+std::vector<Kernel<GemmProblem>> gated_kernels();
 
 // The distance between the columns of x's scales, which TMA reads as the rows of a matrix.
 constexpr int64_t scale_pitch(const GemmProblem& problem) {
@@ -19,5 +20,9 @@ constexpr int64_t scale_pitch(const GemmProblem& problem) {
 // `design` indexes kDesigns.
 Status launch_gemm(const GemmProblem& problem, size_t design, Cluster cluster,
                    const Launch& launch);
+
+// `design` indexes kGatedDesigns. The blocks of a pair load their tokens once if `multicast`.
+Status launch_gated(const GemmProblem& problem, size_t design, bool multicast,
+                    const Launch& launch);
 
 }  // namespace ng::sm90::dense

@@ -1,7 +1,7 @@
 // The ragged loop's shared memory, and how stages of four sizes share its ring.
 #pragma once
 
-#include "cuda/sm90/common/variants.hpp"
+#include "cuda/sm90/common/layout.hpp"
 
 namespace ng::sm90::ragged {
 
@@ -39,6 +39,16 @@ constexpr int output_unit(bool lower, int warpgroup, int half) {
 inline constexpr int kUnits = kRingUnits + 6;
 inline constexpr int kOutputBoxRows = 16;
 
+// The unit with one half of the columns of a tile's slab. The warpgroups share an odd last one.
+constexpr int unit_of_slab(int slabs, int slab, int half) {
+  if (slabs % 2 == 1 && slab == slabs - 1) return output_unit(true, half, 0);
+  return output_unit(slab >= 2, slab % 2, half);
+}
+
+// Gathered tokens are copied by this many warps, whose lanes keep their rows' numbers in 16 bits.
+inline constexpr int kGatherWarps = 2;
+inline constexpr int kMostGathered = 1 << 16;
+
 // Stages take the pairs of barriers in turn, wherever their data lies.
 inline constexpr int kStagePairs = 8;
 inline constexpr int kQueueEntries = 8;
@@ -58,7 +68,8 @@ constexpr int weight_scale_offset(int stage) { return 2 * kScaleBoxBytes + 4 * s
 // Offsets in bytes.
 inline constexpr int kStagePairsAt = 0;
 inline constexpr int kScalePairsAt = kStagePairsAt + 16 * kStagePairs;
-inline constexpr int kWantedBarrierAt = kScalePairsAt + 16 * kSlots;
+inline constexpr int kTilePairAt = kScalePairsAt + 16 * kSlots;
+inline constexpr int kWantedBarrierAt = kTilePairAt + 16;
 inline constexpr int kReturnedBarrierAt = kWantedBarrierAt + 8;
 inline constexpr int kMailBarrierAt = kReturnedBarrierAt + 8;
 inline constexpr int kMailboxAt = round_up(kMailBarrierAt + 8, 16);
@@ -70,6 +81,14 @@ inline constexpr int kSharedBytes = kUnitsAt + kUnits * kUnitBytes;
 
 constexpr int slot_offset(unsigned slot) {
   return kScalesAt + static_cast<int>(slot % kSlots) * kSlotBytes;
+}
+
+// Of a finished sum of a tile of so many slabs.
+constexpr int tile_offset(int slabs, unsigned token, unsigned col) {
+  return kUnitsAt +
+         unit_of_slab(slabs, static_cast<int>(token / kSlab), static_cast<int>(col / 64)) *
+             kUnitBytes +
+         static_cast<int>(swizzled_offset(token % kSlab, col % 64 * 2));
 }
 
 // Gives each stage its first unit. The loader and the consumers make the same calls.

@@ -1,8 +1,10 @@
-// The ragged loop's two loading warps: one for both operands, and one for the scales.
+// The ragged loop's loading warps: one for both operands, or two if they gather, and one for the
+// scales.
 #pragma once
 
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/common/loaders.cuh"
+#include "cuda/sm90/ragged/gather.cuh"
 #include "cuda/sm90/ragged/queue.cuh"
 
 namespace ng::sm90::ragged {
@@ -17,9 +19,15 @@ __device__ __forceinline__ BarrierPair slot_barriers(unsigned slot, uint32_t bas
   return ring_barriers<kScalePairsAt, kSlots>(slot, base);
 }
 
-// Blocks of a cluster take turns to load a stage's tokens for both. The loop must stay short: each
-// of its instructions delays a consumer warp.
-template <bool kPaired>
+enum class Tokens : uint8_t {
+  kOwn,
+  kShared,    // The blocks of a cluster take turns to load a stage's for both.
+  kGathered,  // Each gathering warp copies its share, and the first also does the rest.
+};
+
+// The loop must stay short: each of its instructions delays a consumer warp. `rank` is the block's,
+// or the gathering warp's.
+template <Tokens kTokens>
 class OperandLoader {
  public:
   __device__ OperandLoader(const Params& params, int rank)
@@ -29,8 +37,9 @@ class OperandLoader {
     const int k_blocks = params_.k_blocks;
     const int slabs = job.slabs();
     const int box = box_of(job.tokens.count);
-    const bool has_weights = !kPaired || uniform(job.col < params_.n);
-    const int rows = box_rows(box, params_.m) + (has_weights ? kVariant.rows : 0);
+    const bool has_weights = kTokens != Tokens::kShared || uniform(job.col < params_.n);
+    const int rows = (kGathers ? 0 : box_rows(box, params_.m)) + (has_weights ? kVariant.rows : 0);
+    if constexpr (kGathers) gatherer_.start_tile(params_.problem.gather, job.tokens, rank_);
     const Run run{.x_map = params_.x_maps[box],
                   .x_row = job.tokens.row,
                   .x_layer = layer_of(params_.problem.x.codes, job),
@@ -50,7 +59,7 @@ class OperandLoader {
       do {
         load_stage(run, block);
       } while (++block < stop);
-      if (block == asking_block) ask_for_next_job(params_);
+      if (block == asking_block && leads()) ask_for_next_job(params_);
       if (block == kSlotStages) walk_.end_slot(slabs);
     }
     if (slabs == kMaxSlabs) {
@@ -65,6 +74,9 @@ class OperandLoader {
  private:
   // The stages that are still to be loaded when it asks for the next job.
   static constexpr int kNotice = 6;
+  static constexpr bool kGathers = kTokens == Tokens::kGathered;
+
+  __device__ bool leads() const { return !kGathers || rank_ == 0; }
 
   // What it loads at each stage of a tile.
   struct Run {
@@ -95,18 +107,20 @@ class OperandLoader {
     const int col = block * kStageRowBytes;
     await_releases(static_cast<int>(clear));
     ++stage_;
-    if (!ptx::elect_sync()) return;
-    if (run.has_weights) {
-      ptx::tma_load(data + run.slabs * kUnitBytes, params_.w_map, {col, run.w_row, run.w_layer},
-                    full, w_policy_);
+    if (leads() && ptx::elect_sync()) {
+      if (run.has_weights) {
+        ptx::tma_load(data + run.slabs * kUnitBytes, params_.w_map, {col, run.w_row, run.w_layer},
+                      full, w_policy_);
+      }
+      const ptx::BoxCorner tokens{col, run.x_row, run.x_layer};
+      if constexpr (kTokens == Tokens::kOwn) {
+        ptx::tma_load(data, run.x_map, tokens, full, ptx::kDefaultPolicy);
+      } else if (kTokens == Tokens::kShared && (block & 1) == rank_) {
+        ptx::tma_load_multicast(data, run.x_map, tokens, full, ptx::kDefaultPolicy, 0b11);
+      }
+      ptx::mbarrier_arrive_expect_tx(full, run.bytes);
     }
-    const ptx::BoxCorner tokens{col, run.x_row, run.x_layer};
-    if constexpr (!kPaired) {
-      ptx::tma_load(data, run.x_map, tokens, full, ptx::kDefaultPolicy);
-    } else if ((block & 1) == rank_) {
-      ptx::tma_load_multicast(data, run.x_map, tokens, full, ptx::kDefaultPolicy, 0b11);
-    }
-    ptx::mbarrier_arrive_expect_tx(full, run.bytes);
+    if constexpr (kGathers) gatherer_.copy(params_.problem.x.codes, col, rank_, data, full);
   }
 
   // Of all stages but the latest few. Each phase of an mbarrier must be waited for.
@@ -128,11 +142,12 @@ class OperandLoader {
   unsigned age_ = kStagePairs;  // The stages since the one that took this lane's unit.
   unsigned loans_ = 0;          // Of the ring's end, to an output.
   int usable_units_ = kRingUnits;
+  Gatherer gatherer_;
 };
 
-template <bool kPaired>
+template <Tokens kTokens>
 __device__ __forceinline__ void load_operands(const Params& params, int rank) {
-  OperandLoader<kPaired> loader(params, rank);
+  OperandLoader<kTokens> loader(params, rank);
   for_each_job([&](const Job& job) { loader.load(job); });
   loader.finish();
 }
@@ -157,8 +172,9 @@ __device__ __forceinline__ void copy_scales(const Matrix& scales, const Job& job
 
 // Starts the copies of the slot whose first stage is `block` along K. cp.async would do for all,
 // but its many instructions cost the consumers 2%.
+template <class Copy>
 __device__ __forceinline__ void fill_slot(const Params& params, const Job& job, int block,
-                                          uint32_t slot, uint32_t full) {
+                                          uint32_t slot, uint32_t full, const Copy& copy) {
   const GemmProblem& problem = params.problem;
   const int k_blocks = params.k_blocks;
   const int boxes = params.boxed_scales ? ceil_div(job.slabs(), 2) : 0;
@@ -172,9 +188,7 @@ __device__ __forceinline__ void fill_slot(const Params& params, const Job& job, 
     ptx::mbarrier_arrive_expect_tx(full, boxes * kScaleBoxBytes);
   }
   __syncwarp();
-  if (!params.boxed_scales && block + lane_index() % kSlotStages < k_blocks) {
-    copy_scales(problem.x.scales, job, block, slot);
-  }
+  if (!params.boxed_scales) copy(block + lane_index() % kSlotStages < k_blocks);
   if (lane_index() < min(kSlotStages, k_blocks - block) && job.col < params.n) {
     ptx::cp_async_4(
         slot + weight_scale_offset(lane_index()),
@@ -184,14 +198,25 @@ __device__ __forceinline__ void fill_slot(const Params& params, const Job& job, 
   ptx::cp_async_mbarrier_arrive_noinc(full);
 }
 
+template <bool kGathers>
 __device__ __forceinline__ void load_scales(const Params& params) {
+  const Matrix& scales = params.problem.x.scales;
   unsigned slot = 0;
   for_each_job([&](const Job& job) {
+    ScaleGatherer gatherer;
+    if constexpr (kGathers) gatherer.start_tile(params.problem.gather, job.tokens);
 #pragma unroll 1
     for (int block = 0; block < params.k_blocks; block += kSlotStages, ++slot) {
       const BarrierPair barriers = slot_barriers(slot, shared_address(0));
       barriers.wait_empty();
-      fill_slot(params, job, block, shared_address(slot_offset(slot)), barriers.full());
+      const uint32_t target = shared_address(slot_offset(slot));
+      fill_slot(params, job, block, target, barriers.full(), [&](bool has_stage) {
+        if constexpr (kGathers) {
+          gatherer.copy(scales, job.tokens, block, has_stage, target);
+        } else if (has_stage) {
+          copy_scales(scales, job, block, target);
+        }
+      });
     }
   });
 }

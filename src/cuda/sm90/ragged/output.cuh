@@ -5,6 +5,7 @@
 // room.
 #pragma once
 
+#include "cuda/sm90/common/finisher.cuh"
 #include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/common/store.cuh"
 #include "cuda/sm90/ragged/queue.cuh"
@@ -20,20 +21,27 @@ constexpr int output_offset(bool lower, int warpgroup, int half, int row, int co
          static_cast<int>(swizzled_offset(row, 2 * col));
 }
 
+// With finishers, these guard all buffers of both blocks.
+__device__ __forceinline__ BarrierPair tile_barriers(unsigned job, uint32_t base) {
+  return ring_barriers<kTilePairAt, 1>(job, base);
+}
+
 // Run by each warp of the warpgroup.
-template <ng_dtype kType, bool kLower, int kSums>
+template <bool kGated, ng_dtype kType, bool kLower, int kSums>
 __device__ __forceinline__ void fill(int warp, const float (&sums)[kSums]) {
-  const int row = warp % 4 * kWarpRows + lane_index() % 16;
-  uint32_t start = shared_address(output_offset(kLower, warp / 4, 0, row, lane_index() / 16 * 8));
+  // Beside finishers, there is no register to keep this in.
+  const int lane = kGated ? ptx::fresh_thread_index() % 32 : lane_index();
+  const int row = warp % 4 * kWarpRows + lane % 16;
+  uint32_t start = shared_address(output_offset(kLower, warp / 4, 0, row, lane / 16 * 8));
   asm volatile("" : "+r"(start));  // Or each column's address would keep a register throughout.
   constexpr int kToSecondHalf =
       (output_unit(kLower, 0, 1) - output_unit(kLower, 0, 0)) * kUnitBytes;
-  ptx::bar_sync<kBufferUsers>(kOutputEmpty + buffer_of(kLower, warp / 4));
+  if (!kGated) ptx::bar_sync<kBufferUsers>(kOutputEmpty + buffer_of(kLower, warp / 4));
 #pragma unroll
   for (int col = 0; col < 2 * kSums; col += 16) {
     stage_eight<kType>(along_row(64, start, col % 64) + col / 64 * kToSecondHalf, sums + col / 2);
   }
-  ptx::bar_arrive<kBufferUsers>(kOutputFull + buffer_of(kLower, warp / 4));
+  if (!kGated) ptx::bar_arrive<kBufferUsers>(kOutputFull + buffer_of(kLower, warp / 4));
 }
 
 // No barrier is left half complete.

@@ -10,7 +10,9 @@
 
 #include "core/divisor.hpp"
 #include "core/gemm_problem.hpp"
-#include "cuda/sm90/common/ring.cuh"
+#include "cuda/ptx/tma_prefetch.cuh"
+#include "cuda/sm90/common/gating.hpp"
+#include "cuda/sm90/common/loaders.cuh"
 #include "cuda/sm90/ragged/layout.hpp"
 #include "cuda/sm90/ragged/order.hpp"
 
@@ -25,24 +27,29 @@ struct Params {
   int m;
   int n;
   int k_blocks;
-  int cluster_size;  // 2 if neighbours along N share their tokens.
+  int cluster_size;  // 2 if two tiles along N go together,
+  int sharers;       // and if their tokens are then loaded once.
+  TilePair pair;
   int clusters;
   Divisor item_cols;
   int band_tiles;  // At most.
   bool boxed_scales;
-  bool evict_weights;   // L2 drops them first.
+  bool evict_weights;  // L2 drops them first.
+  bool early_weights;  // The first of them are asked for before the earlier grid ends.
+  bool gathers;
   bool zeroes_rows;     // Those of no group.
   GemmProblem problem;  // With its list.
 };
+
+// Also launches what must come before the loop.
+Status make_params(const GemmProblem& problem, int cluster_size, const Launch& launch,
+                   Params& params);
 
 // A job without tokens ends the block's work. One whose column is past N is computed from whatever
 // the ring holds, and not stored.
 struct Job : Tile {
   __device__ int slabs() const { return ceil_div(tokens.count, kSlab); }
 };
-
-// Every lane of the reading warps arrives on an entry's `empty` barrier.
-inline constexpr int kQueueReaders = kVariant.threads() - 32;
 
 __device__ __forceinline__ BarrierPair queue_barriers(unsigned index) {
   return ring_barriers<kQueuePairsAt, kQueueEntries>(index, shared_address(0));
@@ -93,7 +100,7 @@ __device__ __forceinline__ Job find_job(const Params& params, int tiles, int ite
   const int col = within / band.height;
   const int holder = band.first + within - col * band.height;
   return {{{group, __shfl_sync(~0U, own.row, holder), __shfl_sync(~0U, own.count, holder)},
-           col * params.cluster_size * kVariant.rows}};
+           params.pair.weight_row(col, 0)}};
 }
 
 // Run by one lane.
@@ -108,7 +115,7 @@ __device__ __forceinline__ void publish(const Params& params, unsigned index, co
   if (lane_index() != 0) return;
   const int4 entry{job.tokens.group, job.tokens.row, job.tokens.count, job.col};
   if (params.cluster_size > 1) {
-    const int4 neighbour{entry.x, entry.y, entry.z, entry.w + kVariant.rows};
+    const int4 neighbour{entry.x, entry.y, entry.z, entry.w + params.pair.offset};
     ptx::st_async(ptx::mapa(shared_address(kMailboxAt), 1), std::bit_cast<float4>(neighbour),
                   ptx::mapa(shared_address(kMailBarrierAt), 1));
   }
@@ -131,12 +138,41 @@ __device__ __forceinline__ void receive_jobs() {
   }
 }
 
+// A block starts as soon as one of the earlier grid ends, while that grid's last tiles leave memory
+// half idle. This asks L2 for the weights of the first items, as many as the ring would hold.
+__device__ __forceinline__ void prefetch_weights(const Params& params, int tiles,
+                                                 const Tickets& tickets, int ticket) {
+  constexpr int kStages = kRingUnits / (1 + kWeightUnits);
+  const uint64_t policy = ptx::createpolicy(params.evict_weights);
+#pragma unroll 1
+  for (int left = kStages; left > 0 && ticket < tickets.count(); ticket += params.clusters) {
+    const Job job = find_job(params, tiles, tickets.item(ticket));
+    const int stages = min(left, params.k_blocks);
+    left -= stages;
+    if (!ptx::elect_sync()) continue;
+#pragma unroll 1
+    for (int box = 0; box < stages * params.cluster_size; ++box) {
+      const int rank = box < stages ? 0 : 1;
+      ptx::tma_prefetch(
+          params.w_map,
+          {(box - rank * stages) * kStageRowBytes, job.col + rank * params.pair.offset,
+           layer_of(params.problem.w.codes, job)},
+          policy);
+    }
+  }
+}
+
 // A cluster's first ticket is its own number. Each ticket that names an item leads to one more
 // draw, so the last draw returns the counter to 0.
-__device__ __forceinline__ void deal_jobs(const Params& params) {
+__device__ __forceinline__ void deal_jobs(const Params& params, ptx::Successor successor) {
+  if (!params.early_weights) ptx::follow_earlier_grid(successor);
   const int tiles = *params.problem.grouping.list.size;
   const Tickets tickets(tiles * params.item_cols.value(), params.clusters / 2);
   int ticket = static_cast<int>(blockIdx.x) / params.cluster_size;
+  if (params.early_weights) {
+    prefetch_weights(params, tiles, tickets, ticket);
+    ptx::follow_earlier_grid(successor);
+  }
   unsigned index = 0;
 #pragma unroll 1
   while (ticket < tickets.count()) {
@@ -153,6 +189,13 @@ __device__ __forceinline__ void deal_jobs(const Params& params) {
     ticket = params.clusters + uniform(ticket);
   }
   publish(params, index, {});
+}
+
+__device__ __forceinline__ void fill_queue(const Params& params, int rank,
+                                           ptx::Successor successor) {
+  if (rank == 0) return deal_jobs(params, successor);
+  ptx::follow_earlier_grid(successor);
+  receive_jobs();
 }
 
 }  // namespace ng::sm90::ragged

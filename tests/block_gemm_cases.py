@@ -50,14 +50,15 @@ class Case:
         """The nearest case that a family takes, where it would refuse most as they are."""
         if family != DENSE_LOOP:
             return self
+        out_dtype = FP16 if self.out_dtype == FP32 else self.out_dtype
+        keeps_layout = self.addend_layout == "padded" or (self.bias and not self.addend)
         return replace(
             self,
             n=round_up(self.n, 8),
-            out_dtype=FP16 if self.out_dtype == FP32 else self.out_dtype,
+            out_dtype=out_dtype,
             out_layout="padded" if self.out_layout == "padded" else "packed",
-            addend=None,
-            addend_layout=self.addend_layout if self.bias else "packed",
-            in_place=False,
+            addend=self.addend and out_dtype,
+            addend_layout=self.addend_layout if keeps_layout else "packed",
             per_row=False,
             w_offset=(0, 0),
             ue8m0="",

@@ -27,7 +27,8 @@ import torch
 import narrowgemm as ng
 from operands import OUT_DTYPES, token_major
 from random_calls import HALVES, SCALINGS, random_call
-from trials import launch, moved, offered
+from sweep import GATED, family_of
+from trials import LAYERS, launch, moved, offered
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 OPTIONS = ["--kernel-name", "kns=_ZN2ng", "--print-limit", "6", "--show-backtrace", "device"]
@@ -83,6 +84,8 @@ EVERY_VARIANT = [
     *_grid("lora_lookup", (141,), permuted=(True,)),
     # The dense loop's rings are deep.
     *_grid("fp8_block_gemm", _TOKENS, k=(1168,), **_LAYER),
+    # A layer's forms are for the kernels that apply its activation.
+    *_grid("mlp", _TOKENS, format=("block", "row"), n=(512,), k=(1168,), add_input=(True,)),
 ]
 # These are for the kernels around a product, so one variant of each family does.
 _WILD, _INDICES = (True,), (torch.int32, torch.int64)
@@ -161,7 +164,7 @@ def _classify(form, label):
     kernel, _, rest = label.partition(":")
     values = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", rest)}
     feature = "split" if values.get("split", 1) > 1 else ""
-    if values.get("cluster_m", 1) * values.get("cluster_n", 1) > 1:
+    if values.get("cluster_m", 1) * values.get("cluster_n", 1) > 1 or values.get("multicast"):
         feature = "multicast"
     feature = next((name for name in ("swapped", "balanced") if values.get(name)), feature)
     if form >= len(EVERY_VARIANT):
@@ -186,6 +189,8 @@ def plan(device):
             with ng.configure(num_sms=num_sms):
                 labels = offered(operator, arguments_of(call_of(form, tokens), "cpu"), device)
             for label in itertools.chain(*labels.values()):
+                if operator in LAYERS and family_of(label) != GATED:
+                    continue
                 variant, feature, tile = _classify(form, label)
                 if (variant, feature) not in settled:
                     jobs[variant, feature] = Job(form, tokens, num_sms, label, variant, feature)

@@ -23,6 +23,9 @@ TAKE_EVERYTHING = ("cpu", "portable_mma")
 # The family that takes only what an ordinary layer asks for, and no groups.
 DENSE_LOOP = "sm90_dense"
 
+# The family that runs only with an activation, inside `mlp` and `moe`. test_gated.py sweeps it.
+GATED = "sm90_gated"
+
 # Tensor cores truncate, so over terms of one sign their errors add up and do not cancel. Without
 # the promotion every 128 of K the error would be many times larger still.
 SAME_SIGN_ALLOWANCE = 4
@@ -50,7 +53,7 @@ FAMILY_MARKS = {family_of(kernel.name): _marks(kernel) for kernel in ng.kernels(
 
 def swept_kernels(operation, grouped=False):
     """An operation's kernels, but for those that take no groups, or else those that need them."""
-    kernels = ng.kernels(operation)
+    kernels = [each for each in ng.kernels(operation) if family_of(each.name) != GATED]
     if grouped:
         return [each.name for each in kernels if family_of(each.name) != DENSE_LOOP]
     return [each.name for each in kernels if not each.requirements.startswith("groups")]

@@ -71,6 +71,18 @@ def test_the_bits_are_those_of_the_unsplit_tile_loop(family, recipe, options):
     family.assert_right(problem, Exactly(expected))
 
 
+@on_the_dense_loop
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_an_addend_follows_the_last_tiles_store_through_its_buffer(family, dtype, in_place):
+    ng.configure(num_sms=2, batch_invariant=True)
+    case = Case(530, 888, 48, bias=FP32, addend=dtype, in_place=in_place, out_dtype=dtype)
+    problem = case.build(family.device)
+    expected = problem.run(kernel="sm90_tile_block_128x128")
+    assert family.offered(problem)
+    family.assert_right(problem, Exactly(expected))
+
+
 @also_on_the_cpu
 @pytest.mark.parametrize("shape", [(1, 5), (3, 1), (1, 1)], ids=["along_n", "along_k", "both"])
 def test_weight_scales_may_be_broadcast(family, shape):

@@ -13,7 +13,7 @@ import test_experts
 import test_grouped_gemm
 import unblocked_gemm_cases
 from grouped_cases import GroupedProblem, build, of_sizes
-from sweep import DENSE_LOOP, families, family_of, swept_kernels
+from sweep import DENSE_LOOP, GATED, families, family_of, swept_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -60,7 +60,7 @@ def test_every_family_takes_most_cases_of_a_grouped_sweep(sweep, monkeypatch):
 
 
 def test_the_kernels_that_the_dense_sweeps_leave_out_are_in_the_grouped_ones():
-    left_out = {each.name for each in ng.kernels("fp8_block_gemm")}
+    left_out = {each.name for each in ng.kernels("fp8_block_gemm") if GATED not in each.name}
     left_out -= set(swept_kernels("fp8_block_gemm"))
     problem = build(of_sizes("offsets", test_grouped_gemm.RAGGED), "cpu")
     assert "sm90_ragged_block_256x128" in left_out
@@ -68,7 +68,7 @@ def test_the_kernels_that_the_dense_sweeps_leave_out_are_in_the_grouped_ones():
 
 
 def test_every_family_takes_the_expert_layer():
-    assert offered_families(test_experts.make("cpu", 150)) == ON_GPU
+    assert offered_families(test_experts.make("cpu", 150)) - {GATED} == ON_GPU
 
 
 DENSE_SWEEPS = {

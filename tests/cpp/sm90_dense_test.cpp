@@ -249,9 +249,13 @@ alignas(16) char memory[16];
 TEST_F(DensePlan, RefusesWhatItsKernelsCannotDo) {
   const std::vector<Change> for_all = {
       {"16-bit rows", [](auto& p) { p.epilogue.out.dtype = NG_FLOAT32; }},
-      {"16-bit rows",
+      {"an addend",
        [](auto& p) {
-         p.epilogue.addend = {memory, NG_BFLOAT16, 0, p.n, 1};
+         p.epilogue.addend = {memory, NG_FLOAT32, 0, p.n, 1};
+       }},
+      {"an addend",
+       [](auto& p) {
+         p.epilogue.addend = {memory + 8, NG_BFLOAT16, 0, p.n, 1};
        }},
       {"16-bit rows", [](auto& p) { p.n -= 4; }},
       {"16-bit rows", [](auto& p) { p.epilogue.out.row_stride += 4; }},

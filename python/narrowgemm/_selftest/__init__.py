@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 import narrowgemm as ng
-from narrowgemm._selftest import _lora, _products, _quantizers, _steps
+from narrowgemm._selftest import _gated, _lora, _products, _quantizers, _steps
 from narrowgemm._selftest._case import Case
 from narrowgemm.bench._harness import spoil, summarise
 
@@ -26,7 +26,7 @@ class Outcome:
 
 def cases(device: torch.device) -> Iterator[Case]:
     """Return every case, with its operands on `device`."""
-    for module in (_products, _quantizers, _steps, _lora):
+    for module in (_gated, _products, _quantizers, _steps, _lora):
         yield from module.cases(device)
 
 
@@ -38,6 +38,8 @@ def supported(device: torch.device | str) -> list[ng.KernelInfo]:
 
 def labels_of(case: Case, kernel: str, device: torch.device | str) -> list[str]:
     """Return the configurations to try, which are none if the kernel refuses the case."""
+    if not kernel.startswith(case.kernels):
+        return []
     try:
         labels = [each.label for each in ng.explain(case.run, kernel, device=device).candidates]
     except RuntimeError as error:

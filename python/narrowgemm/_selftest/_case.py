@@ -26,6 +26,8 @@ class Case:
     """Is given those on the CPU, and says what is wrong with them, if anything."""
     forceable: bool = True
     """False for an operation that is made of several kernels."""
+    kernels: str = ""
+    """It is only for those whose names start so."""
 
 
 def bind(

@@ -27,7 +27,6 @@ from narrowgemm._steps import (
 
 _OPERATORS = ("linear", "norm_linear", "activation_linear")
 _RUNS = {name: operation(name) for name in _OPERATORS}
-run_linear = _RUNS["linear"]
 _EAGER_RUNS = {name: eager_layer(name) for name in _OPERATORS}
 
 # The values of `ng_activations`, by a format's granularity.

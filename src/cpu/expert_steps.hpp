@@ -1,4 +1,4 @@
-// The expert layer's routing, activation and weighted sum.
+// The expert layer's sort, activation and weighted sum.
 #pragma once
 
 #include "core/experts_problem.hpp"

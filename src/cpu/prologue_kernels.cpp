@@ -24,12 +24,7 @@ NG_INLINE float inverse_rms(const PrologueProblem& problem, double squares) {
 // Rounds a row's values to the dtype of x, and divides them by their scales, which it finds and
 // writes unless they are given.
 NG_INLINE void round_and_scale(const PrologueProblem& problem, int64_t row, float* values) {
-  for (int col = 0; problem.x.dtype == NG_BFLOAT16 && col < problem.cols; ++col) {
-    values[col] = bf16_to_float(float_to_bf16(values[col]));
-  }
-  for (int col = 0; problem.x.dtype == NG_FLOAT16 && col < problem.cols; ++col) {
-    values[col] = f16_to_float(float_to_f16(values[col]));
-  }
+  round_run(problem.x.dtype, values, problem.cols);
   if (problem.scaling == Scaling::kNone) return;
   const int span = problem.scaling == Scaling::kGroup ? 1 << problem.group_shift : problem.cols;
   int start = 0;

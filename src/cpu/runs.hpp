@@ -53,4 +53,14 @@ NG_INLINE void store_run(const Matrix& matrix, const Run& run, const float* from
   }
 }
 
+// Rounds FP32 values in place to those of a floating-point type.
+NG_INLINE void round_run(ng_dtype dtype, float* values, int count) {
+  for (int i = 0; dtype == NG_BFLOAT16 && i < count; ++i) {
+    values[i] = bf16_to_float(float_to_bf16(values[i]));
+  }
+  for (int i = 0; dtype == NG_FLOAT16 && i < count; ++i) {
+    values[i] = f16_to_float(float_to_f16(values[i]));
+  }
+}
+
 }  // namespace ng::cpu

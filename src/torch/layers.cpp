@@ -85,5 +85,25 @@ const Binding<MlpArgs, ng_mlp, ng_mlp_plan> kMlp(
            integer("activations", &MlpArgs::activations),
            flag("pow2_scales", &MlpArgs::pow2_scales), flag("add_input", &MlpArgs::add_input)}}));
 
+using MoeArgs = ng_moe_args;
+const Binding<MoeArgs, ng_moe, ng_moe_plan> kMoe(
+    "moe", join({{input("x", &MoeArgs::x), input("expert_ids", &MoeArgs::expert_ids),
+                  input("expert_weights", &MoeArgs::expert_weights)},
+                 activation_at(offsetof(MoeArgs, activation)),
+                 {NG_WEIGHT_PARAMETERS("w_gate_up", offsetof(MoeArgs, w_gate_up)),
+                  NG_WEIGHT_PARAMETERS("w_down", offsetof(MoeArgs, w_down)),
+                  optional_input("gate_up_input_scale", &MoeArgs::gate_up_input_scale),
+                  optional_input("down_input_scale", &MoeArgs::down_input_scale),
+                  optional_input("gate_up_bias", &MoeArgs::gate_up_bias),
+                  optional_input("down_bias", &MoeArgs::down_bias),
+                  optional_input("up_scale", &MoeArgs::up_scale),
+                  optional_input("expert_map", &MoeArgs::expert_map),
+                  optional_input("addend", &MoeArgs::addend), output("out", &MoeArgs::out),
+                  real("scale", &MoeArgs::scale), integer("first_expert", &MoeArgs::first_expert),
+                  integer("expected_rows", &MoeArgs::expected_rows),
+                  integer("activations", &MoeArgs::activations),
+                  flag("pow2_scales", &MoeArgs::pow2_scales),
+                  flag("weigh_input", &MoeArgs::weigh_input)}}));
+
 }  // namespace
 }  // namespace ng::binding

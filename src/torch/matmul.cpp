@@ -1,4 +1,4 @@
-// The operations of torch.ops.narrowgemm that take operands of any format.
+// The GEMM of torch.ops.narrowgemm that takes operands of any format.
 #include "torch/operation.hpp"
 
 namespace ng::binding {
@@ -26,24 +26,6 @@ const Binding<MatmulArgs, ng_matmul, ng_matmul_plan> kMatmul(
                   integer("expected_rows", &MatmulArgs::expected_rows),
                   flag("fast_accumulation", &MatmulArgs::fast_accumulation),
               });
-
-using MoeArgs = ng_moe_args;
-constexpr size_t kUp = offsetof(MoeArgs, w_gate_up);
-constexpr size_t kDown = offsetof(MoeArgs, w_down);
-
-const Binding<MoeArgs, ng_moe, ng_moe_plan> kMoe(
-    "moe", {
-               input("x", &MoeArgs::x),
-               input("expert_ids", &MoeArgs::expert_ids),
-               input("expert_weights", &MoeArgs::expert_weights),
-               NG_WEIGHT_PARAMETERS("w_gate_up", kUp),
-               NG_WEIGHT_PARAMETERS("w_down", kDown),
-               optional_input("expert_map", &MoeArgs::expert_map),
-               output("out", &MoeArgs::out),
-               real("scale", &MoeArgs::scale),
-               integer("first_expert", &MoeArgs::first_expert),
-               integer("expected_rows", &MoeArgs::expected_rows),
-           });
 
 }  // namespace
 }  // namespace ng::binding

@@ -1,10 +1,13 @@
-// The expert layer's routing, activation and weighted sum.
+// The expert layer's sort, activation and weighted sum, for every GPU from SM80 on.
 #pragma once
 
 #include "core/experts_problem.hpp"
 
 namespace ng::portable {
 
-ExpertSteps expert_steps();
+// Defined only in a build with CUDA.
+Status sort_slots(const ExpertsProblem& problem, const Launch& launch);
+Status activate_rows(const ExpertsProblem& problem, const Launch& launch);
+Status combine_rows(const ExpertsProblem& problem, const Launch& launch);
 
 }  // namespace ng::portable

@@ -85,11 +85,11 @@ __device__ void separate(Chunk<kType>& first, Chunk<kType>& second) {
 // branch, for which there are too few registers.
 template <ng_dtype kType>
 __device__ Chunk<kType> activate_chunk(const Activation& activation, const Chunk<kType>& gate,
-                                       const Chunk<kType>& up) {
+                                       const Chunk<kType>& up, float up_scale = 1) {
   return with_function(activation.function, [&](auto function) {
     return make_chunk<kType>([&](int i) {
       return activate<cuda::FastMath, decltype(function)::value>(activation, gate.value(i),
-                                                                 up.value(i));
+                                                                 up.value(i) * up_scale);
     });
   });
 }

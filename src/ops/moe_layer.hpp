@@ -1,0 +1,28 @@
+// A checked call of the expert layer, and the ways to run one.
+#pragma once
+
+#include "core/experts_problem.hpp"
+#include "ops/moe.hpp"
+
+namespace ng::ops {
+
+// Nothing is placed in the scratch yet. So each GEMM has its weights, n, k, the format of x, a
+// bias, global scales and the groups' count and hint, and lacks m, the rest of x, its output and an
+// index.
+struct MoeLayer {
+  ExpertsProblem problem;
+  GemmProblem gate_up;
+  GemmProblem down;
+  const char* gate_up_operation = "";
+  const char* down_operation = "";
+  int device = NG_CPU;
+};
+
+// Makes all checks. Only the tokens and H may then be 0.
+Status read_moe(const MoeForm& form, const ng_moe_args& args, bool planning, MoeLayer& layer);
+
+// Sorts the slots by expert, for two grouped GEMMs. It takes any layer that is not empty, and runs
+// it, or only fills `report` if there is one.
+Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report);
+
+}  // namespace ng::ops

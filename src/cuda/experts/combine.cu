@@ -78,7 +78,7 @@ __device__ __forceinline__ void finish(const ExpertsProblem& problem, Spot at, b
 }
 
 template <ng_dtype kType, ng_dtype kRowType>
-__global__ void __launch_bounds__(kStepThreads)
+__global__ void __launch_bounds__(kStepThreads, 6)
     combine_kernel(const __grid_constant__ ExpertsProblem problem, bool whole,
                    const ptx::Successor successor) {
   Walk<32> walk(problem.hidden());

@@ -20,5 +20,6 @@
 #include "narrowgemm/nvfp4.h"
 #include "narrowgemm/prologue.h"
 #include "narrowgemm/quantize.h"
+#include "narrowgemm/route.h"
 
 #endif /* NARROWGEMM_NARROWGEMM_H_ */

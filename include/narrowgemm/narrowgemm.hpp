@@ -82,6 +82,8 @@ struct Operation<ng_activate_args> : Functions<ng_activate, ng_activate_plan> {}
 template <>
 struct Operation<ng_moe_args> : Functions<ng_moe, ng_moe_plan> {};
 template <>
+struct Operation<ng_route_args> : Functions<ng_route, ng_route_plan> {};
+template <>
 struct Operation<ng_fp8_block_gemm_args> : Functions<ng_fp8_block_gemm, ng_fp8_block_gemm_plan> {};
 template <>
 struct Operation<ng_fp8_scaled_gemm_args> : Functions<ng_fp8_scaled_gemm, ng_fp8_scaled_gemm_plan> {

@@ -18,6 +18,7 @@ from narrowgemm._operand_quantize import quantize
 from narrowgemm._options import Options
 from narrowgemm._quantize import dequantize_fp8, quantize_fp8
 from narrowgemm._registry import DeviceInfo, KernelInfo, cuda_architectures, device_info, kernels
+from narrowgemm._route import route
 from narrowgemm._settings import Settings, configure, settings
 from narrowgemm._steps import Activation, RMSNorm
 from narrowgemm.conversion._in_place import quantize_
@@ -68,5 +69,6 @@ __all__ = [
     "quantize_fp8",
     "quantize_nvfp4",
     "rms_norm",
+    "route",
     "settings",
 ]

@@ -7,15 +7,18 @@
 #include "core/nvfp4_problem.hpp"
 #include "core/prologue_problem.hpp"
 #include "core/quant_problem.hpp"
+#include "core/route_problem.hpp"
 #include "cpu/gemm_kernels.hpp"
 #include "cpu/lora_kernels.hpp"
 #include "cpu/nvfp4_kernels.hpp"
 #include "cpu/prologue_kernels.hpp"
 #include "cpu/quant_kernels.hpp"
+#include "cpu/route_kernels.hpp"
 #include "cuda/lora/kernels.hpp"
 #include "cuda/portable/gemm_kernels.hpp"
 #include "cuda/prologue/kernels.hpp"
 #include "cuda/quantize/kernels.hpp"
+#include "cuda/route/kernels.hpp"
 #include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/dense/plan.hpp"
@@ -43,6 +46,7 @@ const auto& tables() {
       concatenate(portable::nvfp4_kernels(), cpu::nvfp4_kernels()),
       concatenate(portable::quant_kernels(), cpu::quant_kernels()),
       concatenate(portable::prologue_kernels(), cpu::prologue_kernels()),
+      concatenate(portable::route_kernels(), cpu::route_kernels()),
       concatenate(portable::lora_kernels(), cpu::lora_kernels())));
   return *lists;
 }
@@ -58,6 +62,7 @@ template const std::vector<Kernel<GemmProblem>>& kernels_for();
 template const std::vector<Kernel<Nvfp4Problem>>& kernels_for();
 template const std::vector<Kernel<QuantProblem>>& kernels_for();
 template const std::vector<Kernel<PrologueProblem>>& kernels_for();
+template const std::vector<Kernel<RouteProblem>>& kernels_for();
 template const std::vector<Kernel<LoraProblem>>& kernels_for();
 
 const std::vector<Entry>& all_kernels() {

@@ -1,4 +1,4 @@
-// The grouped product and the expert layer of torch.ops.narrowgemm.
+// The grouped product, the expert layer and its routing, of torch.ops.narrowgemm.
 #include "torch/operation.hpp"
 
 namespace ng::binding {
@@ -36,6 +36,28 @@ const Binding<LayerArgs, ng_fp8_experts, ng_fp8_experts_plan> kFp8Experts(
                        integer("first_expert", &LayerArgs::first_expert),
                        integer("expected_rows", &LayerArgs::expected_rows),
                    });
+
+using RouteArgs = ng_route_args;
+
+const Binding<RouteArgs, ng_route, ng_route_plan> kRoute(
+    "route", {
+                 input("x", &RouteArgs::x),
+                 optional_input("weight", &RouteArgs::weight),
+                 optional_input("bias", &RouteArgs::bias),
+                 optional_input("selection_bias", &RouteArgs::selection_bias),
+                 optional_input("expert_scale", &RouteArgs::expert_scale),
+                 optional_input("table", &RouteArgs::table),
+                 optional_input("token_ids", &RouteArgs::token_ids),
+                 output("expert_ids", &RouteArgs::expert_ids),
+                 output("expert_weights", &RouteArgs::expert_weights),
+                 integer("scoring", &RouteArgs::scoring),
+                 flag("renormalize", &RouteArgs::renormalize),
+                 real("scale", &RouteArgs::scale),
+                 integer("groups", &RouteArgs::groups),
+                 integer("top_groups", &RouteArgs::top_groups),
+                 integer("shared_experts", &RouteArgs::shared_experts),
+                 flag("shared_gates", &RouteArgs::shared_gates),
+             });
 
 }  // namespace
 }  // namespace ng::binding

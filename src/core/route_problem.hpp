@@ -1,0 +1,129 @@
+// The choice of each token's experts, and its arithmetic for the host and the device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+
+#include "core/formats.hpp"
+#include "core/grouping.hpp"
+#include "core/plan_key.hpp"
+#include "core/quant_arithmetic.hpp"
+#include "core/status.hpp"
+#include "narrowgemm/route.h"
+
+namespace ng {
+
+inline constexpr const char* kRoute = "route";
+
+// A value and its index, as one number that is greater for the better of two. It is never 0, which
+// stands for none.
+using RankKey = uint64_t;
+
+NG_HOST_DEVICE RankKey rank_key(float value, int index) {
+  constexpr uint32_t kSign = 0x80000000;
+  const uint32_t magnitude = magnitude_bits(value);
+  uint32_t order = value < 0 ? kSign - magnitude : kSign + magnitude;
+  if (magnitude > detail::kInfinity) order = UINT32_MAX;
+  return RankKey{order} << 32 | ~static_cast<uint32_t>(index);
+}
+
+NG_HOST_DEVICE int index_of(RankKey key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
+
+NG_HOST_DEVICE float value_of(RankKey key) {
+  constexpr uint32_t kSign = 0x80000000;
+  const auto order = static_cast<uint32_t>(key >> 32);
+  return order < kSign ? -bits_to_float(kSign - order) : bits_to_float(order - kSign);
+}
+
+// A softmax's score is exp(logit - shift) / total.
+struct Softmax {
+  float shift = 0;
+  float total = 1;
+};
+
+// Arguments are already checked, and there are tokens. Vectors are indexed by column.
+struct RouteProblem {
+  int tokens = 0;
+  int experts = 0;
+  int top_k = 0;
+  int shared_experts = 0;
+  int groups = 1;
+  int top_groups = 1;
+  int table_rows = 0;
+  ng_scoring scoring = NG_SCORING_SOFTMAX;
+  bool renormalize = false;
+  bool shared_gates = false;
+  float scale = 1;
+  Matrix logits;
+  Matrix ids;
+  Matrix weights;
+  Matrix bias;  // This and the rest are optional.
+  Matrix selection_bias;
+  Matrix expert_scale;
+  Matrix table;
+  Matrix token_ids;
+
+  NG_HOST_DEVICE constexpr int cols() const {
+    return experts + (shared_gates ? shared_experts : 0);
+  }
+
+  // Otherwise any shift will do, and the total cancels.
+  NG_HOST_DEVICE constexpr bool needs_whole_softmax() const {
+    return scoring == NG_SCORING_SOFTMAX &&
+           (!renormalize || selection_bias.present() || table.present());
+  }
+
+  NG_HOST_DEVICE static float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+
+  NG_HOST_DEVICE float score(float logit, const Softmax& softmax) const {
+    if (scoring == NG_SCORING_SOFTMAX) return expf(logit - softmax.shift) / softmax.total;
+    if (scoring == NG_SCORING_SIGMOID) return sigmoid(logit);
+    return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+  }
+
+  // From a group's best two experts, of which the second may be none.
+  NG_HOST_DEVICE RankKey group_key(RankKey best, RankKey second, int group) const {
+    const bool adds = selection_bias.present() && second != 0;
+    return rank_key(value_of(best) + (adds ? value_of(second) : 0), group);
+  }
+
+  // An expert, or kNoGroup.
+  NG_HOST_DEVICE int listed_expert(int token, int choice) const {
+    const int row = group_or_none(load_index(token_ids, 0, token), table_rows);
+    return row == kNoGroup ? kNoGroup : group_or_none(load_index(table, row, choice), experts);
+  }
+
+  // `sum` is that of the token's chosen scores. `expert` may be kNoGroup.
+  NG_HOST_DEVICE void write_choice(int token, int choice, int expert, float score,
+                                   float sum) const {
+    float weight = (renormalize ? score / (sum + 1e-20F) : score) * scale;
+    if (expert == kNoGroup) {
+      weight = 0;
+    } else if (expert_scale.present()) {
+      weight *= load_float(expert_scale, 0, 0, expert);
+    }
+    write(token, choice, expert, weight);
+  }
+
+  NG_HOST_DEVICE void write_shared(int token, int index, const float* token_logits) const {
+    const int expert = experts + index;
+    write(token, top_k + index, expert, shared_gates ? sigmoid(token_logits[expert]) : 1);
+  }
+
+ private:
+  NG_HOST_DEVICE void write(int token, int col, int expert, float weight) const {
+    *ids.at<int32_t>(0, token, col) = expert;
+    *weights.at<float>(0, token, col) = weight;
+  }
+};
+
+inline void add_to_key(PlanKey& key, const RouteProblem& problem) {
+  key.add(problem.tokens, problem.experts, problem.cols(), problem.top_k);
+}
+
+inline std::string describe(const RouteProblem& problem) {
+  return format("%d tokens and %d of %d experts", problem.tokens, problem.top_k, problem.experts);
+}
+
+}  // namespace ng

@@ -126,6 +126,10 @@ def _calls(device):
         "activate": (quantized_swiglu, {"x": x}),
         "mlp": (ng.mlp, {"x": x} | {f"w_{name}": w[0].to(BF16) for name, w in wide_stacks.items()}),
         "moe": (ng.moe, routed | {name: each.to(BF16) for name, each in wide_stacks.items()}),
+        "route": (
+            functools.partial(ng.route, top_k=2, scoring="sigmoid"),
+            {"x": x, "weight": draw(EXPERTS, K, dtype=BF16) / 16, "selection_bias": draw(EXPERTS)},
+        ),
         "quantize": (round_trip, {"x": x}),
         "fp8_block_gemm": (ng.fp8_block_gemm, block | {"bias": bias.to(BF16), "addend": out}),
         "accumulate": (accumulate, block | {"out": out}),

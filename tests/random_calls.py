@@ -17,6 +17,8 @@ import quantize_reference
 from grouped_cases import UNTOUCHED, Groups
 from narrowgemm._checker import FP8_TENSOR_CORES, Reference, decode_blocks, decode_nvfp4
 from narrowgemm._expert_checker import LayerReference
+from narrowgemm._route import SCORINGS
+from narrowgemm._route_checker import RouteReference
 from narrowgemm._step_checker import StepReference, exact_step
 from narrowgemm._steps import FUNCTIONS, Activation, RMSNorm, activation_members
 from operands import FP8, OUT_DTYPES, bits, ceil_div, pack_ue8m0, round_up
@@ -271,13 +273,18 @@ def _gate_gain(hidden):
     return 2.0 ** -(4 + hidden.bit_length() // 2)
 
 
-def _layer_call(arguments, gate_up, down, inner=FP8):
+def _layer_call(arguments, gate_up, down, inner=FP8, **terms):
     ids = arguments["expert_ids"].long() - arguments["first_expert"]
     if (places := arguments.get("expert_map")) is not None:
         known = (ids >= 0) & (ids < len(places))
         ids = places.long()[ids.where(known, 0)].where(known, -1)
-    routing = arguments["x"], ids, arguments["expert_weights"] * arguments.get("scale", 1)
-    reference = LayerReference(*routing, len(down), lambda e: (gate_up[e], down[e]), inner)
+    x, weights = arguments["x"], arguments["expert_weights"].double()
+    if arguments.get("weigh_input"):
+        x, weights = x.unsqueeze(1) * weights.unsqueeze(2), torch.ones_like(weights)
+    routing = x, ids, weights * arguments.get("scale", 1), len(down)
+    reference = LayerReference(*routing, lambda e: (gate_up[e], down[e]), inner, **terms)
+    if arguments.get("addend") is not None:
+        reference.value += arguments["addend"]
     return Call(arguments, {"out": reference.fault})
 
 
@@ -558,18 +565,62 @@ def mlp(draw):
 def moe(draw):
     kind = draw.option("format", (*HALVES, "row", "block", "nvfp4", "nvfp4"))
     arguments, count, hidden, inner = _routing(draw, 16 if kind == "nvfp4" else None)
-    first, gate_up = _operand(
-        draw, "w_gate_up", kind, (count, 2 * inner, hidden), _gate_gain(hidden)
-    )
+    name = draw.option("function", ["swiglu"] * 3 + list(FUNCTIONS))
+    step = Activation(name, interleaved=name != "relu2" and draw.rarely("interleaved"))
+    rows = inner if name == "relu2" else 2 * inner
+    first, gate_up = _operand(draw, "w_gate_up", kind, (count, rows, hidden), _gate_gain(hidden))
     second, down = _operand(draw, "w_down", kind, (count, hidden, inner), 16)
     own = torch.float16 if arguments["x"].dtype == torch.float16 else torch.bfloat16
     between = {"row": FP8, "block": FP8, "nvfp4": own}.get(kind, kind)
+    terms = {"gate_up_bias": None, "down_bias": draw.term("down_bias", count, hidden)}
+    if draw.rarely("gate_up_bias"):
+        terms["gate_up_bias"] = draw.scales(count, rows) / 4
     arguments |= {"expert_map": None, "scale": draw.option("scale", (1.0, 1.0, -2.0))}
     if arguments["first_expert"] == 0 and draw.option("mapped"):
         arguments["expert_map"] = draw.wild(draw.sample(range(count), count))
-    call = _layer_call(arguments | first | second, gate_up, down, between)
+    # Whole numbers up to 7 are exact under each of these scales.
+    static = kind == "row" and draw.option("static")
+    sizes = torch.tensor([1 / 64, 1 / 8, 1.0])
+    arguments["gate_up_input_scale"] = draw.pick(sizes, (count,)) if static else None
+    arguments |= {"weigh_input": not static and draw.rarely("weigh_input"), "up_scale": None}
+    arguments |= {"down_input_scale": None, "activations": 0, "pow2_scales": False}
+    arguments |= {"addend": draw.term("addend", *arguments["x"].shape), **terms}
+    arguments |= first | second | _activation_arguments(step)
+    call = _layer_call(arguments, gate_up, down, between, activation=step, **terms)
     call.loose.add("expert_map")
     return _constrain_operands(call, "w_gate_up", "w_down")
+
+
+def route(draw):
+    """Logits are sixteenths, so the router's product is exact and ties are common."""
+    groups, shared = draw.option("groups", (1, 1, 2, 3, 8)), draw.option("shared", (0, 0, 1, 3))
+    m, experts = draw.size("m", 100), round_up(draw.size("n", 1100, least=1), groups)
+    rule = {"groups": groups, "top_groups": draw.randint(1, groups), "shared_experts": shared}
+    top_k = min(draw.option("top_k", (1, 2, 8, 22, 40)), experts // groups * rule["top_groups"])
+    rule |= {"shared_gates": draw.rarely("shared_gates"), "renormalize": draw.option("renormalize")}
+    rule |= {"scoring": draw.option("scoring", list(SCORINGS)), "scale": draw.choice((1.0, 2.5))}
+    cols = experts + shared * rule["shared_gates"]
+    rule |= {"bias": draw.term("bias", cols), "expert_scale": draw.term("expert_scale", experts)}
+    rule |= {"selection_bias": None, "table": None, "token_ids": None}
+    if groups == 1 and draw.option("table"):
+        ids = [draw.randrange(experts) for _ in range(5 * top_k)]
+        rule["table"] = draw.wild(ids).view(5, top_k)
+        rule["token_ids"] = draw.wild([draw.randrange(5) for _ in range(m)])
+    elif draw.option("selection_bias"):
+        rule["selection_bias"] = torch.rand(experts, generator=draw.generator) / 4
+    if draw.option("router"):
+        dtype, k = draw.choice(HALVES), draw.size("k", 40, draw.choice((1, 8)))
+        x, weight = draw.integers(dtype, m, k), draw.integers(dtype, cols, k) / 32
+        logits = x.double() @ weight.double().T
+    else:
+        logits = torch.randint(-60, 60, (m, cols), generator=draw.generator) / 16
+        x, weight = logits.to(draw.option("dtype", OUT_DTYPES)), None
+    reference = RouteReference(logits, top_k, **rule)
+    arguments = rule | {"x": x, "weight": weight, "scoring": SCORINGS[rule["scoring"]]}
+    arguments["expert_ids"] = unwritten(torch.int32, m, top_k + shared)
+    arguments["expert_weights"] = unwritten(torch.float32, m, top_k + shared)
+    expected = {"expert_ids": reference.check_ids, "expert_weights": reference.check_weights}
+    return Call(arguments, expected, loose={"table", "x", "weight"})
 
 
 def _conversion_shape(draw, k_step=None):
@@ -781,6 +832,7 @@ RECIPES = {
     activation_linear: 1,
     mlp: 1,
     moe: 2,
+    route: 1,
     quantize_nvfp4: 1,
     dequantize_nvfp4: 1,
     convert_nvfp4_scales: 1,

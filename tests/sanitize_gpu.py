@@ -75,6 +75,9 @@ EVERY_VARIANT = [
     *_grid("rms_norm", (13,), dtype=HALVES, scaling=SCALINGS, add=(True,), weight=OUT_DTYPES[-1:]),
     *_grid("activate", (13,), dtype=HALVES, scaling=SCALINGS, **_SWIGLU, interleaved=_BOTH),
     *_grid("rms_norm", (3,), dtype=OUT_DTYPES, scaling=("row",), k=(4099,)),
+    *_grid(
+        "route", (13,), n=(264,), top_k=(22,), groups=(8,), selection_bias=(True,), router=(False,)
+    ),
     *_grid("dequantize_fp8", (13,), out=OUT_DTYPES),
     *_grid("quantize_nvfp4", (13,), dtype=OUT_DTYPES),
     *_grid("dequantize_nvfp4", (13,), out=OUT_DTYPES),
@@ -131,6 +134,23 @@ PLANNED += [
         "moe",
         (13,),
         {"format": "block", "first_expert": 0, "mapped": True, "wild": True, "n": 96, "k": 160},
+    )
+]
+_OPTIONS = {"n": 96, "k": 160, "top_k": 9, "down_bias": torch.float32, "addend": torch.bfloat16}
+PLANNED += [
+    ("moe", (tokens,), _OPTIONS | {"format": format, "function": function, **choices})
+    for format, function, tokens, choices in (
+        ("block", "gpt-oss", 300, {"interleaved": True, "gate_up_bias": True}),
+        ("block", "relu2", 13, {"weigh_input": True, "n": 75, "k": 131}),
+        ("row", "situ", 13, {"static": True}),
+        ("row", "geglu", 141, {"static": False, "weigh_input": True}),
+    )
+]
+PLANNED += [
+    ("route", (13,), {"n": 70, "groups": 1, "shared": 1, "router": True, "k": 64, **choices})
+    for choices in (
+        {"table": True, "wild": True},
+        {"table": False, "scoring": "softmax", "renormalize": False, "top_k": 40},
     )
 ]
 FORMS = EVERY_VARIANT + EACH_FAMILY + PLANNED

@@ -19,6 +19,7 @@ from narrowgemm import (
     _moe,
     _nvfp4,
     _quantize,
+    _route,
 )
 from operands import GUARD_BYTES, POISON, bits, round_up
 
@@ -36,6 +37,7 @@ EAGER = {
     "rms_norm": _fused._run_rms_norm,
     "activate": _fused._run_activate,
     "moe": _moe.run_moe,
+    "route": _route.run_route,
     "quantize_nvfp4": _nvfp4._run_quantize,
     "dequantize_nvfp4": _nvfp4._run_dequantize,
     "convert_nvfp4_scales": _nvfp4._run_convert,

@@ -172,6 +172,12 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
     args.w_gate_up = fp4_weights(s.g, s.n, s.k);
     args.w_down = fp4_weights(s.g, s.k, s.n / 2);
   };
+  const auto route = [](auto& args, Sizes s) {
+    args.x = dense(NG_BFLOAT16, {s.m, s.k});
+    args.weight = dense(NG_BFLOAT16, {s.n, s.k});
+    args.expert_ids = dense(NG_INT32, {s.m, 1});
+    args.expert_weights = dense(NG_FLOAT32, {s.m, 1});
+  };
   const auto quantize = [](auto& args, Sizes s) {
     fill_fp8_conversion(args, s);
     args.x = dense(NG_FLOAT32, {s.g, s.m, s.k});
@@ -224,6 +230,7 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
       {"rms_norm", of(ng_rms_norm, ng_rms_norm_plan, norm)},
       {"activate", of(ng_activate, ng_activate_plan, activate)},
       {"moe", of(ng_moe, ng_moe_plan, moe)},
+      {"route", of(ng_route, ng_route_plan, route)},
       {"quantize", of(ng_quantize_fp8, ng_quantize_fp8_plan, quantize)},
       {"dequantize", of(ng_dequantize_fp8, ng_dequantize_fp8_plan, dequantize)},
       {"quantize nvfp4", of(ng_quantize_nvfp4, ng_quantize_nvfp4_plan, pack)},

@@ -93,7 +93,8 @@ struct Layer {
                                 expert, 2 * kInner);
       Row inner;
       for (int i = 0; i < kInner; ++i)
-        inner.push_back(both[i] / (1 + std::exp(-both[i])) * both[kInner + i]);
+        inner.push_back(
+            rounded(both[i] / (1 + std::exp(-both[i])) * both[kInner + i], narrow_type()));
       const Row term = multiply(inner, down, expert, kHidden);
       for (int i = 0; i < kHidden; ++i) result[first + i] += weights[slot] * term[i];
     }
@@ -171,8 +172,13 @@ TEST(Moe, RefusalsNameTheArgument) {
     return ng_moe(&args, nullptr);
   };
   const Stored plain(kBf16, kExperts, kHidden, kInner, 2);
-  EXPECT_TRUE(fails_with(spoiled([&](auto& a) { a.w_down = plain.operand(); }),
-                         "w_gate_up is NVFP4 and w_down is BF16", NG_UNSUPPORTED));
+  const Stored halves(kF16, kExperts, 2 * kInner, kHidden, 1);
+  const auto mix_dtypes = [&](auto& a) {
+    a.w_gate_up = halves.operand();
+    a.w_down = plain.operand();
+  };
+  EXPECT_TRUE(
+      fails_with(spoiled(mix_dtypes), "w_gate_up is FP16 and w_down is BF16", NG_UNSUPPORTED));
   EXPECT_TRUE(fails_with(spoiled([](auto& a) { a.w_down.codes.shape[2] = 68; }),
                          "w_down.codes has K = 136 elements"));
   EXPECT_TRUE(fails_with(spoiled([](auto& a) { a.w_gate_up.codes.shape[1] = kInner; }),

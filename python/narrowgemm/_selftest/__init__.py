@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 import narrowgemm as ng
-from narrowgemm._selftest import _gated, _lora, _products, _quantizers, _steps
+from narrowgemm._selftest import _experts, _gated, _lora, _products, _quantizers, _steps
 from narrowgemm._selftest._case import Case
 from narrowgemm.bench._harness import spoil, summarise
 
@@ -26,7 +26,7 @@ class Outcome:
 
 def cases(device: torch.device) -> Iterator[Case]:
     """Return every case, with its operands on `device`."""
-    for module in (_gated, _products, _quantizers, _steps, _lora):
+    for module in (_gated, _products, _quantizers, _steps, _experts, _lora):
         yield from module.cases(device)
 
 

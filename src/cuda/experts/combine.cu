@@ -46,41 +46,37 @@ __device__ __forceinline__ void add_slots(const ExpertsProblem& problem, Spot at
   }
 }
 
-template <ng_dtype kType>
-__device__ __forceinline__ void add_chunk(const ExpertsProblem& problem, Spot at, bool whole,
-                                          float (&sums)[kChunk]) {
-  const auto terms = load_chunk<kType>(problem.addend, at, problem.hidden(), whole);
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) sums[i] = rounded_sum(sums[i], terms.value(i));
-}
-
-// `whole` is `has_whole_chunks` of the output and of any addend.
-template <ng_dtype kType>
-__device__ __forceinline__ void finish(const ExpertsProblem& problem, Spot at, bool whole,
+// `kWhole` says that the output has whole chunks, and that any addend has them too, of its dtype.
+template <ng_dtype kType, bool kWhole>
+__device__ __forceinline__ void finish(const ExpertsProblem& problem, Spot at,
                                        float (&sums)[kChunk]) {
+  if (at.col >= problem.hidden()) return;
 #pragma unroll
   for (float& sum : sums) sum = rounded_product(sum, problem.scale);
-  if (problem.addend.present()) [[unlikely]] {
-    if (problem.addend.dtype == NG_BFLOAT16) add_chunk<NG_BFLOAT16>(problem, at, whole, sums);
-    if (problem.addend.dtype == NG_FLOAT16) add_chunk<NG_FLOAT16>(problem, at, whole, sums);
-    if (problem.addend.dtype == NG_FLOAT32) add_chunk<NG_FLOAT32>(problem, at, whole, sums);
-  }
-  const auto rounded = make_chunk<kType>([&](int i) { return sums[i]; });
-  auto* to = problem.out.at<typename Chunk<kType>::Element>(0, at.row, at.col);
-  if (whole) {
-    if (at.col < problem.hidden()) rounded.store_whole(to);
-    return;
-  }
+  if constexpr (kWhole) {
+    if (problem.addend.present()) {
+      const auto terms = load_chunk<kType>(problem.addend, at, problem.hidden(), true);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (at.col + i < problem.hidden()) to[i * problem.out.col_stride] = rounded.element(i);
+      for (int i = 0; i < kChunk; ++i) sums[i] = rounded_sum(sums[i], terms.value(i));
+    }
+    make_chunk<kType>([&](int i) {
+      return sums[i];
+    }).store_whole(problem.out.at<typename Chunk<kType>::Element>(0, at.row, at.col));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (at.col + i >= problem.hidden()) break;
+      if (problem.addend.present()) {
+        sums[i] = rounded_sum(sums[i], load_float(problem.addend, 0, at.row, at.col + i));
+      }
+      store_float(problem.out, 0, at.row, at.col + i, sums[i]);
+    }
   }
 }
 
-template <ng_dtype kType, ng_dtype kRowType>
-__global__ void __launch_bounds__(kStepThreads, 6)
-    combine_kernel(const __grid_constant__ ExpertsProblem problem, bool whole,
-                   const ptx::Successor successor) {
+template <ng_dtype kType, ng_dtype kRowType, bool kWhole>
+__global__ void __launch_bounds__(kStepThreads, 4)
+    combine_kernel(const __grid_constant__ ExpertsProblem problem, const ptx::Successor successor) {
   Walk<32> walk(problem.hidden());
   Spot next = walk.next();
   int next_row = lane_row(problem, next.row, 0);
@@ -97,7 +93,7 @@ __global__ void __launch_bounds__(kStepThreads, 6)
       if (first != 0) own_row = lane_row(problem, at.row, first);
       add_slots<kRowType>(problem, at, first, own_row, sums);
     }
-    finish<kType>(problem, at, whole, sums);
+    finish<kType, kWhole>(problem, at, sums);
   }
 }
 
@@ -106,12 +102,17 @@ __global__ void __launch_bounds__(kStepThreads, 6)
 Status combine_rows(const ExpertsProblem& problem, const Launch& launch) {
   const int cols = problem.hidden();
   const cuda::Grid grid = Walk<32>::grid(problem.tokens, cols, launch.target);
-  const bool whole = has_whole_chunks(problem.out, cols) &&
-                     (!problem.addend.present() || has_whole_chunks(problem.addend, cols));
-  return with_value_type(problem.out.dtype, [&](auto type) {
-    return with_inner_dtype(problem, [&](auto inner) {
-      return cuda::launch_kernel<combine_kernel<decltype(type)::value, inner()>>(grid, launch,
-                                                                                 problem, whole);
+  const Matrix& addend = problem.addend;
+  const bool whole =
+      has_whole_chunks(problem.out, cols) &&
+      (!addend.present() || (addend.dtype == problem.out.dtype && has_whole_chunks(addend, cols)));
+  return with_inner_dtype(problem, [&](auto inner) {
+    constexpr ng_dtype kInner = inner();
+    if (!whole) {
+      return cuda::launch_kernel<combine_kernel<NG_FLOAT32, kInner, false>>(grid, launch, problem);
+    }
+    return with_value_type(problem.out.dtype, [&](auto type) {
+      return cuda::launch_kernel<combine_kernel<type(), kInner, true>>(grid, launch, problem);
     });
   });
 }

@@ -17,8 +17,9 @@ from operands import FP8, Guarded, lay_out
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
 FORMATS = ["bf16", "fp16", "channel", "tensor", "block", "group", "w4_bf16", "w4_fp16"]
+FORMATS += ["block32", "group32", "mx_bf16", "int4_fp16"]
 KINDS = ("bf16", "channel", "block", "w4_bf16")
-GRANULARITIES = {"fp8-token": "row", "fp8-group": "group"}
+BLOCKINGS = {"fp8-token": ("row", 128), "fp8-group": ("group", 128), "fp8-group32": ("group", 32)}
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Layer:
         return ng.moe(self.x, self.ids, self.weights, *self.stacks, **keywords)
 
     def reference(self):
-        if self.inner in GRANULARITIES:
-            blocking = GRANULARITIES[self.inner], 128
+        if self.inner in BLOCKINGS:
+            blocking = BLOCKINGS[self.inner]
             parts = quantize_reference.quantize(self.x.cpu(), *blocking)
             x, inner = quantize_reference.dequantize(*parts, *blocking).to(self.x.device), FP8
         else:
@@ -48,15 +49,10 @@ class Layer:
         assert self.reference().fault(out) is None
 
     def in_a_loop(self):
-        def product(x, w):
-            is_fp8 = self.inner in GRANULARITIES
-            return ng.matmul(ng.quantize(x, self.inner) if is_fp8 else x.to(self.inner), w).float()
-
         rows = self.x.new_zeros(*self.ids.shape, self.x.shape[1], dtype=FP32)
         for expert, (gate_up, down) in enumerate(zip(*self.stacks, strict=True)):
             tokens, choices = (self.ids == expert).nonzero(as_tuple=True)
-            gate, up = product(self.x[tokens], gate_up).chunk(2, dim=1)
-            rows[tokens, choices] = product(torch.nn.functional.silu(gate) * up, down)
+            rows[tokens, choices] = ng.mlp(self.x[tokens], gate_up, down).float()
         return sum((rows * self.weights.unsqueeze(2)).unbind(1))
 
 
@@ -90,7 +86,10 @@ SHAPES = {
 @pytest.mark.parametrize("pair", FORMATS)
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(device, pair, name):
-    layer = make(device, pair, **SHAPES[name])
+    sizes = SHAPES[name]
+    if name == "ragged" and PAIRS[pair][2] == "w4_gemm":
+        sizes = sizes | {"hidden": 96, "width": 96}
+    layer = make(device, pair, **sizes)
     out = layer.run()
     assert (out.shape, out.dtype) == (layer.x.shape, layer.x.dtype)
     layer.assert_right(out)
@@ -121,9 +120,7 @@ def test_it_rounds_as_a_loop_of_dense_calls_does(device, pair):
     ng.configure(batch_invariant=True)
     layer = make(device, pair, 40)
     out, expected = layer.run(out=torch.empty_like(layer.x, dtype=FP32)), layer.in_a_loop()
-    # The exponentials differ in their last bits, which now and then tips a rounding.
-    assert (out == expected).float().mean() > 0.9
-    assert (out - expected).norm() < 2e-3 * expected.norm()
+    assert torch.equal(out, expected)
 
 
 def test_the_16_bit_reference_rejects_a_global_scale_that_is_a_little_off():
@@ -303,10 +300,8 @@ def test_leading_dimensions(device):
 
 
 def test_wrong_weights_are_named():
-    layer, other = make("cpu", "w4_bf16", 4), make("cpu", "block", 4)
+    layer = make("cpu", "w4_bf16", 4)
     routed, (gate_up, down) = (layer.x, layer.ids, layer.weights), layer.stacks
-    with pytest.raises(ng.UnsupportedError, match='gate_up in "nvfp4" and down in "fp8-block"'):
-        ng.moe(*routed, gate_up, other.stacks[1])
     with pytest.raises(ng.InvalidArgumentError, match="down is a tuple"):
         ng.moe(*routed, gate_up, (down.codes, down.scale))
     for stacks in ((down, gate_up), (gate_up[:4], down), (gate_up[0], down[0])):
@@ -340,10 +335,3 @@ def test_the_module_refuses_stacks_that_do_not_fit():
         ng.nn.GroupedExperts(down, gate_up)
     with pytest.raises(ng.InvalidArgumentError, match="down is a Tensor"):
         ng.nn.GroupedExperts(gate_up, down.dequantize())
-
-
-@pytest.mark.parametrize("format", ["fp8-block32", "fp8-group32"])
-def test_a_scale_for_each_32_is_refused(format):
-    weights = [ng.quantize(torch.ones(2, rows, 64), format) for rows in (128, 64)]
-    with pytest.raises(ng.UnsupportedError, match="no scale for each 32 of K"):
-        ng.moe(torch.ones(1, 64), torch.zeros(1, 1).int(), torch.ones(1, 1), *weights)

@@ -8,7 +8,7 @@ import torch
 import narrowgemm as ng
 import quantize_reference
 from graphs import capture, grid_sizes
-from matmul_cases import BF16, FP16, FP32, PAIRS, random_operand
+from matmul_cases import BF16, FP16, FP32, Int4, random_operand
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm._steps import FUNCTIONS
 from operands import FP8
@@ -17,8 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
 BLOCKINGS = {"fp8-token": ("row", 128), "fp8-group": ("group", 128), "fp8-group32": ("group", 32)}
 # The weights' formats, and what the input becomes by default.
-INPUTS = {w: "fp8-token" if x == "fp8-tensor" else x for x, w, _ in PAIRS.values() if x != FP16}
-INPUTS |= {w: BF16 for x, w, _ in PAIRS.values() if x == BF16}
+INPUTS = dict.fromkeys((BF16, "nvfp4", "mxfp4", Int4(32, BF16, symmetric=False)), BF16)
+INPUTS |= dict.fromkeys(("fp8-channel", "fp8-tensor"), "fp8-token")
+INPUTS |= dict.fromkeys(("fp8-block", "fp8-group"), "fp8-group")
+INPUTS |= dict.fromkeys(("fp8-block32", "mxfp8"), "fp8-group32")
 
 
 def one_expert(device, x, gate_up, weight=1.0, **keywords):
@@ -107,7 +109,9 @@ class Layer:
             strict=True,
         )
         self.inputs = [INPUTS[each] for each in formats]
-        all_fp8 = all(each in BLOCKINGS for each in self.inputs)
+        is_w4a8 = formats == ("mxfp4",) * 2 and option("w4a8")
+        self.inputs = ["fp8-group"] * 2 if is_w4a8 else self.inputs
+        all_fp8 = not is_w4a8 and all(each in BLOCKINGS for each in self.inputs)
         self.x = self.normal(tokens, hidden).to(
             option("dtype", BF16, FP32, FP16 if all_fp8 else BF16)
         )
@@ -129,7 +133,9 @@ class Layer:
         if option("mapped"):
             options["expert_map"] = torch.randperm(experts + 2, generator=self.generator).to(device)
         scales = option("scales", "default", "default", "fp8-token", "fp8-tensor", "static", "pow2")
-        if all_fp8 and scales == "static":
+        if is_w4a8:
+            options["activations"] = "fp8-group"
+        elif all_fp8 and scales == "static":
             options["gate_up_input_scale"] = self.sizes(option("by_expert")) / 32
             options["down_input_scale"] = self.sizes(option("by_expert"))
         elif all_fp8 and scales == "pow2":

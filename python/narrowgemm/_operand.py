@@ -17,6 +17,8 @@ from narrowgemm._nvfp4 import convert_nvfp4_scales, dequantize_nvfp4
 from narrowgemm._nvfp4_layouts import BLOCK, ScaleLayout, note_layout
 from narrowgemm._quantize import dequantize_fp8, values_dtype
 
+_KERNEL_STEP = 64  # Kernels take a shard that starts at a multiple of this.
+
 
 class Description(NamedTuple):
     """All of an operand but its tensors."""
@@ -46,7 +48,8 @@ class Operand:
         group_size: INT4 needs it: a multiple of 32 that divides K, or -1 for the whole row.
         zero_point: For INT4: uint8, one from 0 to 15 for each scale, in its layout. None is 8.
         offset: Where a shard of block-scaled FP8 weights starts in N and K of the whole, in
-            multiples of 64. `scale` has the blocks that the shard touches.
+            multiples of 32. `scale` has the blocks that the shard touches. Unless they are
+            multiples of 64, the scales are repeated for blocks of 32, and the format says so.
 
     Raises:
         InvalidArgumentError: The parts do not fit one another.
@@ -94,6 +97,8 @@ class Operand:
         else:
             checks.require_unused(format, global_scale=global_scale)
         _fill(self, Description(format, scale_layout, offset, group_size), codes, scale, third)
+        if any(start % _KERNEL_STEP for start in offset):
+            _fill(self, Description(f"{format}32"), codes, _scales_by_step(self, checks.SHARD_STEP))
 
     @property
     def shape(self) -> torch.Size:
@@ -151,7 +156,7 @@ class Operand:
         if granularity in ("row", "tensor"):
             scale = self.scale.expand(*codes.shape[:-1], 1)
             return dequantize_fp8(codes, scale, "row", out_dtype=dtype)
-        size = min(checks.SHARD_STEP, FORMATS[self.format].extent[1])
+        size = min(_KERNEL_STEP, FORMATS[self.format].extent[1])
         scale = _scales_by_step(self, size)
         return dequantize_fp8(codes, scale, granularity, block_size=size, out_dtype=dtype)
 

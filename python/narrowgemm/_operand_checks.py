@@ -13,7 +13,7 @@ from narrowgemm._nvfp4 import as_bytes
 from narrowgemm._nvfp4_layouts import check_layout, layout_code, scale_shape
 from narrowgemm._operation import widen_e8m0
 
-SHARD_STEP = 64
+SHARD_STEP = 32
 _LARGEST = torch.finfo(torch.float32).max
 
 

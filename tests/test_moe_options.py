@@ -287,7 +287,7 @@ def test_wrong_options_are_named():
     layer = Layer(0, "cpu", **PLAIN | {"format": "fp8-block", "experts": 3, "tokens": 2})
     for message, keywords in {
         "activation is 'gelu'": {"activation": "gelu"},
-        r"\[3, 256, 512\], \[E, I, H\] .* no gate": {"activation": "relu2"},
+        r"\[3, 256, 512\], which is \[E, I, H\] .* no gate": {"activation": "relu2"},
         r"gate_up_bias has shape \[3, 256\]": {"gate_up_bias": torch.zeros(3, 256)},
         "down_bias has 1 dimension": {"down_bias": torch.zeros(512)},
         r"up_scale has shape \[2\]": {"up_scale": torch.ones(2)},

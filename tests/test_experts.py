@@ -53,7 +53,7 @@ class Layer:
             second = self.w_down[expert], self.w_down_scale[expert]
             wide = ng.fp8_block_gemm(*ng.quantize_fp8(self.x[tokens], "group"), *first)
             gate, up = wide.float().chunk(2, dim=1)
-            activations = ng.quantize_fp8(torch.nn.functional.silu(gate) * up, "group")
+            activations = ng.quantize_fp8((torch.nn.functional.silu(gate) * up).bfloat16(), "group")
             rows[tokens, choices] = ng.fp8_block_gemm(*activations, *second).float()
         return sum((rows * self.expert_weights.unsqueeze(2)).unbind(1))
 

@@ -21,6 +21,7 @@ __device__ __forceinline__ void add_slots(const ExpertsProblem& problem, Spot at
                                           int own_row, float (&sums)[kChunk]) {
   const Matrix& results = problem.down.out;
   const auto* column = static_cast<const uint16_t*>(results.data) + at.col;
+  const auto pitch = static_cast<uint32_t>(results.row_stride);
   const int count = min(32, problem.top_k - first);
 #pragma unroll 1
   for (int lane = 0; lane < count; lane += kRowsInFlight) {
@@ -28,9 +29,8 @@ __device__ __forceinline__ void add_slots(const ExpertsProblem& problem, Spot at
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const int row = __shfl_sync(kWholeWarp, own_row, lane + i);
-      if (row != kNoRow && at.col < problem.hidden()) {
-        values[i].load_whole(column + row * results.row_stride);
-      }
+      ptx::ld_global_if(row != kNoRow && at.col < problem.hidden(), values[i].words,
+                        column + uint64_t{static_cast<uint32_t>(row)} * pitch);
     }
     // Widening a weight waits for it, so it is asked for after the rows.
     float own_weight = own_row == kNoRow ? 0 : 1;
@@ -75,7 +75,7 @@ __device__ __forceinline__ void finish(const ExpertsProblem& problem, Spot at,
 }
 
 template <ng_dtype kType, ng_dtype kRowType, bool kWhole>
-__global__ void __launch_bounds__(kStepThreads, 4)
+__global__ void __launch_bounds__(kStepThreads, kWhole ? 6 : 4)
     combine_kernel(const __grid_constant__ ExpertsProblem problem, const ptx::Successor successor) {
   Walk<32> walk(problem.hidden());
   Spot next = walk.next();

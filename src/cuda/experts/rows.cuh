@@ -7,6 +7,7 @@
 #include "cuda/experts/steps.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/prologue/pieces.cuh"
+#include "cuda/ptx/predicated.cuh"
 
 namespace ng::portable {
 
@@ -74,9 +75,11 @@ __device__ __forceinline__ Chunk<kType> load_chunk(const Matrix& matrix, Spot at
                                                    bool whole) {
   Chunk<kType> chunk;
   const auto* from = matrix.at<typename Chunk<kType>::Element>(0, at.row, at.col);
-  if (whole) {
-    if (at.col < cols) chunk.load_whole(from);
-  } else {
+#pragma unroll
+  for (int i = 0; i < Chunk<kType>::kWords; i += 4) {
+    ptx::ld_global_if(whole && at.col < cols, chunk.words + i, from + i * Chunk<kType>::kPerWord);
+  }
+  if (!whole) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (at.col + i < cols) chunk.insert(i, from[i * matrix.col_stride]);

@@ -177,7 +177,7 @@ def test_it_moves_and_is_neither_cast_nor_changed(device):
         ("fp8-block", {"scale": torch.ones(2, 1, 2).half()}, "scale has dtype torch.float16"),
         ("fp8-block", {"scale": torch.ones(2, 1, 2, device="meta")}, "scale is on meta"),
         ("fp8-block", {"scale": 1.0}, "scale is a float"),
-        ("fp8-block", {"offset": (0, 32)}, "offset is"),
+        ("fp8-block", {"offset": (0, 16)}, "offset is"),
         ("fp8-block", {"offset": (0, 64)}, r"scale has shape .* should be \[2, 1, 3\]"),
         ("fp8-block", {"global_scale": 2.0}, "global_scale is given"),
         ("fp8-channel", {"scale": torch.ones(9)}, r"scale has shape \[9\]"),

@@ -1,48 +1,46 @@
 // Adds up each token's weighted rows of the second GEMM's result, in the order of its slots.
 //
-// A warp takes 256 columns of a token. Lane i looks up slot i for it, a turn ahead, so that a turn
-// waits for memory once for each eight slots.
+// A warp takes 256 columns of a token, and adds eight slots in a round. Its lanes look up their
+// rows a round ahead, so a round waits for memory once.
+#include "cuda/common/pending.cuh"
 #include "cuda/experts/rows.cuh"
 
 namespace ng::portable {
 namespace {
 
-constexpr int kRowsInFlight = 8;
+constexpr int kRound = 8;
 
 __device__ __forceinline__ int lane_row(const ExpertsProblem& problem, unsigned token, int first) {
-  const int choice = first + threadIdx.x % 32;
+  const int choice = first + threadIdx.x % kRound;
   if (token >= problem.tokens || choice >= problem.top_k) return kNoRow;
   return __ldcg(problem.rows + token * problem.top_k + choice);
 }
 
-// Adds up to 32 slots from `first` on. The GEMM's rows are padded to whole chunks.
+// The GEMM's rows are padded to whole chunks. What is not wanted is read from the first row or
+// column, and then dropped, since under a condition the loads would wait for one another.
 template <ng_dtype kRowType>
-__device__ __forceinline__ void add_slots(const ExpertsProblem& problem, Spot at, int first,
+__device__ __forceinline__ void add_round(const ExpertsProblem& problem, Spot at, int first,
                                           int own_row, float (&sums)[kChunk]) {
   const Matrix& results = problem.down.out;
-  const auto* column = static_cast<const uint16_t*>(results.data) + at.col;
+  const auto* column =
+      static_cast<const uint16_t*>(results.data) + (at.col < problem.hidden() ? at.col : 0);
   const auto pitch = static_cast<uint32_t>(results.row_stride);
-  const int count = min(32, problem.top_k - first);
-#pragma unroll 1
-  for (int lane = 0; lane < count; lane += kRowsInFlight) {
-    Chunk<kRowType> values[kRowsInFlight];
+  const Pending given(problem.weights, at.row, first + threadIdx.x % kRound, own_row != kNoRow);
+  const unsigned used = __ballot_sync(kWholeWarp, own_row != kNoRow);
+  Chunk<kRowType> values[kRound];
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const int row = __shfl_sync(kWholeWarp, own_row, lane + i);
-      ptx::ld_global_if(row != kNoRow && at.col < problem.hidden(), values[i].words,
-                        column + uint64_t{static_cast<uint32_t>(row)} * pitch);
-    }
-    // Widening a weight waits for it, so it is asked for after the rows.
-    float own_weight = own_row == kNoRow ? 0 : 1;
-    if (own_row != kNoRow && !problem.weighs_input) {
-      own_weight = load_float(problem.weights, 0, at.row, first + threadIdx.x % 32);
-    }
+  for (int i = 0; i < kRound; ++i) {
+    const uint32_t row = __shfl_sync(kWholeWarp, max(own_row, 0), i);
+    values[i].load_whole(column + uint64_t{row} * pitch);
+  }
+  const float own_weight = problem.weighs_input ? 1 : given.value();
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const float weight = __shfl_sync(kWholeWarp, own_weight, lane + i);
+  for (int i = 0; i < kRound; ++i) {
+    const float weight = __shfl_sync(kWholeWarp, own_weight, i);
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) sums[j] += rounded_product(weight, values[i].value(j));
-    }
+    for (uint32_t& word : values[i].words) word &= -(used >> i & 1);
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) sums[j] += rounded_product(weight, values[i].value(j));
   }
 }
 
@@ -84,14 +82,14 @@ __global__ void __launch_bounds__(kStepThreads, kWhole ? 6 : 4)
 #pragma unroll 1
   while (next.row < problem.tokens) {
     const Spot at = next;
-    int own_row = next_row;
     next = walk.next();
-    next_row = lane_row(problem, next.row, 0);
     float sums[kChunk] = {};
 #pragma unroll 1
-    for (int first = 0; first < problem.top_k; first += 32) {
-      if (first != 0) own_row = lane_row(problem, at.row, first);
-      add_slots<kRowType>(problem, at, first, own_row, sums);
+    for (int first = 0; first < problem.top_k; first += kRound) {
+      const int own_row = next_row;
+      const bool is_last = first + kRound >= problem.top_k;
+      next_row = lane_row(problem, is_last ? next.row : at.row, is_last ? 0 : first + kRound);
+      add_round<kRowType>(problem, at, first, own_row, sums);
     }
     finish<kType, kWhole>(problem, at, sums);
   }

@@ -7,6 +7,7 @@
 //
 // With few tokens the time is that of one load and of fetching this code, so loops stay rolled.
 #include "cuda/common/block_scan.cuh"
+#include "cuda/common/pending.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/prologue/pieces.cuh"
 #include "cuda/ptx/prefetch.cuh"
@@ -41,26 +42,6 @@ struct Lists {
 };
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-
-// An element that is widened apart from its load, so that several loads are in flight together.
-class Pending {
- public:
-  __device__ Pending(const Matrix& matrix, int row, int col, bool wanted) : dtype_(matrix.dtype) {
-    if (wanted && dtype_ == NG_FLOAT32) word_ = *matrix.at<uint32_t>(0, row, col);
-    if (wanted && dtype_ != NG_FLOAT32) half_ = *matrix.at<uint16_t>(0, row, col);
-  }
-
-  // 0 if it was not wanted.
-  __device__ float value() const {
-    if (dtype_ == NG_FLOAT32) return bits_to_float(word_);
-    return dtype_ == NG_FLOAT16 ? f16_to_float(half_) : bf16_to_float(half_);
-  }
-
- private:
-  ng_dtype dtype_;
-  uint32_t word_ = 0;
-  uint16_t half_ = 0;
-};
 
 // A layer's own vectors are seldom in L2.
 __device__ __forceinline__ void prefetch_vector(const Matrix& vector, int count) {

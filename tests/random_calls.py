@@ -616,7 +616,7 @@ def route(draw):
         logits = torch.randint(-60, 60, (m, cols), generator=draw.generator) / 16
         x, weight = logits.to(draw.option("dtype", OUT_DTYPES)), None
     reference = RouteReference(logits, top_k, **rule)
-    arguments = rule | {"x": x, "weight": weight, "scoring": SCORINGS[rule["scoring"]]}
+    arguments = rule | {"x": x, "weight": weight, "padding": None, "scoring": SCORINGS[rule["scoring"]]}
     arguments["expert_ids"] = unwritten(torch.int32, m, top_k + shared)
     arguments["expert_weights"] = unwritten(torch.float32, m, top_k + shared)
     expected = {"expert_ids": reference.check_ids, "expert_weights": reference.check_weights}

@@ -101,6 +101,18 @@ def test_ties_and_nan_give_distinct_ids_and_reach_no_other_token(device, model):
     assert torch.equal(ids[5:], clean[0][5:]) and torch.equal(weights[5:], clean[1][5:])
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_padding_tokens_get_no_expert(device, backend):
+    logits, top_k, rule = make(device, "qwen3.5", 6)
+    padding = torch.tensor([[False, True, False], [False, True, True]], device=device)
+    logits = logits.view(2, 3, -1)
+    ids, weights = ng.route(logits, top_k, **rule)
+    logits[padding], ids[padding], weights[padding] = math.nan, -1, 0
+    route = torch.compile(ng.route, fullgraph=True, backend=backend) if backend else ng.route
+    padded = route(logits, top_k, **rule, padding=padding)
+    assert torch.equal(padded[0], ids) and torch.equal(padded[1], weights)
+
+
 @pytest.mark.memcheck
 @pytest.mark.parametrize("scoring", ["softmax", "sqrt-softplus"])
 def test_a_table_of_any_values_gives_the_ids(device, scoring):

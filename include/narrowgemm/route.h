@@ -50,6 +50,7 @@ typedef struct ng_route_args {
    * the logit of that number. */
   int32_t shared_experts;
   int32_t shared_gates;
+  ng_tensor padding; /* [T], UINT8. Where it is not 0, all ids are -1 and all weights 0. */
 } ng_route_args;
 
 NG_API ng_status ng_route(const ng_route_args* args, const ng_call* call);

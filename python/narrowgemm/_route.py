@@ -35,6 +35,7 @@ def route(
     token_ids: Tensor | None = None,
     shared_experts: int = 0,
     shared_gates: bool = False,
+    padding: Tensor | None = None,
     kernel: str | None = None,
     options: Options | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -64,6 +65,8 @@ def route(
         shared_experts: Appends this many ids, from E on, each with the weight 1.
         shared_gates: Their weights are instead the sigmoids of as many further logits. These come
             last, so `x` or `weight`, and `bias`, have `E + shared_experts` of them.
+        padding: Of the leading shape of `x`; bool or uint8. Where it is true, all ids are -1 and
+            all weights 0, so those tokens cost `moe` nothing.
         kernel: Forces the kernel that chooses.
         options: This call's own settings.
 
@@ -88,6 +91,9 @@ def route(
             x, weight = autocast(x), autocast(weight)
         if x.dtype != weight.dtype or x.dtype == torch.float32:
             x, weight = _wide_logits(x, weight), None
+    if padding is not None:
+        require_tensor("padding", padding)
+        padding = padding.view(torch.uint8) if padding.dtype == torch.bool else padding
 
     leading = None
     if x.ndim != 2:
@@ -96,6 +102,8 @@ def route(
         if token_ids is not None:
             require_tensor("token_ids", token_ids)
             token_ids = merge("token_ids", token_ids, leading, 0)
+        if padding is not None:
+            padding = merge("padding", padding, leading, 0)
     shape = x.shape[0], top_k + shared_experts
     ids, weights = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
     run_route(
@@ -106,6 +114,7 @@ def route(
         expert_scale,
         table,
         token_ids,
+        padding,
         ids,
         weights,
         SCORINGS[scoring],

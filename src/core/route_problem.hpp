@@ -63,6 +63,7 @@ struct RouteProblem {
   Matrix expert_scale;
   Matrix table;
   Matrix token_ids;
+  Matrix padding;
 
   NG_HOST_DEVICE constexpr int cols() const {
     return experts + (shared_gates ? shared_experts : 0);
@@ -110,6 +111,8 @@ struct RouteProblem {
     const int expert = experts + index;
     write(token, top_k + index, expert, shared_gates ? sigmoid(token_logits[expert]) : 1);
   }
+
+  NG_HOST_DEVICE void write_padding(int token, int col) const { write(token, col, kNoGroup, 0); }
 
  private:
   NG_HOST_DEVICE void write(int token, int col, int expert, float weight) const {

@@ -70,6 +70,11 @@ std::vector<int> choose(const RouteProblem& problem, int token, std::span<const 
 }
 
 void route_token(const RouteProblem& problem, int token) {
+  if (problem.padding.present() && *problem.padding.at<uint8_t>(0, 0, token) != 0) {
+    for (int i = 0; i < problem.top_k + problem.shared_experts; ++i)
+      problem.write_padding(token, i);
+    return;
+  }
   const std::vector<float> logits = read_logits(problem, token);
   Softmax softmax;
   if (problem.needs_whole_softmax())

@@ -171,6 +171,10 @@ Status route(const Args& args, const ng_call& call, ng_plan* report) {
   NG_TRY(read_scoring(args, problem));
   NG_TRY(read_groups(args, problem));
   NG_TRY(read_table(args, problem));
+  const Argument padding{"padding", args.padding};
+  NG_TRY(check_tensor(padding, {NG_ABSENT, NG_UINT8}, 1));
+  NG_TRY(check_shape(padding, {problem.tokens}, "one for each row of x"));
+  problem.padding = as_matrix(args.padding);
   NG_TRY(check_memory({{"expert_ids", args.expert_ids}, {"expert_weights", args.expert_weights}},
                       {{"x", args.x},
                        {"weight", args.weight},
@@ -178,7 +182,8 @@ Status route(const Args& args, const ng_call& call, ng_plan* report) {
                        {"selection_bias", args.selection_bias},
                        {"expert_scale", args.expert_scale},
                        {"table", args.table},
-                       {"token_ids", args.token_ids}},
+                       {"token_ids", args.token_ids},
+                       padding},
                       report != nullptr));
   if (problem.tokens == 0) return dispatch_nothing(kRoute, args.x.device, call, report);
   if (args.weight.dtype != NG_ABSENT) return run_with_router(args, problem, call, report);

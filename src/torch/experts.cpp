@@ -48,6 +48,7 @@ const Binding<RouteArgs, ng_route, ng_route_plan> kRoute(
                  optional_input("expert_scale", &RouteArgs::expert_scale),
                  optional_input("table", &RouteArgs::table),
                  optional_input("token_ids", &RouteArgs::token_ids),
+                 optional_input("padding", &RouteArgs::padding),
                  output("expert_ids", &RouteArgs::expert_ids),
                  output("expert_weights", &RouteArgs::expert_weights),
                  integer("scoring", &RouteArgs::scoring),

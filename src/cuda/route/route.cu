@@ -213,6 +213,8 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
 
 #pragma unroll 1
   for (unsigned token = blockIdx.x;;) {
+    uint8_t padding = 0;  // It is tested late, so that the logits do not wait for it.
+    if (problem.padding.present()) padding = *problem.padding.at<uint8_t>(0, 0, token);
     load_logits(problem, token, lists);
     Softmax softmax;
     if (problem.needs_whole_softmax()) {
@@ -223,7 +225,12 @@ __global__ void __launch_bounds__(kMaxRouteThreads)
     __syncthreads();
     if (problem.top_groups < problem.groups) keep_best_groups(problem, group_size, lists);
 
-    if (threadIdx.x < 32) {
+    if (padding != 0) [[unlikely]] {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < problem.top_k + problem.shared_experts; i += blockDim.x) {
+        problem.write_padding(token, i);
+      }
+    } else if (threadIdx.x < 32) {
       if (problem.table.present()) {
 #pragma unroll 1
         for (int i = lane(); i < problem.top_k; i += 32) {

@@ -343,6 +343,7 @@ def _operand(draw, name, kind, shape, times=1):
     *stack, rows, k = shape
     parts = {"scale": None, "global_scale": None, "format": 0, "scale_layout": 0}
     parts |= {} if name == "x" else {"row_offset": 0, "k_offset": 0}
+    parts |= {} if name == "x" else {"zero_point": None, "group_size": 0}
     if kind == "block":
         codes, scale, values = _block_operand(draw, name[0], shape, times=times)
         parts |= {"scale": scale, "format": 2 if scale.shape[-2] == rows else 3}

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from sglang.srt import runtime_context
@@ -20,6 +21,7 @@ from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 
@@ -156,6 +158,19 @@ def checkpoint(spelling, folder):
     return Checkpoint(method, config, tensors, values)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def device(request):
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("SGLang has one platform in a process")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sglang")
+    return functools.cache(lambda spelling: checkpoint(spelling, folder))
+
+
 @contextlib.contextmanager
 def server(device, rank=0, resolved=None, **arguments):
     """One rank under our plugin. `resolved` holds what SGLang chose, and `arguments` the user."""
@@ -185,11 +200,22 @@ def server(device, rank=0, resolved=None, **arguments):
             yield
 
 
-def _common(source, dtype):
+def quant_config(source):
     kind = QUANTIZATION_METHODS[source.method]
-    mapping = {"packed_modules_mapping": {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}}
-    config = kind() if source.config is None else kind.from_config(source.config | mapping)
-    return {"quant_config": config, "params_dtype": dtype}
+    packed = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+    if source.config is None:
+        return kind()
+    return kind.from_config(source.config | {"packed_modules_mapping": packed})
+
+
+def _common(source, dtype):
+    return {"quant_config": quant_config(source), "params_dtype": dtype}
+
+
+@contextlib.contextmanager
+def building(device):
+    with torch.device(device), set_default_torch_dtype(torch.bfloat16):
+        yield
 
 
 def _parts(source, layer):
@@ -198,11 +224,22 @@ def _parts(source, layer):
             yield name.rpartition(".")[2], tensor
 
 
+def load_whole(layer, source, name, *shard):
+    for leaf, tensor in _parts(source, name):
+        parameter = getattr(layer, leaf)
+        parameter.weight_loader(parameter, tensor, *shard)
+
+
 def load_qkv(layer, source):
     for shard in "qkv":
-        for leaf, tensor in _parts(source, f"{ATTENTION}.{shard}_proj"):
-            parameter = getattr(layer, leaf)
-            parameter.weight_loader(parameter, tensor, shard)
+        load_whole(layer, source, f"{ATTENTION}.{shard}_proj", shard)
+
+
+def load_mlp(mlp, source):
+    """With the first expert's weights."""
+    for shard, name in enumerate(("gate", "up")):
+        load_whole(mlp.gate_up_proj, source, f"{MLP}.0.{name}_proj", shard)
+    load_whole(mlp.down_proj, source, f"{MLP}.0.down_proj")
 
 
 def load_experts(layer, source):
@@ -244,9 +281,7 @@ def output_layer(source, device):
             prefix=prefix,
             **_common(source, torch.bfloat16),
         )
-    for leaf, tensor in _parts(source, prefix):
-        parameter = getattr(layer, leaf)
-        parameter.weight_loader(parameter, tensor)
+    load_whole(layer, source, prefix)
     return processed(layer, device)
 
 

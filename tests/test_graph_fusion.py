@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
@@ -117,7 +118,31 @@ def other_norms(x, residual, wide, g):
     )
 
 
+# Gate and up are the input and its negative.
+gate_up = functools.partial(ng.linear, w=torch.cat([torch.eye(K), -torch.eye(K)]).bfloat16())
+
+
+def mlp_block(x, residual, wide, g):
+    y, total = add_norm(x[None], residual[None], g, EPS)
+    return linear(gated(gate_up(y, bias=torch.cat([g, -g]))), bias=-g.abs()), total
+
+
+def shared_gate_up(x, residual, wide, g):
+    both = gate_up(norm(x, g, EPS))
+    return linear(gated(both)), both
+
+
+def unlike_layers(x, residual, wide, g):
+    return (
+        linear(gated(gate_up(x, addend=wide))),
+        linear(gated(gate_up(x, options=ng.Options(batch_invariant=True)))),
+    )
+
+
 CASES = {
+    "mlp": (mlp_block, {"norm": 1, "activation": 1}),
+    "shared gate and up": (shared_gate_up, {"norm": 1, "activation": 1}),
+    "unlike layers": (unlike_layers, {"activation": 2}),
     "norm": (lambda x, residual, wide, g: linear(norm(x, g, EPS)), {"norm": 1}),
     "gemma": (lambda x, residual, wide, g: linear(norm(x, g.float() + 1, EPS)), {"norm": 1}),
     "two blocks": (two_blocks, {"norm": 2}),
@@ -156,10 +181,32 @@ def test_what_is_fused_and_its_results(case):
     assert counts == [expected]
 
 
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (mlp_block, ["mlp"]),
+        (shared_gate_up, ["norm_linear", "activation_linear"]),
+        (unlike_layers, ["linear", "activation_linear"] * 2),
+    ],
+)
+def test_two_layers_become_an_mlp_only_where_nothing_is_lost(function, expected):
+    calls = []
+
+    def fuse(graph):
+        fuse_steps(graph, read_norm)
+        calls.extend(n.args[0]._opname for n in graph.nodes if n.target is auto_functionalized)
+
+    compiled_with(fuse, function)(*inputs(5))
+    assert calls == expected
+
+
 def test_inductor_adds_no_kernel_or_copy():
     def block(x, residual, wide, g):
         y, total = add_norm(linear(gated(wide)).view(1, -1, K), residual[None], g, EPS)
-        return linear(norm(x, g, EPS)), linear(y), total
+        return linear(norm(x, g, EPS)), linear(y), total, mlp(norm(residual, g, EPS))
+
+    def mlp(x):
+        return linear(gated(gate_up(x)))
 
     options = {
         "post_grad_custom_post_pass": lambda graph: fuse_steps(graph, read_norm),
@@ -169,10 +216,10 @@ def test_inductor_adds_no_kernel_or_copy():
     compiled = torch.compile(block, fullgraph=True, options=options)
     _, (code,) = run_and_get_code(compiled, *inputs(5))
     calls = re.findall(r"^ +(?:buf\d+ = )?(torch\.ops\.[\w.]+|cpp_\w+)\(", code, re.MULTILINE)
-    assert sorted(calls) == [
-        f"torch.ops.narrowgemm.{step}_linear.default" for step in ("activation", "norm", "norm")
-    ]
+    names = ("activation_linear", "mlp", "norm_linear", "norm_linear")
+    assert sorted(calls) == [f"torch.ops.narrowgemm.{name}.default" for name in names]
     x, residual, wide, g = inputs(19)
     exact = ng.activate(wide, "swiglu") + residual
-    expected = norm(x, g, EPS), norm(exact, g, EPS)[None], exact[None]
+    activated = ng.activate(gate_up(norm(residual, g, EPS)))
+    expected = norm(x, g, EPS), norm(exact, g, EPS)[None], exact[None], activated
     torch.testing.assert_close(compiled(x, residual, wide, g), expected, rtol=2**-7, atol=0)

@@ -34,18 +34,7 @@ NVFP4 = ("nvfp4", "compressed w4a4", "modelopt w4a4", "modelopt w4a16")
 DYNAMIC = ("fp8-block", "fp8-channel", "fp8 by tensor", "fp8 ue8m0", "w8a8_fp8", "compressed block")
 MARLIN = {"moe_runner_backend": "marlin"}  # SGLang's own choice for NVFP4 on Hopper.
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def device(request):
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("SGLang has one platform in a process")
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sglang")
-    return functools.cache(lambda spelling: support.checkpoint(spelling, folder))
+device, read = support.device, support.read
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import torch
 import vllm_ranks as ranks
 from driving import DEVICE
-from vllm import envs, ir
+from vllm import distributed, envs, ir
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
@@ -79,6 +79,35 @@ def test_a_block(family, checkpoint):
         steps = [norm.forward_native(each.float()) for each in (x, total)]
         steps.append(activation(gate_up.float()))
         torch.testing.assert_close(results, [layer(each.bfloat16()) for each in steps])
+
+
+@pytest.mark.parametrize("checkpoint", ["fp8-block", "fp8-static", "compressed-nvfp4"])
+def test_an_mlp_before_an_all_reduce_is_one_call(checkpoint):
+    with on_rank(checkpoint, 1, 2) as config:
+        model = ranks.build(config, ranks.merged)
+        model["down"] = ranks.build(config, ranks.row).layer
+        for part in range(2):
+            ranks.load_linear(model.layer, checkpoint, 256, HIDDEN, part)
+        ranks.load_linear(model.down, checkpoint, HIDDEN, 256)
+        ranks.finish_loading(config, model)
+        norm, calls = with_weights(RMSNorm(HIDDEN, EPS)), []
+
+        def block(x, residual):
+            y, total = norm.forward_native(x, residual)
+            return model.down(SiluAndMul.forward_native(model.layer(y))), total
+
+        def fuse(graph):
+            FusionPass()(graph)
+            calls.extend(str(node.args[0]) for node in graph.nodes if "out" in node.kwargs)
+
+        x, residual = quarters(9, HIDDEN), quarters(9, HIDDEN)
+        with mock.patch.object(distributed.get_tp_group(), "all_reduce", torch.neg):
+            out, total = compiled_with(fuse, block)(x, residual)
+            both = model.layer(norm.float().forward_native(total.float()).bfloat16())
+            expected = model.down(SiluAndMul.forward_native(both.float()).bfloat16())
+        assert calls == ["narrowgemm.mlp.default"]
+        assert total.equal(x + residual)
+        assert (out - expected).float().norm() < 0.02 * expected.float().norm()
 
 
 @pytest.mark.parametrize("option", [{"var_hidden_size": 128}, {"has_weight": False}])

@@ -4,6 +4,7 @@ FP8 layers keep SGLang's own layout, since its models, loaders and weight update
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torch.nn import Parameter
 from narrowgemm.integrations._routing import Function
 from narrowgemm.integrations._sglang import _decision
 from narrowgemm.integrations._sglang._decision import Decision
+from narrowgemm.integrations._sglang._fusion import Activated, Normed
 from narrowgemm.integrations.backend import Linear, Weights
 
 
@@ -125,11 +127,27 @@ def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     return _load_fp8(method, layer, process)
 
 
-def _run(call: Any, layer: Any, x: Any, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def _tensors(call: Any, layer: Any) -> Any:
     is_transposed = call.weights.format in ("fp8-channel", "fp8-tensor")
-    tensors = _untransposed(layer) if is_transposed else layer
+    return _untransposed(layer) if is_transposed else layer
+
+
+def _run_mlp(down: Any, tensors: Any, step: Activated, bias: Tensor | None) -> Tensor:
+    x, layer = step.x, step.gate_up
+    gate_up = _decision.call_of(layer)
+    modules, biases = (_tensors(gate_up, layer), tensors), (layer.bias, bias)
+    run = functools.partial(gate_up.then, down, modules, biases, step.activation)
+    return x.finish(run(x.x, x.norm, x.residual)) if isinstance(x, Normed) else run(x)  # type: ignore[no-any-return]
+
+
+def _run(call: Any, layer: Any, x: Any, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    tensors = _tensors(call, layer)
     result: Tensor
-    if isinstance(x, tuple):  # Codes and scales from a fused kernel, and perhaps the result's type.
+    if isinstance(x, Activated):
+        result = _run_mlp(call, tensors, x, bias)
+    elif isinstance(x, Normed):
+        result = x.finish(call(tensors, x.x, bias, None, x.norm, x.residual))
+    elif isinstance(x, tuple):  # A fused kernel's codes and scales, and perhaps the result's type.
         dtype = x[2] if len(x) > 2 else None
         result = call.on_codes(tensors, x[0], x[1], dtype or _dtype(layer), bias)
     elif x.dtype == torch.float8_e4m3fn:

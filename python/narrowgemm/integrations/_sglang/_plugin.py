@@ -55,7 +55,15 @@ _NEEDED = {
     _RUN_EXPERTS: ("dispatch_output", "quant_info"),
     _LOAD_MODEL: (),
     _SET_UP_DEEP_GEMM: (),
-    _CONTEXT: ("get_lora", "get_model", "get_parallel", "get_platform", "get_server_args"),
+    _CONTEXT: (
+        "get_exec",
+        "get_forward",
+        "get_lora",
+        "get_model",
+        "get_parallel",
+        "get_platform",
+        "get_server_args",
+    ),
     "sglang.srt.server_args:ServerArgs": (
         "enable_lora",
         "fp4_gemm_runner_backend",
@@ -124,11 +132,12 @@ def _hook_layers() -> None:
     """Change no layer unless every hook is in place."""
     if not _are_hooks_usable():
         return
-    from narrowgemm.integrations._sglang import _decision, _experts, _linear
+    from narrowgemm.integrations._sglang import _decision, _experts, _fusion, _linear
 
     def load_model(original: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(runner, *args, **kwargs)
         _decision.conclude(ENGINE, runner.model)
+        _fusion.conclude(ENGINE, runner.model)
         if runner.device == "cpu":
             _experts.leave_scaling_to_the_model(runner.model)
         return result

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from narrowgemm._errors import REFUSALS, UnsupportedError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._linear import linear
 from narrowgemm._matmul import matmul
+from narrowgemm._mlp import mlp
 from narrowgemm._moe import moe
 from narrowgemm._operand import Operand
 from narrowgemm._options import DependentLaunch, Options
 from narrowgemm._registry import Device
+from narrowgemm._steps import Activation, RMSNorm
 from narrowgemm.integrations import _environment, _routing
 from narrowgemm.integrations.backend._tuning import require_tuned
 from narrowgemm.integrations.backend._weights import Prepared, Store, Weights, store_parameter
@@ -29,6 +31,10 @@ _MOST_EXPERTS = 4096
 def first_reason(*reasons: tuple[object, str]) -> str | None:
     """Of pairs of a condition and a reason to refuse, the first reason that applies."""
     return next((reason for applies, reason in reasons if applies), None)
+
+
+def _held(module: Module, name: str | None) -> Tensor | None:
+    return None if name is None else getattr(module, name)  # type: ignore[no-any-return]
 
 
 def _options(dependent_launch: DependentLaunch | None) -> Options:
@@ -66,18 +72,59 @@ class LinearCall:
     pow2_scales: bool = False
 
     def __call__(
-        self, module: Module, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None
-    ) -> Tensor:
-        """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits."""
-        scale = None if self.input_scale is None else getattr(module, self.input_scale)
+        self,
+        module: Module,
+        x: Tensor,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Any:
+        """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits. The rest is as in `linear`."""
+        scale = _held(module, self.input_scale)
         return linear(
             x,
             self.weights.operand(module),
+            before=norm,
+            residual=residual,
             bias=bias,
             activations=None if scale is None else "fp8-tensor",
             input_scale=scale,
             pow2_scales=self.pow2_scales,
             out=out,
+            options=self.options,
+        )
+
+    def joins(self, down: "LinearCall") -> bool:
+        """Whether `mlp` can run both layers, for which it has one way to quantise."""
+        is_alike = (self.input_scale is None) == (down.input_scale is None)
+        return is_alike and (self.pow2_scales, self.options) == (down.pow2_scales, down.options)
+
+    def then(
+        self,
+        down: "LinearCall",
+        modules: tuple[Module, Module],
+        biases: tuple[Tensor | None, Tensor | None],
+        activation: Activation,
+        x: Tensor,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Any:
+        """`mlp` with this layer for gate and up."""
+        scale = _held(modules[0], self.input_scale)
+        return mlp(
+            x,
+            self.weights.operand(modules[0]),
+            down.weights.operand(modules[1]),
+            activation=activation,
+            norm=norm,
+            residual=residual,
+            gate_up_bias=biases[0],
+            down_bias=biases[1],
+            activations=None if scale is None else "fp8-tensor",
+            gate_up_input_scale=scale,
+            down_input_scale=_held(modules[1], down.input_scale),
+            pow2_scales=self.pow2_scales,
             options=self.options,
         )
 

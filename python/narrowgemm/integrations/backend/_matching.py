@@ -1,11 +1,13 @@
 """Finds the norm or the activation that makes a linear layer's input, in Inductor's graph."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
@@ -15,6 +17,8 @@ from torch.nn import functional
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape.default, aten.view.default)
+# The arguments of which `mlp` has one for both of its layers.
+SETTINGS = ("activations", "pow2_scales", "label", "batch_invariant", "options")
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": functional.silu,
     "geglu": functional.gelu,
@@ -48,6 +52,16 @@ NormReader = Callable[[Node], Norm | None]
 def value(node: Any) -> Any:
     """The node's fake tensor."""
     return node.meta["val"]
+
+
+def out_index(overload: Any) -> int:
+    """The place of `out` among the results of its functional form, which start with None."""
+    return 1 + [each.name for each in overload._schema.arguments if each.is_write].index("out")
+
+
+def outputs_of(layer: Node) -> list[Node]:
+    """The nodes that give a layer's `out` to the rest of the graph."""
+    return [user for user in layer.users if user.args[1] == out_index(layer.args[0])]
 
 
 def _arguments(node: object, *targets: object) -> tuple[Any, ...]:
@@ -184,3 +198,30 @@ def step_before(linear: Node, read_norm: NormReader) -> Norm | Gated | None:
     # The step will read its inputs later than it does now.
     first = min(user for each in step if isinstance(each, Node) for user in each.users)
     return None if _writes_between(first, linear) else step
+
+
+def _readers(node: Node) -> list[Node]:
+    """Those of the node's values, under any shape."""
+    return [
+        reader
+        for user in node.users
+        for reader in (_readers(user) if user.target in RESHAPES else [user])
+    ]
+
+
+def layer_before(down: Node, step: Gated) -> Node | None:
+    """The plain linear layer that makes the activation's input, if `mlp` can stand for both."""
+    arguments = _arguments(step.x, operator.getitem)
+    if not arguments or arguments[0].target is not auto_functionalized:
+        return None
+    gate_up: Node = arguments[0]
+    first, second = gate_up.kwargs, down.kwargs
+    can_join = (
+        gate_up.args[0] is torch.ops.narrowgemm.linear.default
+        and first["addend"] is None
+        and all(first[name] == second[name] for name in SETTINGS)
+        and value(first["x"]).dtype == value(step.x).dtype
+        and len(_readers(step.x)) == 2  # The two halves.
+        and not _writes_between(gate_up, down)
+    )
+    return gate_up if can_join else None

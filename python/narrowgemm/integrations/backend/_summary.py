@@ -6,8 +6,19 @@ from collections import Counter
 from narrowgemm.integrations import _report
 
 
-def _layers(count: int, kind: str) -> str:
-    return f"{count} {kind} layer{'s' * (count != 1)}"
+def counted(count: int, thing: str) -> str:
+    """Such as "2 norms"."""
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def fused(counts: Counter[str]) -> str:
+    """The words for counts of "norm" and "activation"."""
+    return "fused " + " and ".join(counted(counts[each], each) for each in ("norm", "activation"))
+
+
+def say(line: str, *, is_first_rank: bool) -> None:
+    """Other ranks' lines show only at `debug`."""
+    _report.logger().log(logging.INFO if is_first_rank else logging.DEBUG, "%s", line)
 
 
 class Summary:
@@ -25,7 +36,7 @@ class Summary:
         """One for all that we took, and one for each reason to leave the rest."""
         by_reason: dict[str | None, list[str]] = {None: []}
         for (kind, refusal), count in self._counts.items():
-            by_reason.setdefault(refusal, []).append(_layers(count, kind))
+            by_reason.setdefault(refusal, []).append(counted(count, f"{kind} layer"))
         none = "no layer" if self._counts else "no layer, as the model has no quantised one"
         took = f"{self._engine}: took {', '.join(by_reason.pop(None)) or none}"
         return [
@@ -37,9 +48,9 @@ class Summary:
         ]
 
     def publish(self, *, is_first_rank: bool = True) -> None:
-        """Log the lines, and start counting afresh. Other ranks' lines show only at `debug`."""
+        """Log the lines, and start counting afresh."""
         for line in self.lines():
-            _report.logger().log(logging.INFO if is_first_rank else logging.DEBUG, "%s", line)
+            say(line, is_first_rank=is_first_rank)
         for kind, refusal in self._counts:
             if refusal is None:
                 _report.record(f"{kind} layers")

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import operator
 from collections import Counter
 from typing import Any
@@ -12,9 +11,9 @@ from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.distributed.parallel_state import is_global_first_rank
 
-from narrowgemm.integrations import _report
 from narrowgemm.integrations.backend import _fusion, _matching
 from narrowgemm.integrations.backend._matching import Norm
+from narrowgemm.integrations.backend._summary import counted, fused, say
 
 
 def read_norm(result: Node) -> Norm | None:
@@ -58,10 +57,6 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         return _UUID
 
 
-def _counted(counts: Counter[str], thing: str) -> str:
-    return f"{counts[thing]} {thing}{'s' * (counts[thing] != 1)}"
-
-
 @functools.cache
 def install(engine: str) -> None:
     """Run after vLLM's own fusions and after a user's pass, so that those match what they did.
@@ -81,12 +76,11 @@ def install(engine: str) -> None:
         compiled = compile_model(backend, *args, **kwargs)
         for each in backend.pass_manager.passes:
             if isinstance(each, FusionPass) and each.counts:  # A cached graph meets no pass.
-                counted = (
-                    _counted(each.counts, thing) for thing in ("norm", "activation", "piece")
+                pieces = counted(each.counts["piece"], "piece")
+                line = (
+                    f"{fused(each.counts)} in the {pieces} that it compiled; like layers share one"
                 )
-                line = "{}: fused {} and {} in the {} that it compiled; like layers share one"
-                level = logging.INFO if is_global_first_rank() else logging.DEBUG
-                _report.logger().log(level, "%s", line.format(engine, *counted))
+                say(f"{engine}: {line}", is_first_rank=is_global_first_rank())
         return compiled
 
     VllmBackend.configure_post_pass = configure_and_add

@@ -33,7 +33,7 @@ class NarrowgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
             layer.weight = getattr(layer, codes)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._call(layer, x, bias)
+        return self._call(layer, x, bias)  # type: ignore[no-any-return]
 
 
 class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]

@@ -59,6 +59,7 @@ _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 _GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
 _SWIGLU = {"function": ("swiglu",), "limit": (False,)}
+_EXPERTS = {"dtype": (torch.bfloat16,), "top_k": (2,), "mapped": (False,), "expected_rows": (0,)}
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     # Two SMs must share an odd number of tiles.
@@ -89,6 +90,7 @@ EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, k=(1168,), **_LAYER),
     # A layer's forms are for the kernels that apply its activation.
     *_grid("mlp", _TOKENS, format=("block", "row"), n=(512,), k=(1168,), add_input=(True,)),
+    *_grid("moe", (330,), format=("block",), n=(256,), k=(1152,), **_EXPERTS),
 ]
 # These are for the kernels around a product, so one variant of each family does.
 _WILD, _INDICES = (True,), (torch.int32, torch.int64)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import narrowgemm as ng
+import test_moe
 from graphs import capture
+from matmul_cases import random_operand
 from operands import Guarded
 from public_calls import assert_same
 from sweep import GATED, family_of
@@ -125,6 +127,86 @@ def test_a_graph_of_blocks_has_the_bits_of_the_separate_calls(m):
         middle = block.gate_up(expected, before=block.norm)
         expected = block.down(middle, before=SWIGLU, addend=expected)
     assert_same(out, expected)
+
+
+def assert_every_expert_kernel(layer, **keywords):
+    ng.configure(batch_invariant=True)
+    call = functools.partial(layer.run, **keywords)
+    if not layer.x.is_cuda:
+        # The CPU's kernels add in different orders, so only FP64 can judge.
+        layer.assert_right(call(kernel="cpu_reference"))
+        return
+    expected = call(kernel="sm90_ragged_block_256x128")
+    if not keywords:
+        layer.assert_right(expected)
+    labels = gated_labels(call)
+    assert len(labels) == (2 if keywords.get("weigh_input") or layer.x.shape[1] % 128 else 3)
+    for label in labels:
+        out = call(kernel=label)
+        assert torch.equal(out, expected), (label, int((out != expected).sum()))
+
+
+@each_device
+@pytest.mark.memcheck
+@pytest.mark.parametrize("hidden", [128, 272])
+def test_an_expert_layer(where, hidden):
+    tokens = 5 if where == "cpu" else 450
+    assert_every_expert_kernel(test_moe.make(where, "block", tokens, hidden=hidden, width=128))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("num_sms", [0, 2, 6])
+@pytest.mark.parametrize("hidden", [256, 1024, 2432])
+def test_experts_of_every_height_in_turn(num_sms, hidden):
+    counts = torch.tensor([256, 1, 200, 130, 0, 64, 500, 65, 255, 17, 193, 128, 900, 3])
+    layer = test_moe.make("cuda", "block", int(counts.sum()), 1, len(counts), hidden, 384)
+    ids = torch.repeat_interleave(counts)
+    layer.ids.copy_(ids[torch.randperm(len(ids)), None])
+    ng.configure(num_sms=num_sms)
+    assert_every_expert_kernel(layer)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_experts_with_every_activation(activation):
+    layer = test_moe.make("cuda", "block", 500, hidden=384, width=256)
+    if activation.name == "relu2":
+        up, _ = random_operand("fp8-block", (5, 256, 384), torch.Generator(), "cuda", gain=0.05)
+        layer.stacks = up, layer.stacks[1]
+    assert_every_expert_kernel(layer, activation=activation, pow2_scales=activation.name == "situ")
+    assert_every_expert_kernel(layer, activation=activation, weigh_input=True)
+
+
+@pytest.mark.hopper
+def test_a_graph_of_experts_follows_its_routing():
+    layer = test_moe.make("cuda", "block", 700, hidden=1152, width=256)
+    layer.x[3] = torch.nan
+    labels = gated_labels(layer.run)
+    outs = layer.x.new_empty(len(labels), *layer.x.shape)
+    replay = capture(
+        lambda: [layer.run(kernel=label, out=out) for label, out in zip(labels, outs, strict=True)],
+        "cuda",
+    )
+    for ids in (layer.ids.clone(), 2, -1, layer.ids * 2**40, layer.ids.flip(0)):
+        layer.ids[:] = ids
+        replay()
+        expected = layer.run(kernel="sm90_ragged_block_256x128")
+        assert labels and expected[4:].isfinite().all()
+        assert_same(outs, expected.expand_as(outs))
+
+
+def test_an_expert_prefill_gathers_and_stores_only_the_second_result():
+    tokens, top_k, hidden, inner = 4096, 8, 7168, 256
+
+    def weights(n, k):
+        codes = torch.empty(256, n, k, dtype=torch.float8_e4m3fn)
+        return ng.Operand(codes, torch.empty(256, n // 128, k // 128), "fp8-block")
+
+    x, ids = torch.empty(tokens, hidden, dtype=torch.bfloat16), torch.zeros(tokens, top_k).int()
+    stacks = weights(2 * inner, hidden), weights(hidden, inner)
+    plan = ng.explain(ng.moe, x, ids, ids.float(), *stacks, device="h100")
+    assert plan.label.startswith("sm90_gated_gather")
+    assert plan.scratch_bytes < 1.03 * tokens * top_k * 2 * hidden
 
 
 def plan_of(m, hidden, inner, format="fp8-block", dtype=torch.bfloat16):

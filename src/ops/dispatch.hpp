@@ -40,6 +40,15 @@ class Dispatch {
   Status find_plan(const Problem& problem, registry::Plan& fresh,
                    const registry::Plan*& plan) const;
 
+  // For a plan that must outlast the next.
+  template <class Problem>
+  Status copy_plan(const Problem& problem, registry::Plan& plan) const {
+    const registry::Plan* found = nullptr;
+    NG_TRY(find_plan(problem, plan, found));
+    if (found != &plan) plan = *found;
+    return {};
+  }
+
   Status make_request(registry::Request& request) const;
   void log_new_plan(const registry::Plan& plan, const std::string& problem) const;
   // Here and below, `scratch_bytes` is for all of the call's kernels.
@@ -73,6 +82,11 @@ class Unheard {
  private:
   std::optional<ng_plan> report_;
 };
+
+inline ng_call unforced(ng_call call) {
+  call.kernel = nullptr;
+  return call;
+}
 
 template <class Problem>
 Status run_plan(const registry::Plan& plan, const Problem& problem, const Launch& launch) {

@@ -1,13 +1,17 @@
-// The expert layer as a sort, two grouped GEMMs with the activation between them, and a sum.
+// The expert layer as a sort, two grouped GEMMs with the activation between them, and a sum. Where
+// the planner prefers, the first GEMM applies that activation, and gathers its tokens too.
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
+#include <utility>
 
-#include "core/gemm_key.hpp"
 #include "cpu/expert_steps.hpp"
 #include "cuda/experts/steps.hpp"
 #include "ops/arena.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/moe_layer.hpp"
+#include "registry/forms.hpp"
 
 namespace ng::ops {
 namespace {
@@ -44,13 +48,63 @@ void shape_product(const ExpertsProblem& layer, Product& product) {
   if (gemm.grouping.expected_rows == 0) gemm.grouping.expected_rows = even_share(layer);
 }
 
-Status plan_product(Dispatch& steps, const ExpertsProblem& layer, Product& product) {
-  NG_TRY(steps.prepare());
-  shape_product(layer, product);
-  const registry::Plan* plan = nullptr;
-  NG_TRY(steps.find_plan(product.gemm, product.plan, plan));
-  if (plan != &product.plan) product.plan = *plan;
+// Those that name a local expert.
+double expected_slots(const GemmProblem& gemm) {
+  return static_cast<double>(expected_groups(gemm) * expected_rows(gemm));
+}
+
+// The first GEMM, writing the second one's input.
+registry::FusedForm gated_form(const ExpertsProblem& layer, const GemmProblem& first,
+                               const GemmProblem& second) {
+  registry::FusedForm form{first, 1};
+  form.problem.gating = {layer.activation, layer.inner_dtype, Scaling::kGroup,
+                         layer.down.pow2_scales, second.x.scales};
+  form.problem.epilogue.out = second.x.codes;
+  form.saved_bytes = expected_slots(first) *
+                     static_cast<double>(first.n * element_bytes(layer.inner_dtype) + second.k);
+  return form;
+}
+
+// That, reading each token where the sort has converted it once. A token's scales lie together.
+registry::FusedForm gathering(registry::FusedForm form, const ExpertsProblem& layer) {
+  GemmProblem& gemm = form.problem;
+  gemm.gather.count = layer.tokens;
+  if (layer.gate_up.scaling == Scaling::kGroup) {
+    gemm.x.scales.row_stride = ceil_div(gemm.k, 1 << layer.gate_up.group_shift);
+    gemm.x.scales.col_stride = 1;
+  }
+  // The copies are neither written nor read.
+  form.saved_bytes += 2 * (expected_slots(gemm) - layer.tokens) *
+                      static_cast<double>(gemm.k * element_bytes(gemm.x.codes.dtype));
+  return form;
+}
+
+Status plan_first(const Dispatch& steps, const ExpertsProblem& layer, Product& first,
+                  const GemmProblem& second) {
+  const ExpertProduct& down = layer.down;
+  if (down.scaling != Scaling::kGroup || 1 << down.group_shift != kScaleBlock ||
+      layer.up_scale.present()) {
+    return steps.copy_plan(first.gemm, first.plan);
+  }
+  const registry::FusedForm gated = gated_form(layer, first.gemm, second);
+  const std::array all{gathering(gated, layer), gated};
+  const auto forms = std::span(all).subspan(layer.converts_each_slot() ? 1 : 0);
+  NG_TRY(steps.copy_plan(registry::GemmForms{first.gemm, forms}, first.plan));
+  if (first.plan.form) first.gemm = forms[*first.plan.form].problem;
   return {};
+}
+
+// The sort writes its list of tiles, and the kernel after the sort lets it start only when that,
+// and whatever wrote the weights, has ended.
+Status plan_second(const MoeLayer& layer, const ng_call& call, ng_plan* report, Product& second) {
+  Dispatch steps(layer.down_operation, layer.device, call, report);
+  NG_TRY(steps.prepare());
+  steps.follow_own_kernel();
+  return steps.copy_plan(second.gemm, second.plan);
+}
+
+int64_t input_rows(const GemmProblem& gemm) {
+  return gemm.gather.present() ? gemm.gather.count : gemm.m;
 }
 
 void place_product(Product& product, int32_t* ends, void* codes, void* out, Arena& arena) {
@@ -58,9 +112,9 @@ void place_product(Product& product, int32_t* ends, void* codes, void* out, Aren
   ExpertProduct& shared = product.shared;
   gemm.x.codes.data = codes;
   if (Matrix& scales = gemm.x.scales; scales.present()) {
-    const int64_t groups = ceil_div(gemm.k, 1 << shared.group_shift);
-    scales.data = arena.take(
-        sizeof(float) * (shared.scaling == Scaling::kGroup ? scales.col_stride * groups : gemm.m));
+    const int64_t groups =
+        shared.scaling == Scaling::kGroup ? ceil_div(gemm.k, 1 << shared.group_shift) : 1;
+    scales.data = arena.take(sizeof(float) * round_up(input_rows(gemm), 4) * groups);
   }
   gemm.epilogue.out.data = out;
   gemm.grouping.index.data = ends;
@@ -74,22 +128,33 @@ void place_product(Product& product, int32_t* ends, void* codes, void* out, Aren
   shared.tile_tokens = height;
 }
 
-// Returns the GEMMs' own scratch. The second one reuses the large buffers of the first.
+// Returns the GEMMs' own scratch. Two large buffers serve in turn, since each kernel reads only
+// what the one before has written.
 void* place_in_scratch(ExpertsProblem& problem, Product& first, Product& second, Arena& arena) {
   const auto take_indices = [&](int count) {
     return static_cast<int32_t*>(arena.take(sizeof(int32_t) * count));
   };
-  const auto take_rows = [&](const Matrix& one, const Matrix& other) {
-    return arena.take(problem.slots() * std::max(one.row_stride * element_bytes(one.dtype),
-                                                 other.row_stride * element_bytes(other.dtype)));
+  const auto row_bytes = [](const Matrix& matrix) {
+    return matrix.row_stride * element_bytes(matrix.dtype);
   };
+  const bool is_gated = first.gemm.gating.present();
   problem.rows = take_indices(problem.slots());
   problem.ends = take_indices(problem.experts);
   if (problem.activates_by_expert()) problem.row_experts = take_indices(problem.slots());
-  void* codes = take_rows(first.gemm.x.codes, second.gemm.x.codes);
-  void* out = take_rows(first.gemm.epilogue.out, second.gemm.epilogue.out);
-  place_product(first, problem.ends, codes, out, arena);
-  place_product(second, problem.ends, codes, out, arena);
+  if (first.gemm.gather.present()) {
+    first.gemm.gather.rows = problem.sources = take_indices(problem.slots());
+  }
+  const int64_t input = problem.slots() * row_bytes(second.gemm.x.codes);
+  const int64_t result = problem.slots() * row_bytes(second.gemm.epilogue.out);
+  void* one = arena.take(
+      std::max(input_rows(first.gemm) * row_bytes(first.gemm.x.codes), is_gated ? result : input));
+  void* other = arena.take(
+      std::max(problem.slots() * row_bytes(first.gemm.epilogue.out), is_gated ? input : result));
+  place_product(first, problem.ends, one, other, arena);
+  if (is_gated) std::swap(one, other);
+  place_product(second, problem.ends, one, other, arena);
+  first.gemm.gating.scale.data = second.gemm.x.scales.data;
+  second.gemm.grouping.list.is_settled = true;
   return arena.take(std::max(first.plan.config.scratch_bytes, second.plan.config.scratch_bytes));
 }
 
@@ -107,12 +172,19 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
   ExpertsProblem& problem = layer.problem;
   Product gate_up{layer.gate_up, problem.gate_up};
   Product down{layer.down, problem.down};
-  // The caller hears of the first product's candidates only.
-  Unheard unheard(report);
+  shape_product(problem, gate_up);
+  shape_product(problem, down);
   Dispatch first(layer.gate_up_operation, layer.device, call, report);
-  Dispatch second(layer.down_operation, layer.device, call, unheard.get());
-  NG_TRY(plan_product(first, problem, gate_up));
-  NG_TRY(plan_product(second, problem, down));
+  NG_TRY(first.prepare());
+  NG_TRY(plan_first(first, problem, gate_up, down.gemm));
+  // The caller hears of the first product's candidates only. A kernel that is forced for the sake
+  // of the activation need not suit the second.
+  Unheard unheard(report);
+  Status status = plan_second(layer, call, unheard.get(), down);
+  if (!status.ok() && gate_up.plan.form) {
+    status = plan_second(layer, unforced(call), unheard.get(), down);
+  }
+  NG_TRY(std::move(status));
 
   Arena sizes(nullptr);
   place_in_scratch(problem, gate_up, down, sizes);
@@ -126,10 +198,11 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
   launch.scratch = place_in_scratch(problem, gate_up, down, arena);
 
   const ExpertSteps steps = steps_for(layer.device);
-  const Launch inner = launch.before_another();
+  Launch inner = launch.before_another();
   NG_TRY(steps.sort(problem, inner));
   NG_TRY(run_plan(gate_up.plan, gate_up.gemm, inner));
-  NG_TRY(steps.activate(problem, inner));
+  if (!gate_up.plan.form) NG_TRY(steps.activate(problem, inner));
+  inner.target.options.constant_weights = true;  // As it was planned.
   NG_TRY(run_plan(down.plan, down.gemm, inner));
   return steps.combine(problem, launch);
 }

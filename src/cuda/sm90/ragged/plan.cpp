@@ -116,7 +116,7 @@ KernelInfo describe_gated(const Gated& design) {
   info.parameters = {"multicast"};
   info.takes.groupings = {GroupLayout::kEnds};
   info.takes.addend = false;
-  info.takes.gatings = {Scaling::kNone, Scaling::kGroup, Scaling::kGiven};
+  info.takes.gatings = {Scaling::kGroup};
   info.takes.gather = design.gathers;
   return info;
 }

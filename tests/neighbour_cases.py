@@ -67,6 +67,10 @@ def experts(tokens, hidden):
     return functools.partial(ng.fp8_experts, wide(tokens, hidden), *routing, *gate_up, *down)
 
 
+def route(tokens, count):
+    return functools.partial(ng.route, wide(tokens, count), 8)
+
+
 def lora(step, tokens, width, rank=32):
     starts, slots, ranks = (torch.tensor(each) for each in ([0, tokens], [0], [rank]))
     batch = (starts, None, slots, ranks, None, 1)
@@ -166,6 +170,7 @@ CASES = {
     "portable_tile": Case(gemm, (128, 2048, 4096), "portable_sm80", ("tokens=128", "split=1")),
     "portable_mma": Case(gemm, (8, 2048, 4096), "portable_mma"),
     "experts": Case(experts, (1024, 4096)),
+    "route": Case(route, (256, 512)),
     "lora_shrink": Case(lora, ("shrink", 2048, 4096)),
     "lora_expand": Case(lora, ("expand", 2048, 4096)),
     "lora_lookup": Case(lora, ("lookup", 2**17, 64)),

@@ -1,4 +1,4 @@
-// ng_moe, with weights of every format.
+// ng_moe, with weights of every format, and ng_route.
 #include <algorithm>
 
 #include "matmul_support.hpp"
@@ -201,6 +201,20 @@ TEST(Moe, EveryFormatIsPlannedForEveryGpu) {
       EXPECT_GT(plan.scratch_bytes, (kHidden * input_bytes + size_t{4} * kInner) * kTokens * kTopK);
     }
   }
+}
+
+TEST(Route, ZeroMembersGiveAPlainSoftmaxWithNoScratch) {
+  Row logits{std::log(2.0F), 0, std::log(4.0F), 0};
+  std::vector<int32_t> ids(3);
+  Row weights(3);
+  ng_route_args args{};
+  args.size = sizeof(args);
+  args.x = view(logits.data(), NG_FLOAT32, {1, 4});
+  args.expert_ids = view(ids.data(), NG_INT32, {1, 3});
+  args.expert_weights = view(weights.data(), NG_FLOAT32, {1, 3});
+  ASSERT_EQ(ng_route(&args, nullptr), NG_OK) << ng_last_error();
+  EXPECT_EQ(ids, (std::vector<int32_t>{2, 0, 1}));
+  for (int i = 0; i < 3; ++i) EXPECT_FLOAT_EQ(weights[i], 0.5F / static_cast<float>(1 << i));
 }
 
 }  // namespace

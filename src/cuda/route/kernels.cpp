@@ -10,8 +10,9 @@ const char* configure(const RouteProblem& problem, const Target& target,
                       std::vector<Config>& configs) {
   for (int threads = 32; threads <= kMaxRouteThreads; threads *= 2) {
     const int resident = target.sms() * (target.limits_sms() ? 1 : kMaxRouteThreads / threads);
+    const int64_t turns = ceil_div(int64_t{problem.tokens}, resident);
     const double token_us = 1 + 0.4 * ceil_div(problem.cols(), threads);
-    configs.push_back({{threads}, 1 + ceil_div(problem.tokens, resident) * token_us});
+    configs.push_back({{threads}, 1 + static_cast<double>(turns) * token_us});
     if (threads >= problem.cols()) break;
   }
   return nullptr;

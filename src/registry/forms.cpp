@@ -28,7 +28,7 @@ Status make_plan(const GemmForms& forms, const Request& request, Plan& plan) {
   const DeviceInfo& device = *request.target.device;
   std::vector<std::optional<size_t>> taken(kernels.size());
   const bool is_split = splits(forms.plain, request);
-  const auto configure = [&](size_t index, std::vector<Config>& configs) -> const char* {
+  const auto configure_form = [&](size_t index, std::vector<Config>& configs) -> const char* {
     const Kernel<GemmProblem>& kernel = kernels[index];
     const char* fused_reason = nullptr;
     for (size_t form = 0; form < forms.fused.size(); ++form) {
@@ -37,7 +37,6 @@ Status make_plan(const GemmForms& forms, const Request& request, Plan& plan) {
       fused_reason = is_split ? "the GEMM alone would split K, and give other bits"
                               : configure_kernel(kernel, problem, request.target, configs);
       if (fused_reason == nullptr && !configs.empty()) {
-        for (Config& config : configs) config.estimated_us -= saved_us(forms.fused[form], device);
         taken[index] = form;
         return nullptr;
       }
@@ -46,9 +45,21 @@ Status make_plan(const GemmForms& forms, const Request& request, Plan& plan) {
     const char* reason = configure_kernel(kernel, forms.plain, request.target, configs);
     return reason != nullptr && fused_reason != nullptr ? fused_reason : reason;
   };
+
+  double most_saved = 0;
+  for (const FusedForm& form : forms.fused)
+    most_saved = std::max(most_saved, saved_us(form, device));
+  const auto left_us = [&](const std::optional<size_t>& form) {
+    return most_saved - (form ? saved_us(forms.fused[*form], device) : 0);
+  };
+  const auto configure = [&](size_t index, std::vector<Config>& configs) {
+    const char* reason = configure_form(index, configs);
+    for (Config& config : configs) config.estimated_us += left_us(taken[index]);
+    return reason;
+  };
   NG_TRY(choose(entries_of(kernels), configure, request, plan));
   plan.form = taken[plan.kernel];
-  if (plan.form) plan.config.estimated_us += saved_us(forms.fused[*plan.form], device);
+  plan.config.estimated_us -= left_us(plan.form);
   return {};
 }
 

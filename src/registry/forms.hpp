@@ -23,7 +23,8 @@ struct GemmForms {
 };
 
 // Each kernel gets the first fused form that it can run, or else the plain problem. It is ranked,
-// and reported, by its estimate less what that form saves. `Plan::form` names the chosen one's.
+// and reported, with the time of the steps that this form leaves to other kernels. `Plan::form`
+// names the chosen one's.
 Status make_plan(const GemmForms& forms, const Request& request, Plan& plan);
 
 inline void add_to_key(PlanKey& key, const GemmForms& forms) {

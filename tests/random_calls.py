@@ -570,7 +570,7 @@ def moe(draw):
     step = Activation(name, interleaved=name != "relu2" and draw.rarely("interleaved"))
     rows = inner if name == "relu2" else 2 * inner
     first, gate_up = _operand(draw, "w_gate_up", kind, (count, rows, hidden), _gate_gain(hidden))
-    second, down = _operand(draw, "w_down", kind, (count, hidden, inner), 16)
+    second, down = _operand(draw, "w_down", kind, (count, hidden, inner))
     own = torch.float16 if arguments["x"].dtype == torch.float16 else torch.bfloat16
     between = {"row": FP8, "block": FP8, "nvfp4": own}.get(kind, kind)
     terms = {"gate_up_bias": None, "down_bias": draw.term("down_bias", count, hidden)}

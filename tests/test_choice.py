@@ -103,7 +103,6 @@ def test_a_refusal_names_the_options_that_lift_it(run):
     assert options == ["--for", "vllm", "--for", "sglang"]
     tensors, _, said = run(tiny.build("moe", 1), "--format", "nvfp4", *options)
     assert "model.layers.0.mlp.experts.3.down_proj" in narrow(tensors)
-    assert "one by one" not in said
 
 
 def test_a_refusal_offers_no_reader_that_would_be_refused_next(run):
@@ -191,7 +190,7 @@ def test_both_leave_the_same_layers_wide_and_say_why(
     for model, report in ((ng.from_pretrained(tmp_path / "out"), said), (in_memory, caplog.text)):
         kinds = ((name, type(module)) for name, module in model.named_modules())
         left = [
-            n for n, kind in kinds if kind is Linear or re.match("(?!Fp8).*Experts", kind.__name__)
+            n for n, kind in kinds if re.fullmatch(r"Linear|(?!Fp8|Linear).*Experts", kind.__name__)
         ]
         assert leaves(left) == {"lm_head", *wide_leaves.split()}
         assert why in report
@@ -227,28 +226,12 @@ def test_llama_4s_wide_experts_are_written_as_transformers_builds_them(tmp_path,
     assert_both_read(tmp_path / "out", wide)
 
 
-@pytest.mark.parametrize(
-    ("family", "format", "words"),
-    [
-        ("nemotron_h", "fp8-channel", r"the experts in \S+mixer.experts.* stay wide"),
-        ("dbrx", "fp8-block", r"the experts in \S+ffn.experts.* stay wide"),
-        ("gpt_oss", None, r"the experts in \S+mlp.experts.* stay wide"),
-        ("gpt_oss", "fp8-block", r"the experts in \S+mlp.experts.* one by one"),
-        ("deepseek_v4", "fp8-channel", r"the experts in \S+mlp.experts.* one by one"),
-        ("deepseek_v4", "nvfp4", r"the experts in \S+mlp.experts.* one by one"),
-    ],
-)
-def test_experts_that_stay_wide_or_run_one_by_one_get_a_warning(
-    tmp_path, run, family, format, words
-):
-    wide, is_slow = families.build(family), "one by one" in words
-    options = [*(["--format", format] if format else []), *["--for", "narrowgemm"] * is_slow]
-    assert re.search(f"warning: .*{words}", run(wide, *options)[2])
+@pytest.mark.parametrize(("family", "format"), [("dbrx", "fp8-block"), ("gpt_oss", None)])
+def test_experts_that_stay_wide_get_a_warning(run, family, format):
+    wide, words = families.build(family), r"the experts in \S+\.experts.* stay wide"
+    assert re.search(f"warning: .*{words}", run(wide, *(["--format", format] if format else []))[2])
     with pytest.warns(ng.PerformanceWarning, match=words):
         ng.quantize_(wide, format)
-    if is_slow:
-        with pytest.warns(ng.PerformanceWarning, match=words):
-            ng.from_pretrained(tmp_path / "out")
 
 
 def test_gemma_4s_experts_are_refused_or_left_wide(tmp_path, run):

@@ -37,18 +37,18 @@ SAMPLE = {
     ("lfm2_moe", None): False,
     ("dbrx", None): False,
     ("sarvam_moe", None): False,
-    ("falcon", None): True,
+    ("falcon", None): False,
     ("llama4_text", "fp8-block"): True,
     ("llama4_text", "nvfp4"): False,
     ("gemma4_text", "nvfp4"): False,
     ("gpt_oss", "fp8-block"): True,
-    ("gpt_oss", "fp8-channel"): False,
+    ("gpt_oss", "fp8-channel"): True,
     ("gpt2", "fp8-channel"): True,
     ("mixtral", "nvfp4"): True,
     ("mamba2", "nvfp4"): True,
     ("nemotron_h", "nvfp4"): True,
 }
-_OURS = (ng.nn.QuantizedLinear, ng.nn.Fp8Experts, ng.nn.GroupedExperts, ng.nn.LinearExperts)
+_OURS = (ng.nn.QuantizedLinear, ng.nn.GroupedExperts)
 
 
 def pytest_generate_tests(metafunc):

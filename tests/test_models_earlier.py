@@ -39,10 +39,6 @@ def test_every_weight_has_its_value(kind, format):
 
     model = ng.from_pretrained(folder, dtype=torch.float32)
     actual = tiny.widened(model, wide)
-    if (kind, format) == ("gpt_oss", "fp8-block"):  # Its experts' layers hold the biases.
-        ours, stacks = (each.model.layers[0].mlp.experts for each in (model, actual))
-        stacks.gate_up_proj_bias.copy_(torch.stack([parts[0].bias for parts in ours.gate_up]))
-        stacks.down_proj_bias.copy_(torch.stack([layer.bias for layer in ours.down]))
     tiny.assert_same_weights(actual, expected)
     assert tiny.distance(tiny.logits(model), tiny.logits(expected)) < 0.08
     layers = " ".join(tiny.narrow_layers(model))

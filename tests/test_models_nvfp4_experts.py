@@ -1,4 +1,4 @@
-"""Which NVFP4 experts become one grouped call, and that the others keep their meaning."""
+"""NVFP4 experts are one grouped call, whatever their global scales."""
 
 import gc
 
@@ -18,19 +18,16 @@ def share_amax(tensors):
             tensor[0, 0] = 1 + int(name.split(".")[-3]) / 4
 
 
-def test_quantising_keeps_one_copy_of_the_weights(recwarn):
+def test_quantising_keeps_one_copy_of_the_weights():
     model = tiny.build("moe", 1)
     elements = sum(stack.numel() for stack in model.get_submodule(EXPERTS).parameters())
     layers = sum(type(each) is ng.nn.Nvfp4Linear for each in gc.get_objects())
     experts = ng.quantize_(model, "nvfp4", readers=["narrowgemm"]).get_submodule(EXPERTS)
-    assert type(experts) is ng.nn.GroupedExperts
-    assert not [each for each in recwarn if "one by one" in str(each.message)]
     assert sum(each.untyped_storage().nbytes() for each in experts.buffers()) < 0.6 * elements
     layers += sum(type(each) is ng.nn.Nvfp4Linear for each in model.modules())
     assert sum(type(each) is ng.nn.Nvfp4Linear for each in gc.get_objects()) <= layers
 
 
-@pytest.mark.filterwarnings("error:.*one by one")
 def test_a_shared_global_scale_loads_as_a_grouped_call(tmp_path, device):
     tensors, config, values = convert(tmp_path, "moe", "modelopt-w4a16", share_amax)
     model = assert_loads(tiny.write(tmp_path / "in", tensors, config), "moe", values, device)
@@ -39,7 +36,7 @@ def test_a_shared_global_scale_loads_as_a_grouped_call(tmp_path, device):
 
 
 @pytest.mark.parametrize("cause", ["own global scales", "NVFP4 activations"])
-def test_other_experts_run_one_by_one(tmp_path, cause):
+def test_other_experts_keep_their_values(tmp_path, cause):
     def prepare(tensors):
         share_amax(tensors)
         if cause == "own global scales":
@@ -48,6 +45,5 @@ def test_other_experts_run_one_by_one(tmp_path, cause):
     writer = "modelopt-w4a4" if cause == "NVFP4 activations" else "modelopt-w4a16"
     tensors, config, values = convert(tmp_path, "moe", writer, prepare)
     folder = tiny.write(tmp_path / "in", tensors, config)
-    with pytest.warns(ng.PerformanceWarning, match=f"{EXPERTS} one by one"):
-        model = assert_loads(folder, "moe", values, tolerance=0.3 if "w4a4" in writer else 0.08)
-    assert type(model.get_submodule(EXPERTS)) is ng.nn.LinearExperts
+    model = assert_loads(folder, "moe", values, tolerance=0.3 if "w4a4" in writer else 0.08)
+    assert (model.get_submodule(EXPERTS).up_scale is None) == ("w4a4" in writer)

@@ -10,7 +10,6 @@ import transformers
 import narrowgemm as ng
 import tiny_models as tiny
 from narrowgemm._checker import decode_nvfp4
-from narrowgemm.integrations.transformers import _load
 from tiny_models import E4M3
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
@@ -116,6 +115,8 @@ def test_every_scheme_loads_to_its_values(tmp_path, device, kind, writer):
     folder = tiny.write(tmp_path / "in", tensors, config, shards=3)
     model = assert_loads(folder, kind, values, device, 0.3 if "w4a4" in writer else 0.08)
     for layer in tiny.narrow_layers(model).values():
+        if isinstance(layer, ng.nn.GroupedExperts):
+            continue
         if "static" in writer:
             assert float(layer.input_scale) == pytest.approx(AMAX / 448)
         if "w4a4" in writer:
@@ -182,22 +183,12 @@ def test_a_wide_expert_among_quantised_ones(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_weights_are_never_widened_on_the_way(tmp_path, monkeypatch, dtype):
-    install, replaced = _load.install, []
-
-    def watch(model, name, module):
-        replaced.extend(
-            p.untyped_storage().nbytes() for p in model.get_submodule(name).parameters()
-        )
-        install(model, name, module)
-
-    monkeypatch.setattr(_load, "install", watch)
-    folder = tiny.write(tmp_path / "in", *convert(tmp_path, "moe", "deepseek")[:2])
-    model = ng.from_pretrained(folder, dtype=dtype)
-    assert replaced == [dtype.itemsize] * 6
-    assert model.dtype == dtype
-    with pytest.raises(RuntimeError, match="narrowgemm quantize"):
-        model.save_pretrained(tmp_path / "out")
+def test_weights_are_never_widened(tmp_path, dtype):
+    tensors, config, _ = convert(tmp_path, "moe", "deepseek")
+    model = ng.from_pretrained(tiny.write(tmp_path / "in", tensors, config), dtype=dtype)
+    assert model.dtype == model.model.layers[0].self_attn.q_proj.weight.dtype == dtype
+    held = [t for m in tiny.narrow_layers(model).values() for t in (*m.buffers(), *m.parameters())]
+    assert sum(t.nbytes for t in held) == sum(t.nbytes for k, t in tensors.items() if "proj" in k)
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16"])

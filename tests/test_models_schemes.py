@@ -154,7 +154,7 @@ def test_weight_only_fp8_never_rounds_an_activation(tmp_path, device, writer, we
     expected = tiny.load_wide(values, tiny.build("moe", 1))
     assert tiny.distance(tiny.logits(model), tiny.logits(expected)) < 1e-4
     layer = model.model.layers[0].self_attn.q_proj
-    assert layer.weight.dtype == E4M3
+    assert layer.operand.codes.dtype == E4M3
     assert treatment(ng.nn.shard(layer, 0, 32, 200)) == "wide"
     assert treatment(ng.nn.shard(layer, 1, 64, 192)) == "wide"
     x = torch.randn(3, 256, dtype=torch.bfloat16, device=device)
@@ -211,8 +211,8 @@ def test_modelopts_layers_are_found_in_its_own_file_and_by_their_parents(tmp_pat
     settings = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
     (folder / "hf_quant_config.json").write_text(json.dumps(settings))
     model = assert_loads(folder, "moe", values, tolerance=0.3)
-    for name, layer in tiny.narrow_layers(model).items():
-        assert treatment(layer) == ("wide" if "experts" in name or "q_proj" in name else "static")
+    for name, layer in model.model.layers[0].self_attn.named_children():
+        assert "proj" not in name or treatment(layer) == ("wide" if name == "q_proj" else "static")
 
 
 def test_mistrals_names_and_what_writers_leave_behind(tmp_path):
@@ -279,8 +279,7 @@ def test_fused_projections_may_keep_a_scale_each(tmp_path):
 
 def test_static_scales_of_experts_are_applied(tmp_path):
     folder, values = stored(tmp_path, "static", STATIC_FP8, "moe")
-    with pytest.warns(ng.PerformanceWarning, match=f"{EXPERTS} one by one"):
-        experts = ng.from_pretrained(folder).get_submodule(EXPERTS)
+    experts = ng.from_pretrained(folder).get_submodule(EXPERTS)
     x = torch.randn(4, 256, generator=torch.Generator().manual_seed(0)) * 4 * AMAX
 
     def layer(part, x):
@@ -384,8 +383,7 @@ def test_a_tensor_that_would_be_misread_is_refused(tmp_path, change, words):
         ("gpt_oss", put("model.layers.0.self_attn.sinks_scale", one), "sinks has .*sinks_scale"),
         ("moe", put(f"{EXPERTS}.1.up_proj.weight", one), r"1\.up_proj\.weight has shape \[1\]"),
         ("moe", put(f"{EXPERTS}.7.up_proj.weight", lambda _: torch.ones(256, 256)), "beyond"),
-        ("moe", without("experts.3.down_proj"), r"experts\.down_proj of shape \[3,"),
-        ("moe", without("experts.3.up_proj"), "gate_up_proj|do not fit"),
+        ("moe", without("experts.3.down_proj"), "experts has 11 stored weights"),
     ],
 )
 def test_a_damaged_wide_tensor_is_refused(tmp_path, kind, change, words):
@@ -408,15 +406,14 @@ def test_codes_in_a_wide_type_are_not_taken_for_values(tmp_path, writer, setting
         ng.from_pretrained(folder)
 
 
-@pytest.mark.filterwarnings("error:.*one by one")
 def test_nothing_is_left_out_without_a_word(tmp_path, caplog):
     def add_layer(tensors):
         tensors |= {k.replace(".0.", ".9."): v for k, v in tensors.items() if k.startswith(Q)}
 
     settings = BLOCK_FP8 | {"scale_fmt": "ue8m0"}
-    ng.from_pretrained(stored(tmp_path, "e8m0", settings, "moe", add_layer)[0])
+    model = ng.from_pretrained(stored(tmp_path, "e8m0", settings, "moe", add_layer)[0])
     assert "ignores 2 tensors" in caplog.text
-    assert "not the powers of two" in caplog.text
+    assert model.get_submodule(EXPERTS).pow2_scales
     tensors, config = tiny.read(tmp_path / "wide")
     config["quantization_config"] = BLOCK_FP8
     ng.from_pretrained(tiny.write(tmp_path / "bare", tensors, config))

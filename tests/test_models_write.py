@@ -72,8 +72,8 @@ def test_a_written_checkpoint_loads_to_its_values_and_runs(tmp_path, device, kin
     model, expected = ng.from_pretrained(out, device=device), tiny.load_wide(values, wide)
     tiny.assert_same_weights(tiny.widened(model, wide), expected)
     assert tiny.distance(tiny.logits(model), tiny.logits(expected)) < 0.12
-    is_fused = any(isinstance(module, tiny.GROUPED) for module in model.modules())
-    assert is_fused == (kind in ("shared", "mixtral", "deepseek"))
+    is_fused = any(isinstance(module, ng.nn.GroupedExperts) for module in model.modules())
+    assert is_fused == (kind in ("shared", "mixtral", "deepseek", "llama4", "gpt_oss"))
 
     in_memory = ng.quantize_(tiny.build(kind).to(device), format, readers=["narrowgemm"])
     tiny.assert_same_weights(tiny.widened(in_memory, wide), expected)

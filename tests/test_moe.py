@@ -334,4 +334,4 @@ def test_the_module_refuses_stacks_that_do_not_fit():
     with pytest.raises(ng.InvalidArgumentError, match=r"should be \[E, 2 \* I, H\]"):
         ng.nn.GroupedExperts(down, gate_up)
     with pytest.raises(ng.InvalidArgumentError, match="down is a Tensor"):
-        ng.nn.GroupedExperts(gate_up, down.dequantize())
+        ng.nn.GroupedExperts(gate_up, down.codes)

@@ -59,7 +59,7 @@ def as_quantized(kind, x):
         return _checker.decode_nvfp4(*ng.quantize_nvfp4(x, 512.0, layout="linear")) / 512
     if kind.endswith("static"):
         return (x.float() * 256).clamp(-448, 448).to(torch.float8_e4m3fn).double() / 256
-    runs = x.float().split({"channel": x.shape[1], "64x64": 64}.get(kind, 128), dim=1)
+    runs = x.float().split({"channel": x.shape[1], "64x64": 32}.get(kind, 128), dim=1)
     scales = [run.abs().amax(1, keepdim=True) / 448 for run in runs]
     pairs = zip(runs, scales, strict=True)
     return torch.cat([(run / s).to(torch.float8_e4m3fn).double() * s for run, s in pairs], dim=1)
@@ -196,7 +196,7 @@ def test_shards_that_cut_a_block_run_on_the_tuned_kernels(width, dim):
     assert (part.block_size, part.offset[dim]) == ((128, 128), 64)
     for m in (1, 16, 512):
         x = ng.quantize_fp8(torch.zeros(m, part.in_features), "group")
-        operands = (*x, part.weight, part.weight_scale_inv)
+        operands = (*x, part.operand.codes, part.weight_scale_inv)
         plan = ng.explain(ng.fp8_block_gemm, *operands, w_offset=part.offset, device="h100")
         assert plan.kernel.startswith("sm90_")
 
@@ -224,8 +224,8 @@ def test_the_example_runs_on_two_gloo_ranks():
         (lambda layer: ng.nn.shard(layer, 1, 8, 64), "multiples of 16"),
         (lambda _: ng.nn.shard(make("w4a16")[0], 1, 0, 24), "multiples of 16"),
         (lambda _: ng.nn.shard(Linear(4, 4), 0, 0, 1), "layer is a Linear"),
-        (lambda layer: ng.nn.Fp8BlockLinear(layer.weight, torch.ones(3, 2)), r"be \[2, 3\]"),
-        (lambda layer: ng.nn.Fp8ScaledLinear(layer.weight.float(), torch.ones(1)), "float8"),
+        (lambda layer: ng.nn.Fp8BlockLinear(layer.weight_codes, torch.ones(3, 2)), r"be \[2, 3\]"),
+        (lambda layer: ng.nn.Fp8ScaledLinear(layer.weight, torch.ones(1)), "float8"),
     ],
 )
 def test_bad_arguments_are_named(call, words):

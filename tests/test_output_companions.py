@@ -62,7 +62,7 @@ def test_the_hub_gives_the_same_files_and_no_more(tmp_path, monkeypatch):
     remote, commit = model(tmp_path / "remote", 1, NEEDED | LEFT), "a" * 40
     snapshot, revisions = tmp_path / "models--a--b" / "snapshots" / commit, []
 
-    def download(_name, allow_patterns, ignore_patterns, revision, **_options):
+    def download(_name, allow_patterns, ignore_patterns, revision=None, **_options):
         revisions.append(revision)
         names = huggingface_hub.utils.filter_repo_objects(
             files(remote), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns

@@ -71,7 +71,7 @@ def test_the_compiler_is_refused_a_negated_view(device):
 def test_a_module_keeps_the_values_of_negated_tensors(device):
     layer, arguments = public_call("Fp8BlockLinear", device)
     negated = (torch._neg_view(-each) for each in (layer.weight_scale_inv, layer.bias))
-    twin = ng.nn.Fp8BlockLinear(layer.weight, *negated).to(device)
+    twin = ng.nn.Fp8BlockLinear(layer.operand.codes, *negated).to(device)
     assert_same(twin(**arguments), layer(**arguments))
 
 
@@ -132,16 +132,10 @@ def test_autocast_spares_a_call_that_names_its_output_and_feeds_a_pool(device):
         assert_same(apply(**arguments | {"x": arguments["x"].float()}), expected)
 
 
-# Its sum over the experts is torch's, and so has derivatives.
-DIFFERENTIABLE = ("LinearExperts", "top_k_weights")
-
-
 @every_call
 def test_no_derivative_is_silently_zero(device, name):
     function, arguments = public_call(name, device)
     for key in wide_names(arguments):
-        if (name, key) == DIFFERENTIABLE:
-            continue
         call, value = of_one(function, arguments, key), arguments[key]
         with pytest.raises(RuntimeError, match="no forward-mode derivative"):
             torch.func.jvp(call, (value,), (value,))
@@ -150,14 +144,6 @@ def test_no_derivative_is_silently_zero(device, name):
             call(forward_ad.make_dual(value, value))
         with pytest.raises(RuntimeError, match="no gradient"):
             torch.func.vjp(call, value)
-
-
-def test_routing_weights_have_their_derivative_where_torch_sums(device):
-    layer, arguments = public_call("LinearExperts", device)
-    call, weights = of_one(layer, arguments, "top_k_weights"), arguments["top_k_weights"]
-    value, tangent = torch.func.jvp(call, (weights,), (2 * weights,))
-    assert value.any()
-    assert_same(tangent, 2 * value)
 
 
 @pytest.mark.parametrize("name", MODULES)

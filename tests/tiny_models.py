@@ -65,7 +65,6 @@ KINDS = {
         },
     ),
 }
-GROUPED = (ng.nn.Fp8Experts, ng.nn.GroupedExperts)
 TOKENS = torch.randint(len(LETTERS), (3, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -167,23 +166,22 @@ def decode(tensors):
     return wide
 
 
-def _experts_of(module):
-    if isinstance(module, ng.nn.LinearExperts):
-        gate_up = [torch.cat([_values(part) for part in parts]) for parts in module.gate_up]
-        return torch.stack(gate_up), torch.stack([_values(layer) for layer in module.down])
-    if isinstance(module, ng.nn.GroupedExperts):
-        return module.gate_up.dequantize(), module.down.dequantize()
-    stacks = []
-    for name in ("gate_up_proj", "down_proj"):
-        codes, scale = (getattr(module, key).cpu() for key in (name, f"{name}_scale_inv"))
-        _, n, k = codes.shape
-        block = (1 if scale.shape[1] == n else 128, k if scale.shape[2] == 1 else 128)
-        stacks.append(codes.double() * spread(scale, codes.shape, block))
+def experts_of(module):
+    """The values of both stacks."""
+    stacks = [None, None]
+    for group in (module, *getattr(module, "others", ())):
+        first, down = (
+            w.dequantize() if isinstance(w, ng.Operand) else w.float()
+            for w in (group.gate_up, group.down)
+        )
+        if group.up_scale is not None:
+            first[:, down.shape[2] :] *= group.up_scale[:, None, None]
+        places = group._expert_map
+        for index, values in enumerate((first, down)):
+            if stacks[index] is None:
+                stacks[index] = values.new_zeros(module.num_experts, *values.shape[1:])
+            stacks[index][slice(None) if places is None else places >= 0] = values
     return stacks
-
-
-def _values(layer):
-    return layer.dequantize() if isinstance(layer, ng.nn.QuantizedLinear) else layer.weight.float()
 
 
 def widened(model, like):
@@ -196,11 +194,10 @@ def widened(model, like):
         if isinstance(module, ng.nn.QuantizedLinear) and leaf == "weight":
             is_conv1d = isinstance(twin.get_submodule(owner), transformers.Conv1D)
             target.copy_(module.dequantize().T if is_conv1d else module.dequantize())
-        elif isinstance(module, (*GROUPED, ng.nn.LinearExperts)):
-            if not leaf.endswith("bias"):
-                stack = _experts_of(module)[leaf == "down_proj"]
-                transposed = like.config.model_type in ("llama4_text", "gpt_oss")
-                target.copy_(stack.mT if transposed else stack)
+        elif isinstance(module, ng.nn.GroupedExperts) and not leaf.endswith("bias"):
+            stack = experts_of(module)[leaf == "down_proj"]
+            transposed = like.config.model_type in ("llama4_text", "gpt_oss")
+            target.copy_(stack.mT if transposed else stack)
         else:
             target.copy_(ours[name])
     return twin
@@ -235,5 +232,5 @@ def distance(actual, expected):
 
 
 def narrow_layers(model):
-    kinds = (ng.nn.QuantizedLinear, *GROUPED)
+    kinds = (ng.nn.QuantizedLinear, ng.nn.GroupedExperts)
     return {name: m for name, m in model.named_modules() if isinstance(m, kinds)}

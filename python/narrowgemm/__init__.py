@@ -1,5 +1,7 @@
 """Low-precision matrix products for LLM inference, on CUDA and the CPU."""
 
+from typing import Any
+
 from narrowgemm import _library, nn
 from narrowgemm._errors import InvalidArgumentError, LaunchError, UnsupportedError
 from narrowgemm._experts import fp8_experts, fp8_grouped_gemm
@@ -72,3 +74,12 @@ __all__ = [
     "route",
     "settings",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing narrowgemm neither imports transformers nor registers anything with it.
+    if name == "NarrowGemmConfig":
+        from narrowgemm.integrations.transformers._quantizer import NarrowGemmConfig
+
+        return NarrowGemmConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,9 +2,11 @@
 
 import glob
 import json
+import math
 import os
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -18,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 NAMED_WEIGHTS = "transformers_weights"
 """The setting by which a configuration names another file of weights, or another index."""
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_MOST_MAPPED = 2**23
 
 Source = str | os.PathLike[str]
 
@@ -66,11 +69,12 @@ def is_inside(name: object) -> bool:
 
 
 def find_folder(
-    source: Source, wanted: tuple[str, ...], *, download: bool = True, revision: str | None = None
+    source: Source, wanted: tuple[str, ...], *, download: bool = True, **hub: Any
 ) -> Path:
     """Return a local folder, or fetch the wanted files of a repository on the Hugging Face Hub.
 
-    Sub-folders are searched only if a pattern names one.
+    Sub-folders are searched only if a pattern names one. `hub` holds `revision`, `token` and the
+    other options of `snapshot_download`.
     """
     path = Path(source).expanduser()
     if path.is_dir():
@@ -86,8 +90,8 @@ def find_folder(
             source,
             allow_patterns=list(wanted),
             ignore_patterns=None if any("/" in pattern for pattern in wanted) else "*/*",
-            revision=revision,
             local_files_only=not download,
+            **hub,
         )
     except Exception as error:  # The hub and its HTTP client each raise their own.
         cause = str(error).strip().partition("\n")[0]
@@ -108,10 +112,25 @@ def open_tensors(path: Path) -> Any:
 class Checkpoint:
     """A model's folder. All its files are checked at once, and tensors are mapped on demand."""
 
-    def __init__(self, source: Source, *, download: bool = True) -> None:
-        self.folder = find_folder(source, (CONFIG, "*_config.json", INDEX), download=download)
-        self._source, self._download = source, download
+    _bytes_read = 0
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        download: bool = True,
+        subfolder: str = "",
+        variant: str | None = None,
+        **hub: Any,
+    ) -> None:
+        """The options are those of transformers' `from_pretrained`."""
+        self._source, self._hub = source, hub | {"download": download}
+        self._subfolder, self._variant = glob.escape(subfolder), variant
         self._fetched: set[str] = set()
+        self._root = self._download((CONFIG, "*_config.json", INDEX))
+        if self._root.parent.name == "snapshots":
+            self._hub["revision"] = self._root.name
+        self.folder = self._root / subfolder
         self.config = read_json(self.folder / CONFIG)
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -129,12 +148,24 @@ class Checkpoint:
             if name not in self.files:
                 raise ValueError(f"{self.folder / shard} lacks {name}, which {entry} places there")
 
+    @classmethod
+    def of_files(cls, paths: Sequence[Source]) -> "Checkpoint":
+        """Return the tensors of safetensors files that are already here, with no configuration."""
+        self = object.__new__(cls)
+        self.folder = Path(paths[0]).parent
+        self.config, self.files, self.shapes, self.dtypes, self._open = {}, {}, {}, {}, {}
+        for path in paths:
+            self._list(str(Path(path).absolute()), {})
+        return self
+
+    def _download(self, patterns: Iterable[str]) -> Path:
+        wanted = tuple(posixpath.join(self._subfolder, pattern) for pattern in patterns)
+        return find_folder(self._source, wanted, **self._hub)
+
     def fetch(self, patterns: Iterable[str]) -> None:
         """Download more files of the same commit, if the checkpoint is on the Hub."""
         if wanted := tuple(sorted(set(patterns) - self._fetched)):
-            commit = self.folder.name if self.folder.parent.name == "snapshots" else None
-            # The Hub's client warns if no pattern matches.
-            find_folder(self._source, (CONFIG, *wanted), download=self._download, revision=commit)
+            self._download((CONFIG, *wanted))  # The Hub's client warns if no pattern matches.
             self._fetched.update(wanted)
 
     def _find_weights(self) -> str:
@@ -148,12 +179,15 @@ class Checkpoint:
                 )
             self.fetch([glob.escape(named)])
             return str(named)
-        self.fetch([WEIGHTS])
-        for name in (WEIGHTS, INDEX):
+        single, index = WEIGHTS, INDEX
+        if self._variant:
+            single, index = (f".{self._variant}.".join(x.rsplit(".", 1)) for x in (single, index))
+        self.fetch(map(glob.escape, (single, index)))
+        for name in (single, index):
             if (self.folder / name).exists():
                 return name
         raise ValueError(
-            f"{self.folder} has neither {WEIGHTS} nor {INDEX}; pickled weights are never read"
+            f"{self.folder} has neither {single} nor {index}; pickled weights are never read"
         )
 
     def _read_index(self, file: str) -> dict[str, str]:
@@ -176,6 +210,20 @@ class Checkpoint:
                 self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
 
     def tensor(self, name: str) -> Tensor:
+        """Map a tensor, and refuse NaN in it."""
+        tensor = self.unread(name)
+        is_wide = tensor.is_floating_point() and tensor.element_size() > 1
+        if is_wide and tensor.numel() and tensor.max().isnan():
+            raise ValueError(f"{name} in {self.files[name]} holds NaN")
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+    def nbytes(self, name: str) -> int:
+        """Return a tensor's size in its file."""
+        bits = re.search(r"\d+", self.dtypes[name])
+        return math.prod(self.shapes[name]) * (int(bits[0]) if bits else 8) // 8
+
+    def unread(self, name: str) -> Tensor:
         """Map a tensor. Writing to it does not change the file."""
         path = self.files[name]
         if path not in self._open:
@@ -183,11 +231,14 @@ class Checkpoint:
         tensor: Tensor = self._open[path].get_tensor(name)
         if tensor.data_ptr() % tensor.element_size():
             tensor = tensor.clone()  # Early writers, such as GPT-2's, did not pad the header.
-        is_wide = tensor.is_floating_point() and tensor.element_size() > 1
-        if is_wide and tensor.numel() and tensor.max().isnan():
-            raise ValueError(f"{name} in {path} holds NaN")
         return tensor
 
     def release(self) -> None:
         """Unmap each file once its tensors are gone."""
         self._open.clear()
+        self._bytes_read = 0
+
+    def release_if_full(self) -> None:
+        """Pages that were read count as the process's memory for as long as they are mapped."""
+        if self._bytes_read > _MOST_MAPPED:
+            self.release()

@@ -4,10 +4,12 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowgemm._formats import PLAIN
 from narrowgemm._nibbles import MX_BLOCK
 from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
 from narrowgemm._nvfp4 import as_bytes
@@ -18,11 +20,6 @@ from narrowgemm.checkpoints._scheme import Scheme
 from narrowgemm.checkpoints._spelt import EXPONENTS, Spelt
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, Nvfp4Linear, QuantizedLinear
 from narrowgemm.nn._block_linear import BLOCK
-from narrowgemm.nn._fp8_variants import (
-    SaturatingLinear,
-    WeightOnlyBlockLinear,
-    WeightOnlyScaledLinear,
-)
 from narrowgemm.nn._module import ceil_div
 
 WIDE_DTYPES = ("BF16", "F16", "F32", "F64")
@@ -47,7 +44,7 @@ _CACHE_SCALE = re.compile(
     r"(^|\.)((q|k|v|kv|prob|prob_output|output)_(global_scale|scale|zero_point)"
     r"|[kv]_proj\.[kv]_bias|[qkv]_bmm_quantizer\.\w+|(q|k|v|kv)_fake_quantizer\.qscale_act)$"
 )
-_STACKED = re.compile(r"(.*experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
+_STACKED = re.compile(r"(.*experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?")
 _QUANTIZER = re.compile(r"(.*)[._]((?:weight|input|output)_quantizer\.\w+)")
 _NAN = 0x7F
 # No activations call for a scale beyond these. transformers saves uninitialised ones.
@@ -252,6 +249,8 @@ class Stored:
         role = self._role(_WEIGHT_SCALES)
         scale = self._widen(role)
         input_scale = self._input_scale(scheme)
+        inputs: dict[str, Any] = {"input_scale": input_scale}
+        inputs["activations"] = PLAIN if scheme.activations == "wide" else None
 
         def fits(*shape: int) -> bool:
             # Some writers squeeze their scales, and others add dimensions.
@@ -261,11 +260,7 @@ class Stored:
         if scheme.block is None and (fits() or (fits(n) and (n != k or scale.shape != (1, n)))):
             scale = scale.reshape(-1, 1)
             codes = self._fp8_codes(scale, (1 if len(scale) > 1 else n, k))
-            if scheme.activations == "wide":
-                return WeightOnlyScaledLinear(codes, scale, bias)
-            if scheme.input_limit is not None:
-                return SaturatingLinear(codes, scale, bias, scheme.input_limit)
-            return Fp8ScaledLinear(codes, scale, bias, input_scale=input_scale)
+            return Fp8ScaledLinear(codes, scale, bias, input_limit=scheme.input_limit, **inputs)
         if scheme.unblocked:
             raise self._misshapen(role, f"[{n}, 1], or a single number")
         rows, columns = scheme.block or (BLOCK, BLOCK)
@@ -285,13 +280,13 @@ class Stored:
             spelling = Microscaled("mxfp8", "weight", role, codes.dtype, stored.dtype)
             operand = spelling.read({"weight": codes, role: stored.reshape(grid)})
             return QuantizedLinear(operand, bias, pow2_scales=True, spelling=spelling)
-        return (WeightOnlyBlockLinear if scheme.activations == "wide" else Fp8BlockLinear)(
+        return Fp8BlockLinear(
             self._fp8_codes(scale, block),
             scale,
             bias,
-            input_scale=input_scale,
             block_size=block,
             pow2_scales=scheme.pow2_scales,
+            **inputs,
         )
 
     def _input_scale(self, scheme: Scheme) -> Tensor | None:

@@ -13,10 +13,12 @@ from torch.nn import Module
 
 from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
 from narrowgemm.conversion._engines import fused_groups
+from narrowgemm.conversion._install import can_become_ours
 from narrowgemm.conversion._readers import ENGINES, READERS, Obstacle
 from narrowgemm.conversion._weight_reads import read_layers
 from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import FORMATS, Format
+from narrowgemm.nn._module import QuantizedModule
 
 if TYPE_CHECKING:
     from narrowgemm.conversion._family import Family
@@ -59,11 +61,18 @@ class Choice:
 
     def warnings_of_experts(self) -> list[str]:
         """Experts are most of a model, so these matter more than the other reasons."""
-        slow = [n for n, m in self.modules.items() if _wide.runs_one_by_one(m)]
-        lines = [_wide.one_by_one(slow)] if slow else []
-        if wide := self.wide_experts:
-            lines += [f"the experts in {_wide.some(wide)} stay wide: {self.wide[wide[0]]}"]
-        return lines
+        wide = self.wide_experts
+        return (
+            [f"the experts in {_wide.some(wide)} stay wide: {self.wide[wide[0]]}"] if wide else []
+        )
+
+
+def require_options(format: Format | None, readers: Collection[str]) -> None:
+    """Refuse an unknown format or reader."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"format is {format!r}; it should be one of {', '.join(FORMATS)}")
+    if isinstance(readers, str) or not set(readers) <= set(READERS):
+        raise ValueError(f"readers is {readers!r}; it should be a list from {', '.join(READERS)}")
 
 
 def choose(
@@ -85,10 +94,7 @@ def choose(
         readers: The programs that should be able to read the result.
         aliases: More names of modules, to which `skip` applies too.
     """
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"format is {format!r}; it should be one of {', '.join(FORMATS)}")
-    if isinstance(readers, str) or not set(readers) <= set(READERS):
-        raise ValueError(f"readers is {readers!r}; it should be a list from {', '.join(READERS)}")
+    require_options(format, readers)
     survey = _Survey(model, skip, set(readers) - {"narrowgemm"}, aliases or {})
     if format is not None:
         return survey.choice(format, {})
@@ -117,6 +123,8 @@ def _family_of(model: Module) -> "Family | None":
 
 def _holds_experts(name: str, module: Module) -> bool:
     """Whether it has the weights of several experts, in any form but layers of their own."""
+    if isinstance(module, QuantizedModule):
+        return False
     if name.endswith(".experts"):
         has_matrices = any(weight.ndim > 1 for weight in module.parameters())
         return has_matrices and not any(map(_wide.is_linear, module.modules()))
@@ -139,9 +147,7 @@ class _Survey:
         self._experts = [
             n for n, m in modules.items() if _holds_experts(n, m) or _wide.is_experts(m)
         ]
-        linears = (
-            n for n, m in modules.items() if isinstance(m, torch.nn.Linear) or _wide.is_conv1d(m)
-        )
+        linears = (name for name, module in modules.items() if _wide.is_linear(module))
         wanted = {*linears, *self._experts} - {""}
         self._layers = {name: module for name, module in modules.items() if name in wanted}
         self._stored = {
@@ -204,7 +210,7 @@ class _Survey:
                 return "it is an adapter's factor"
             if name in self._experts:
                 return None if _wide.is_experts(module) else "narrowgemm has no layer of their form"
-            if not _wide.is_plain_linear(module):
+            if not can_become_ours(module):
                 return "it computes more than a plain linear layer"
             if name in read:
                 return "another module reads its weight"

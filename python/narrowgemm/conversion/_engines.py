@@ -3,10 +3,13 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from narrowgemm.conversion._readers import ENGINES
 from narrowgemm.nn._convert import FORMATS, Format
 
+# SGLang builds these families, and all with towers, without the leading "model.".
+_UNPREFIXED = ("mixtral", "gemma4_text")
 _QKV = "q_proj k_proj v_proj"
 # Layers of one parent that an engine runs as one GEMM. A group applies where its first layer is
 # present. One that only some families fuse does no harm in the others.
@@ -43,6 +46,17 @@ _FUSED = [
         "wi_0 wi_1",
     )
 ]
+
+
+def spellings(name: str, config: Any, format: str) -> set[str]:
+    """Return the names by which an engine may ask about a layer of a model so configured."""
+    found = {name}
+    if config.model_type.startswith("gemma4") and name.endswith(".experts"):
+        found.add(f"{name.removesuffix('experts')}moe.experts")
+    is_unprefixed = "text_config" in config.sub_configs or config.model_type in _UNPREFIXED
+    if is_unprefixed and format != "fp8-block":
+        found |= {spelling.removeprefix("model.") for spelling in found}
+    return found
 
 
 def fused_groups(names: Collection[str]) -> Iterator[list[str]]:

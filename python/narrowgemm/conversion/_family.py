@@ -30,6 +30,12 @@ def is_built_singly(experts: Module, format: Format) -> bool:
     return format != "fp8-block" and "compressed-tensors" in patch.get("quantization_methods", ())
 
 
+def needs_widening(module: Module, format: Format) -> bool:
+    """Whether transformers must be told to decode a checkpoint, for a quantised module's sake."""
+    # It has no FP8 form of other classes, and on a GPU would keep their codes.
+    return format == "fp8-block" and _wide.is_linear(module) and type(module) is not torch.nn.Linear
+
+
 class Family:
     """A transformers model, whose modules' names begin with `prefix` in the model that holds it."""
 
@@ -76,9 +82,9 @@ class Family:
         if readers and not any(part.isdigit() for part in name.split(".")):
             return "it lies outside the model's blocks"
         if _wide.is_experts(module):
-            if format != "fp8-block" and not _wide.has_single_form(module):
-                return "compressed-tensors has no form for experts with biases"
             return None
+        if readers and not _wide.multiplies_plainly(module):
+            return "it computes more than a plain linear layer"
         if f"{name}.weight" in self._tied:
             return "its weight is tied to another"
         if self._names.is_rearranged(name):
@@ -135,6 +141,8 @@ class Family:
             yield Obstacle(_TRANSFORMERS, "NVFP4 experts, whose global scales it drops")
         if not _wide.has_single_form(module):
             yield Obstacle(ENGINES, "quantised experts with biases")
+        elif not self.stored_name(name, module).endswith("experts"):
+            yield Obstacle(ENGINES, "quantised experts that are stored under another name")
 
     def _has_fp8_twin(self, experts: Module) -> bool:
         """On a GPU transformers swaps in experts of its own, which it builds from the settings."""
@@ -146,7 +154,9 @@ class Family:
             return False
         twin = holder.mlp.experts
         is_alike = twin.down_proj.shape == experts.get_parameter("down_proj").shape
-        return is_alike and _wide.has_activation(experts, twin._apply_gate)
+        return (
+            is_alike and _wide.known_activation(twin) == _wide.known_activation(experts) is not None
+        )
 
     def _query_rows(self) -> int:
         heads = getattr(self._text, "num_attention_heads", 0)

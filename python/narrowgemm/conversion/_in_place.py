@@ -1,27 +1,27 @@
 """Quantises a model that is in memory."""
 
+import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from logging import getLogger
 from typing import TypeVar
 
+from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._log import PerformanceWarning
-from narrowgemm.conversion._choice import choose
+from narrowgemm.conversion._choice import Choice, choose
+from narrowgemm.conversion._install import fuse_blocks, successor
 from narrowgemm.conversion._readers import READERS, Reader
-from narrowgemm.nn import _wide
-from narrowgemm.nn._convert import (
-    Format,
-    install,
-    largest_magnitude,
-    quantize_experts,
-    quantize_weight,
-)
+from narrowgemm.nn import QuantizedLinear, _wide
+from narrowgemm.nn._convert import Format, largest_magnitude, quantize_weight
+from narrowgemm.nn._experts import Expert, replace_experts
 from narrowgemm.nn._module import QuantizedModule
 
 M = TypeVar("M", bound=Module)
+Make = Callable[[str, int | None, str, Tensor, float, Tensor | None], QuantizedLinear]
+"""Gives a layer from a module's name, any expert and part, the weight, its amax and its bias."""
 
 
 def quantize_(
@@ -50,29 +50,83 @@ def quantize_(
     Raises:
         ValueError: An argument or a weight is wrong. The model has not been changed.
     """
+    if getattr(model, "_device_mesh", None) is not None:
+        raise ValueError(
+            "the model is sharded across processes; quantise it as it loads, with NarrowGemmConfig"
+        )
     choice = choose(model, format, skip, readers)
     if not choice.modules:
         done = any(isinstance(module, QuantizedModule) for module in model.modules())
         raise ValueError(f"the model {'is already quantised' if done else choice.why_empty()}")
-    amaxes: dict[str, float] = defaultdict(float)
-    for name, group in choice.scale_groups.items():
-        own = (largest_magnitude(name, w) for w in _wide.weights_of(choice.modules[name]))
-        amaxes[group] = max(amaxes[group], *own)
+    convert(model, choice)
+    report(choice)
+    if any(hasattr(module, "save_pretrained") for module in model.modules()):
+        from narrowgemm.conversion._saving import make_savable
+
+        make_savable(model, readers)
+    return model
+
+
+def report(choice: Choice) -> None:
+    """Say what stays wide, and why."""
     for line in choice.warnings_of_experts():
-        warnings.warn(line, PerformanceWarning, stacklevel=2)
+        warnings.warn(line, PerformanceWarning, stacklevel=3)
+    for reason, names in choice.reasons().items():
+        getLogger("narrowgemm").warning("Left wide: %s, since %s", _wide.some(names), reason)
+
+
+def rounding(format: Format) -> Make:
+    """Return the way to make layers that needs no data."""
+    return lambda _name, _expert, _part, w, amax, bias: quantize_weight(w, format, amax, bias)
+
+
+def convert(model: Module, choice: Choice, make: Make | None = None) -> None:
+    """Replace the chosen modules. `choice` lets go of each, so that its weight is freed at once."""
+    make, names = make or rounding(choice.format), list(choice.modules)
+    amaxes: dict[str, float] = defaultdict(float)
+    for name in names:
+        own = (largest_magnitude(name, w) for w in _wide.weights_of(choice.modules[name]))
+        amaxes[choice.scale_groups[name]] = max(amaxes[choice.scale_groups[name]], *own)
 
     places = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         places[id(module)].append(name)
-    for name, group in choice.scale_groups.items():
-        wide = choice.modules.pop(name)  # Each wide weight is freed as soon as it is replaced.
+    for name in names:
+        wide = choice.modules.pop(name)
+        ours: Module
         if _wide.is_linear(wide):
-            bias = getattr(wide, "bias", None)
-            module = quantize_weight(_wide.weight_of(wide), choice.format, amaxes[group], bias)
+            amax, bias = amaxes[choice.scale_groups[name]], getattr(wide, "bias", None)
+            ours = make(name, None, "", _wide.weight_of(wide), amax, bias)
         else:
-            module = quantize_experts(name, wide, choice.format)
+            ours = replace_experts(wide, _experts(name, wide, make), _wide.count_of(wide))
+        module = successor(wide, ours)
         for place in places[id(wide)]:
-            install(model, place, module)
-    for reason, names in choice.reasons().items():
-        getLogger("narrowgemm").warning("Left wide: %s, since %s", _wide.some(names), reason)
-    return model
+            model.set_submodule(place, module)
+    fuse_blocks(model, names)
+
+
+def _experts(name: str, wide: Module, make: Make) -> Iterator[Expert]:
+    for expert, (first, down) in enumerate(zip(*_wide.stacks_of(wide), strict=True)):
+        biases = [_wide.bias_of(wide, stack, expert) for stack in _wide.stack_names(wide)]
+        yield quantize_expert(name, wide, expert, [first], down, biases, make)
+
+
+def quantize_expert(
+    name: str,
+    wide: Module,
+    expert: int,
+    firsts: Sequence[Tensor],
+    down: Tensor,
+    biases: Sequence[Tensor | None],
+    make: Make,
+) -> Expert:
+    """Quantise one of the experts of `wide`. Its gate and up projection share a global scale."""
+    *parts, last = _wide.parts_of(wide)
+    layer = functools.partial(make, name, expert)
+    amax = max(largest_magnitude(name, weight) for weight in firsts)
+    # Checkpoints hold the gate and the up projection apart, each with blocks of its own.
+    firsts = firsts if len(firsts) == len(parts) else firsts[0].chunk(len(parts))
+    return (
+        [layer(part, weight, amax, biases[0]) for part, weight in zip(parts, firsts, strict=True)],
+        layer(last, down, largest_magnitude(name, down), biases[1]),
+    )

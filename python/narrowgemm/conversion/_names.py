@@ -18,10 +18,10 @@ NUMBERED_PARTS = ("w1", "w3", "w2")
 class StoredNames:
     """The renamings and conversions of one transformers model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, rules: list[Any] | None = None) -> None:
         self.tensors: dict[str, Tensor] = model.state_dict()
         self._prefix = model.base_model_prefix
-        rules = get_model_conversion_mapping(model)
+        rules = get_model_conversion_mapping(model) if rules is None else rules
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._reversed = [rule.reverse_transform() for rule in reversed(self._renamings)]
@@ -76,8 +76,8 @@ class StoredNames:
     def expert_parts(self, experts: str) -> tuple[str, ...] | None:
         """Return the names under which transformers takes a layer's experts singly, if it does."""
         parent = self.stored(experts, "down_proj")
-        for parts in (EXPERT_PARTS, NUMBERED_PARTS):
+        for parts in (EXPERT_PARTS, NUMBERED_PARTS, EXPERT_PARTS[1:]):
             found = self.find(f"{parent}.0.{parts[0]}.weight")
-            if found and found[1] == f"{experts}.gate_up_proj":
+            if found and found[1] == f"{experts}.{'gate_up' if len(parts) == 3 else 'up'}_proj":
                 return parts
         return None

@@ -1,57 +1,45 @@
 """The linear layer of block-scaled FP8."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowgemm._errors import InvalidArgumentError
-from narrowgemm._linear import linear
-from narrowgemm._operand import assemble
+from narrowgemm._autocast import autocast
+from narrowgemm._errors import InvalidArgumentError, UnsupportedError
+from narrowgemm._formats import FORMATS
+from narrowgemm._operand import Description, Operand, assemble
 from narrowgemm._operation import widen_e8m0
 from narrowgemm._quantize import dequantize_fp8
 from narrowgemm.nn._linear import QuantizedLinear
-from narrowgemm.nn._module import ceil_div, require, single
+from narrowgemm.nn._module import ceil_div, require
+from narrowgemm.nn._operands import regrid
 
 BLOCK = 128
+BLOCK_FORMATS = {
+    row.extent: name for name, row in FORMATS.items() if row.extent[1] and row.scales == "float32"
+}
 _HALF_BLOCK = 64  # The GEMM takes offsets that are multiples of this.
-_NARROWEST = 16
-
-
-def regrid(
-    scale: Tensor, dim: int, size: int, old: tuple[int, int], new: tuple[int, int]
-) -> Tensor:
-    """Repeat scales along an axis of `size` elements, onto a grid that nests in theirs.
-
-    A grid is the length of its blocks, and how far into the first one the elements start.
-    """
-    if old == new:
-        return scale
-    starts = torch.arange(ceil_div(size + new[1], new[0]), device=scale.device) * new[0] - new[1]
-    return scale.index_select(dim, (starts + old[1]) // old[0])
+_SMALL_BLOCK, _NARROWEST = 32, 16
 
 
 class Fp8BlockLinear(QuantizedLinear):
-    """FP8 weights with a scale per block. Activations are quantised per token and 128 channels.
+    """FP8 weights with a scale per block. Activations get one per token and block of K.
 
-    Other blocks than 128 x 128 have their scales repeated on a grid that the GEMM takes, which
-    `block_size` and `offset` then describe. Blocks narrower than 128 cost a product for each that
-    fits into 128.
+    The GEMMs take blocks that are 128 or 32 wide. Others have their scales repeated on such a grid,
+    which `block_size` and `offset` then describe. Where only a width of 16 fits, each call decodes
+    the weight and activations stay wide.
 
     Args:
         weight: `[N, K]`, `float8_e4m3fn`.
         weight_scale_inv: float32 or `float8_e8m0fnu`, one for each block that `weight` touches. It
             multiplies.
         bias: `[N]`.
-        input_scale: One float32 element: a static scale for all activations.
         block_size: A block's rows and columns. The columns are a multiple of 16.
         offset: Where a shard starts in N and K of the whole weight. The latter is a multiple of 16.
-        pow2_scales: Rounds the activations' scales up to powers of two.
+        **options: `input_scale`, `pow2_scales` and the others of `QuantizedLinear`.
     """
-
-    weight: Tensor
-    weight_scale_inv: Tensor
-    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -59,14 +47,12 @@ class Fp8BlockLinear(QuantizedLinear):
         weight_scale_inv: Tensor,
         bias: Tensor | None = None,
         *,
-        input_scale: Tensor | None = None,
         block_size: tuple[int, int] = (BLOCK, BLOCK),
         offset: tuple[int, int] = (0, 0),
-        pow2_scales: bool = False,
+        **options: Any,
     ) -> None:
         require("weight", weight, torch.float8_e4m3fn, "N", "K")
-        super().__init__(weight.shape[0], weight.shape[1], bias)
-        width = math.gcd(block_size[1], offset[1], BLOCK)
+        width = math.gcd(block_size[1], offset[1], _SMALL_BLOCK)
         if min(block_size) < 1 or min(offset) < 0 or width < _NARROWEST:
             raise InvalidArgumentError(
                 f"the blocks are {list(block_size)} and the weight starts at {list(offset)}; "
@@ -76,85 +62,60 @@ class Fp8BlockLinear(QuantizedLinear):
         counts = (
             ceil_div(n + grid[1], grid[0]) for n, grid in zip(weight.shape, given, strict=True)
         )
-        weight_scale_inv = widen_e8m0(weight_scale_inv)
-        require("weight_scale_inv", weight_scale_inv, torch.float32, *counts)
+        scale = widen_e8m0(weight_scale_inv)
+        require("weight_scale_inv", scale, torch.float32, *counts)
 
-        grids = [
+        rows, columns = (
             (BLOCK, start % BLOCK) if block % BLOCK == start % _HALF_BLOCK == 0 else (finer, 0)
             for (block, start), finer in zip(given, (1, width), strict=True)
-        ]
-        for dim, size in enumerate(weight.shape):
-            weight_scale_inv = regrid(weight_scale_inv, dim, size, given[dim], grids[dim])
-        self.block_size = (grids[0][0], grids[1][0])
-        self.offset = (grids[0][1], grids[1][1])
-        self.pow2_scales = pow2_scales
-        self._hold(
-            weight=weight,
-            weight_scale_inv=weight_scale_inv,
-            input_scale=single("input_scale", input_scale),
         )
+        if columns[0] != BLOCK:
+            is_square = math.gcd(*given[0], width) == _SMALL_BLOCK
+            rows = (_SMALL_BLOCK if is_square else 1, 0)
+        for dim, grid in enumerate((rows, columns)):
+            scale = regrid(scale, dim, weight.shape[dim], given[dim], grid)
+        block_size, offset = (rows[0], columns[0]), (rows[1], columns[1])
+        description = Description(BLOCK_FORMATS.get(block_size, "fp8-group"), offset=offset)
+        super().__init__(assemble(description, weight, scale), bias, **options)
+        self.block_size, self.offset = block_size, offset
+        self._is_plain &= block_size in BLOCK_FORMATS
 
-    def dequantize(self) -> Tensor:
-        """Return the weight's values as a new `[N, K]` tensor of float32."""
-        width = self.offset[1] or self.block_size[1]
-        scale = regrid(self._row_scales(), 1, self.in_features, self._grid(1), (width, 0))
-        return dequantize_fp8(self.weight, scale, "group", block_size=width)
+    @property
+    def weight_scale_inv(self) -> Tensor:
+        """The scales, on the grid of `block_size` and `offset`."""
+        return self.get_buffer("weight_scales")
 
-    def _grid(self, dim: int) -> tuple[int, int]:
-        return self.block_size[dim], self.offset[dim]
+    @property
+    def operand(self) -> Operand:
+        """The codes and scales, in the module's own memory."""
+        if self.block_size[1] == _NARROWEST:
+            raise UnsupportedError(f"no operand has FP8 blocks that are {_NARROWEST} wide")
+        return assemble(self._description, *self._held()[:2])
 
-    def _row_scales(self) -> Tensor:
-        return regrid(self.weight_scale_inv, 0, self.out_features, self._grid(0), (1, 0))
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        if self.block_size[1] != _NARROWEST:
+            return super()._values(dtype)
+        codes, scale = self._held()[:2]
+        return dequantize_fp8(codes, scale, "group", block_size=_NARROWEST).to(dtype)
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        if self.block_size[1] != BLOCK:
-            return self._multiply_narrow_blocks(x)
-        return self._product(x, self.weight_scale_inv, self.bias, None, x.dtype)
-
-    def _product(
-        self,
-        x: Tensor,
-        scale: Tensor,
-        bias: Tensor | None,
-        addend: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        format = "fp8-block" if self.block_size[0] == BLOCK else "fp8-group"
-        static = self.input_scale
-        return linear(
-            x,
-            assemble((format, None, self.offset), self.weight, scale),
-            bias=bias,
-            addend=addend,
-            input_scale=static,
-            pow2_scales=self.pow2_scales and static is None,
-            out_dtype=dtype,
-        )
-
-    def _multiply_narrow_blocks(self, x: Tensor) -> Tensor:
-        """The GEMM has one scale for 128 of K, so each pass keeps one block of those in `x`."""
-        width, blocks = self.block_size[1], self.weight_scale_inv.shape[1]
-        passes = BLOCK // width
-        turns = torch.arange(self.in_features, device=x.device) // width % passes
-        firsts = torch.arange(0, blocks, passes, device=x.device)
-        total = x.new_zeros((x.shape[0], self.out_features), dtype=torch.float32)
-        for turn in range(min(passes, blocks)):
-            scale = self.weight_scale_inv[:, (firsts + turn).clamp(max=blocks - 1)]
-            kept, bias = torch.where(turns == turn, x, 0), None if turn else self.bias
-            total = self._product(kept, scale, bias, total, torch.float32)
-        return total.to(x.dtype)
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.block_size[1] != _NARROWEST:
+            return super()._multiply(x, bias)
+        self._check_input(x)
+        return self._multiply_decoded(autocast(x), bias, torch.float32)
 
     def _cut(self, rows: slice, columns: slice, bias: Tensor | None) -> QuantizedLinear:
+        """Return the layer of those elements. It shares this one's memory."""
         blocks = [
             slice((cut.start + start) // block, ceil_div(cut.stop + start, block))
-            for cut, (block, start) in ((rows, self._grid(0)), (columns, self._grid(1)))
+            for cut, block, start in zip((rows, columns), self.block_size, self.offset, strict=True)
         ]
+        codes, scale = self._held()[:2]
         return Fp8BlockLinear(
-            self.weight[rows, columns],
-            self.weight_scale_inv[blocks[0], blocks[1]],
+            codes[rows, columns],
+            scale[blocks[0], blocks[1]],
             bias,
-            input_scale=self.input_scale,
             block_size=self.block_size,
             offset=(self.offset[0] + rows.start, self.offset[1] + columns.start),
-            pow2_scales=self.pow2_scales,
+            **self._options(),
         )

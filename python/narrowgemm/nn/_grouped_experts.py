@@ -2,81 +2,176 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError
+from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._moe import moe
-from narrowgemm._operand import Operand, assemble, describe
+from narrowgemm._operand import Description, Operand, assemble, describe, tensors_of
+from narrowgemm._steps import Activation, find_activation
+from narrowgemm.nn import _expert_steps, _operands
+from narrowgemm.nn._activations import Function, identify
 from narrowgemm.nn._module import QuantizedModule
-
-_STACKS = ("gate_up_proj", "down_proj")
+from narrowgemm.nn._wide import STACKS
 
 
 class GroupedExperts(QuantizedModule):
-    """Quantised experts with SwiGLU, as one call of `moe`.
+    """Quantised experts, as one call of `moe`.
 
-    The module keeps NVFP4's scales in the GEMM's tiled layout. Its `state_dict` has the linear one.
+    It keeps a 4-bit format's scales in the GEMM's tiled layout. Its `state_dict` has linear ones.
 
     Args:
-        gate_up: `[E, 2 * I, H]`, the gate's rows first.
+        gate_up: `[E, 2 * I, H]`, or `[E, I, H]` without a gate. An `Operand`, or a wide tensor.
         down: `[E, H, I]`.
+        activation: As for `moe`, or any function of the first GEMM's `[T, 2 * I]`. One that the
+            kernels lack runs between two grouped GEMMs.
+        gate_up_bias: As for `moe`.
+        down_bias: Likewise.
+        up_scale: Likewise.
+        activations: Likewise. With FP8 weights, "16-bit" leaves them wide, which no kernel takes,
+            so each call decodes the weights.
+        gate_up_input_scale: As for `moe`.
+        down_input_scale: Likewise.
+        pow2_scales: Likewise.
+        input_limit: First holds each input of either GEMM to this magnitude.
     """
 
-    def __init__(self, gate_up: Operand, down: Operand) -> None:
-        super().__init__()
-        for name, operand in (("gate_up", gate_up), ("down", down)):
-            if not isinstance(operand, Operand):
-                raise InvalidArgumentError(
-                    f"{name} is a {type(operand).__name__}; it should be an Operand"
-                )
-        if down.ndim != 3 or gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
-            raise InvalidArgumentError(
-                f"gate_up has shape {list(gate_up.shape)} and down {list(down.shape)}; they should "
-                "be [E, 2 * I, H] and [E, H, I]"
+    _SCALE = "{}_scale"
+
+    def __init__(
+        self,
+        gate_up: Operand | Tensor,
+        down: Operand | Tensor,
+        *,
+        activation: Activation | str | Function = "swiglu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        up_scale: Tensor | None = None,
+        activations: str | None = None,
+        gate_up_input_scale: Tensor | None = None,
+        down_input_scale: Tensor | None = None,
+        pow2_scales: bool = False,
+        input_limit: float | None = None,
+    ) -> None:
+        torch.nn.Module.__init__(self)
+        _check_types(gate_up, down)
+        known: Any = activation
+        if callable(activation):
+            known = identify(
+                activation, gate_up.shape[-2], getattr(activation, "owner", activation)
             )
-        self.num_experts = len(down)
-        self._descriptions = {}
-        for name, given in zip(_STACKS, (gate_up, down), strict=True):
-            operand = given.to_layout("128x4") if given.scale_layout else given
-            self._descriptions[name] = describe(operand)
-            scales = {f"{name}_scale": operand.scale, f"{name}_global_scale": operand.global_scale}
-            self._hold(**{name: operand.codes}, **scales)
+        self.activation = find_activation("activation", known) if known else activation
+        _check_shapes(gate_up, down, self.activation)
+        self.num_experts, self.hidden_size, self.intermediate_size = down.shape
+        self.activations, self.pow2_scales, self.input_limit = activations, pow2_scales, input_limit
+        self._is_fused = bool(known) and input_limit is None
+
+        self._parts: dict[str, tuple[Description | None, list[str]]] = {}
+        self._decoded: set[str] = set()
+        """The stacks that no kernel takes as they are held."""
+        for name, given in zip(STACKS, (gate_up, down), strict=True):
+            self._hold_stack(name, given)
+        self._hold(
+            gate_up_proj_bias=gate_up_bias,
+            down_proj_bias=down_bias,
+            up_scale=up_scale,
+            gate_up_proj_input_scale=gate_up_input_scale,
+            down_proj_input_scale=down_input_scale,
+        )
+        self.register_buffer("_expert_map", None, persistent=False)
+
+    def _hold_stack(self, name: str, w: Operand | Tensor) -> None:
+        if isinstance(w, Tensor):
+            self._parts[name] = None, [name]
+            self._decoded.add(name)
+            self._hold(**{name: w})
+            return
+        third = "zero_point" if w.global_scale is None else "global_scale"
+        names = [name, self._SCALE.format(name), f"{name}_{third}"][: len(tensors_of(w))]
+        w = _operands.tiled(w)
+        self._parts[name] = describe(w), names
+        self._hold(**dict(zip(names, tensors_of(w), strict=True)))
+        if self.activations == PLAIN and PLAIN not in formats_that_meet(w.format):
+            self._decoded.add(name)
 
     @property
-    def gate_up(self) -> Operand:
+    def gate_up(self) -> Any:
         """The first weights, in the module's own memory."""
-        return self._operand("gate_up_proj")
+        return self._stack("gate_up_proj")
 
     @property
-    def down(self) -> Operand:
+    def down(self) -> Any:
         """The second weights, likewise."""
-        return self._operand("down_proj")
+        return self._stack("down_proj")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Give each of `[T, H]` tokens the weighted sum of its `[T, top_k]` experts' outputs."""
-        return moe(hidden_states, top_k_index, top_k_weights, self.gate_up, self.down)
+        x, held = autocast(hidden_states) if any_autocast() else hidden_states, self._buffers
+        stacks = [self._stack(name, x.dtype) for name in STACKS]
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "gate_up_bias": held["gate_up_proj_bias"],
+            "down_bias": held["down_proj_bias"],
+            "up_scale": held["up_scale"],
+            "activations": None if self.activations == PLAIN else self.activations,
+            "gate_up_input_scale": held["gate_up_proj_input_scale"],
+            "down_input_scale": held["down_proj_input_scale"],
+            "pow2_scales": self.pow2_scales,
+            "expert_map": held["_expert_map"],
+        }
+        if self._is_fused and not (self._decoded and x.dtype == torch.float32):
+            return moe(x, top_k_index, top_k_weights, *stacks, **options)
+        limit = self.input_limit
+        return _expert_steps.run(x, top_k_index, top_k_weights, *stacks, limit=limit, **options)
 
     def extra_repr(self) -> str:
         """Give the sizes and the format."""
         sizes = "experts={}, hidden={}, intermediate={}".format(*self.down.shape)
-        return f"{sizes}, format={self.gate_up.format}"
+        return f"{sizes}, format={getattr(self.gate_up, 'format', 'wide')}"
 
-    def _operand(self, name: str) -> Operand:
-        parts = [getattr(self, name + suffix) for suffix in ("", "_scale", "_global_scale")]
-        return assemble(self._descriptions[name], *parts)
+    def _stack(self, name: str, dtype: torch.dtype | None = None) -> Any:
+        """With the activations' `dtype`, it is what a GEMM takes."""
+        (description, names), held = self._parts[name], self._buffers
+        w: Any = held[name]
+        if description:
+            w = assemble(description, *[held[each] for each in names])  # type: ignore[arg-type]
+        if dtype is None or name not in self._decoded:
+            return w
+        return w.dequantize(dtype) if description else w.to(dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in _STACKS:
-            if (operand := self._operand(name)).scale_layout:
-                destination[f"{prefix}{name}_scale"] = operand.to_layout("linear").scale
+        for name, (description, names) in self._parts.items():
+            if description and description.scale_layout:
+                tensors = tensors_of(_operands.untiled(self._stack(name)))
+                destination.update(zip((prefix + x for x in names), tensors, strict=True))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        for name in _STACKS:
-            own, key = self._operand(name), f"{prefix}{name}_scale"
-            if own.scale_layout and key in state_dict:
-                scale = state_dict[key].contiguous()
-                codes = scale.new_empty((), dtype=own.codes.dtype).expand(own.codes.shape)
-                linear = Operand(codes, scale, own.format, global_scale=1, scale_layout="linear")
-                state_dict = {**state_dict, key: linear.to_layout(own.scale_layout).scale}
+        for description, names in self._parts.values():
+            keys = [prefix + name for name in names]
+            if description and description.scale_layout and state_dict.keys() >= {*keys}:
+                given = (state_dict[key].contiguous() for key in keys)
+                w = _operands.tiled(assemble(description._replace(scale_layout="linear"), *given))
+                state_dict = {**state_dict, **dict(zip(keys, tensors_of(w), strict=True))}
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
+
+def _check_types(gate_up: Operand | Tensor, down: Operand | Tensor) -> None:
+    for name, w in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(w, Operand) and not (isinstance(w, Tensor) and w.itemsize > 1):
+            raise InvalidArgumentError(
+                f"{name} is a {type(w).__name__}; it should be an Operand or a wide tensor"
+            )
+
+
+def _check_shapes(gate_up: Operand | Tensor, down: Operand | Tensor, activation: Any) -> None:
+    factors = [1, 2] if callable(activation) else [1 if activation.name == "relu2" else 2]
+    if down.ndim != 3 or gate_up.shape not in [
+        (len(down), factor * down.shape[2], down.shape[1]) for factor in factors
+    ]:
+        raise InvalidArgumentError(
+            f"gate_up has shape {list(gate_up.shape)} and down {list(down.shape)}; they should "
+            "be [E, 2 * I, H] and [E, H, I], or without a gate [E, I, H] and [E, H, I]"
+        )

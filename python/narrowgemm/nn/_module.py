@@ -1,5 +1,6 @@
 """What every module with quantised buffers shares."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._operation import widen_e8m0
 
-_INTEGERS = {1: torch.uint8, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class QuantizedModule(torch.nn.Module):
@@ -21,16 +22,32 @@ class QuantizedModule(torch.nn.Module):
             self.register_buffer(name, held)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        dtypes = {id(buffer): buffer.dtype for buffer in self.buffers(recurse=False)}
+        own = {id(buffer) for buffer in self.buffers(recurse=False)}
 
         def spare_dtype(tensor: Tensor) -> Tensor:
-            if id(tensor) not in dtypes:
+            if id(tensor) not in own:
                 return fn(tensor)
             # `to`, `half` and the like cast floating-point tensors only.
-            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(dtypes.pop(id(tensor)))
+            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            result = fn(bits)
+            return tensor if result is bits else result.view(tensor.dtype)
 
         torch.nn.Module._apply(self, spare_dtype, recurse)
         return self
+
+
+@functools.cache
+def mixed(name: str, *bases: type) -> Any:
+    """Return a class of these bases, whose instances can be copied and pickled."""
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return _new, (name, *bases), self.__getstate__()
+
+    return type(name, bases, {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _new(name: str, *bases: type) -> Any:
+    return object.__new__(mixed(name, *bases))
 
 
 def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) -> None:

@@ -1,26 +1,25 @@
 """Recognises the unquantised modules that ours can replace, without importing transformers."""
 
 import copy
-import functools
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
-from narrowgemm._operand import Operand
-from narrowgemm.nn._block_linear import BLOCK, Fp8BlockLinear
-from narrowgemm.nn._experts import DealtExperts, Fp8Experts, LinearExperts, swiglu
-from narrowgemm.nn._grouped_experts import GroupedExperts
-from narrowgemm.nn._nvfp4_linear import Nvfp4Linear
-from narrowgemm.nn._scaled_linear import Fp8ScaledLinear
+from narrowgemm._steps import Activation
+from narrowgemm.nn._activations import identify
+from narrowgemm.nn._module import QuantizedModule
 
 STACKS = ("gate_up_proj", "down_proj")
 # The names of one expert's gate, up and down projections, where a checkpoint holds them apart.
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
-_EXPERT_TENSORS = {*STACKS, *(f"{name}_bias" for name in STACKS)}
+_verdicts: "weakref.WeakKeyDictionary[Module, bool]" = weakref.WeakKeyDictionary()
 
 
 def is_conv1d(module: Module) -> bool:
@@ -29,14 +28,28 @@ def is_conv1d(module: Module) -> bool:
 
 
 def is_linear(module: Module) -> bool:
-    """Subclasses are left out, since they compute something else or have their weight read."""
-    return type(module) is torch.nn.Linear or is_conv1d(module)
+    """Whether it is a wide linear layer, or of a class derived from one."""
+    is_wide = isinstance(module, torch.nn.Linear) and not isinstance(module, QuantizedModule)
+    return is_wide or is_conv1d(module)
 
 
-def is_plain_linear(module: Module) -> bool:
-    """Whether nothing has changed what the layer computes, as pruning or a new `forward` does."""
-    is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
-    return is_linear(module) and "weight" in module._parameters and not is_patched
+def is_unpatched(module: Module) -> bool:
+    """Whether it computes what its class says, which a new `forward` would change."""
+    return "forward" not in vars(module) or hasattr(module, "_hf_hook")
+
+
+def multiplies_plainly(linear: Any) -> bool:
+    """Whether a linear layer's class does nothing but the product, as a trial on numbers shows."""
+    if type(linear).forward is torch.nn.Linear.forward or is_conv1d(linear):
+        return True
+    if linear._modules or linear._buffers or linear._parameters.keys() - {"weight", "bias"}:
+        return False
+    with torch.device("cpu"), torch.no_grad():
+        x, weight, bias = _random((2, 3, 32), (16, 32), (16,))
+        x, bias = x * 1000, None if linear.bias is None else bias * 1000
+        small = stand_in(linear, weight=weight, bias=bias)
+        small.out_features, small.in_features = weight.shape
+        return _gives(lambda: small.forward(x), torch.nn.functional.linear(x, weight, bias))
 
 
 def weight_of(linear: Any) -> Tensor:
@@ -45,31 +58,59 @@ def weight_of(linear: Any) -> Tensor:
     return weight.T if is_conv1d(linear) else weight
 
 
+def stack_names(experts: Module) -> tuple[str, str]:
+    """Return the names of the weights of experts, with or without a gate."""
+    return STACKS if has_gate(experts) else ("up_proj", "down_proj")
+
+
+def has_gate(experts: Module) -> bool:
+    """Whether the first weights have two rows for each input of the second."""
+    return bool(getattr(experts, "has_gate", True))
+
+
 def is_experts(module: Any) -> bool:
-    """Whether it is transformers' module of stacked, gated experts."""
-    return (
-        all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in STACKS)
-        and module.state_dict().keys() <= _EXPERT_TENSORS
-        and (hasattr(module, "_apply_gate") or _is_dealt(module))
-        and not getattr(module, "has_post_expert_norm", False)
-        and len(module.gate_up_proj) == len(module.down_proj)
-    )
+    """Whether it is a module of stacked wide experts, whose own `forward` computes what ours do."""
+    if "down_proj" not in module._parameters and module not in _verdicts:
+        return False
+    if module not in _verdicts:
+        names = stack_names(module)
+        _verdicts[module] = (
+            all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in names)
+            and module.state_dict().keys() <= {*names, *(f"{name}_bias" for name in names)}
+            and len(getattr(module, names[0])) == len(module.down_proj)
+            and is_unpatched(module)
+            and _computes_as_ours(module)
+        )
+    return _verdicts[module] and not isinstance(module, QuantizedModule)
 
 
 def has_single_form(experts: Module) -> bool:
-    """Whether each expert is three plain matrices, which a checkpoint can hold apart."""
+    """Whether each expert is plain matrices, which other programs can read apart."""
     return not hasattr(experts, "down_proj_bias") and getattr(experts, "is_concatenated", True)
 
 
-def _is_dealt(module: Module) -> bool:
-    return hasattr(module, "act_fn") and len(inspect.signature(module.forward).parameters) == 1
+def parts_of(experts: Module) -> tuple[str, ...]:
+    """Return the names of one expert's matrices, where they are stored apart."""
+    return EXPERT_PARTS if has_gate(experts) and has_single_form(experts) else stack_names(experts)
+
+
+def is_dealt(experts: Module) -> bool:
+    """Whether it takes no routing, but a run of rows for each expert."""
+    return len(inspect.signature(type(experts).forward).parameters) == 2
 
 
 def stacks_of(experts: Any) -> tuple[Tensor, Tensor]:
-    """Return the weights as `[E, 2 * I, H]` and `[E, H, I]`."""
-    gate_up, down = experts.gate_up_proj.detach(), experts.down_proj.detach()
-    upright = gate_up.shape[1:] == (2 * down.shape[2], down.shape[1])
-    return (gate_up, down) if upright else (gate_up.mT, down.mT)
+    """Return the weights as `[E, 2 * I, H]`, or `[E, I, H]` without a gate, and `[E, H, I]`."""
+    first, down = (getattr(experts, name).detach() for name in stack_names(experts))
+    return (first.mT, down.mT) if is_transposed(experts) else (first, down)
+
+
+def is_transposed(experts: Any) -> bool:
+    """Whether the stacks hold `[K, N]` matrices."""
+    if not has_gate(experts):
+        return bool(getattr(experts, "is_transposed", False))
+    _, hidden, inner = experts.down_proj.shape
+    return bool(experts.gate_up_proj.shape[1:] != (2 * inner, hidden))
 
 
 def count_of(experts: Module) -> int:
@@ -84,43 +125,33 @@ def weights_of(module: Module) -> list[Tensor]:
 
 
 def bias_of(experts: Module, stack: str, expert: int) -> Tensor | None:
-    """Return one expert's bias for one of `STACKS`, if it has any."""
+    """Return one expert's bias for one of its `stack_names`, if it has any."""
     biases: Tensor | None = getattr(experts, f"{stack}_bias", None)
     return None if biases is None else biases[expert].detach().clone()
 
 
-def replace_experts(
-    wide: Module, gate_up: Sequence[Sequence[Module]], down: Sequence[Module]
-) -> Module:
-    """Return the fastest module that does what `wide` does, with these layers as its weights."""
-    activation = _activation(wide)
-    if _is_dealt(wide):
-        return DealtExperts(gate_up, down, activation)
-    layers = [*(part for parts in gate_up for part in parts), *down]
-    is_uniform = len({type(layer) for layer in layers}) == 1 and all(map(_is_stackable, layers))
-    if is_uniform and has_activation(wide, swiglu):
-        last = [[layer] for layer in down]
-        if not isinstance(layers[0], Nvfp4Linear):
-            return Fp8Experts(*_stack(gate_up), *_stack(last))
-        if all(map(_share_global_scale, gate_up)):
-            return GroupedExperts(_stack_nvfp4(gate_up), _stack_nvfp4(last))
-    return LinearExperts(gate_up, down, activation)
+def activation_of(experts: Module) -> "_Between":
+    """Return the function between the GEMMs of wide experts. It does not keep their weights."""
+    return _Between(stand_in(experts))
 
 
-def runs_one_by_one(wide: Module) -> bool:
-    """Whether a module is experts that have no grouped kernel once we have quantised them."""
-    if not is_experts(wide):
-        return False
-    return not has_single_form(wide) or _is_dealt(wide) or not has_activation(wide, swiglu)
+@dataclass
+class _Between:
+    owner: Any
+
+    def __call__(self, x: Tensor) -> Any:
+        if not has_gate(self.owner):
+            return self.owner.act_fn(x)
+        if hasattr(self.owner, "_apply_gate"):
+            return self.owner._apply_gate(x)
+        gate, up = x.chunk(2, dim=-1)
+        return self.owner.act_fn(gate) * up
 
 
-def one_by_one(names: Sequence[str]) -> str:
-    """Word the warning of such experts."""
-    return (
-        f"narrowgemm runs the experts in {some(names)} one by one, which is slow; "
-        "a grouped kernel needs SwiGLU, no bias, and either FP8 with dynamic activations, or NVFP4 "
-        "with 16-bit activations and one global scale for an expert's gate and up projections"
-    )
+def known_activation(experts: Module) -> Activation | None:
+    """Return the activation of wide experts, if `moe` has it."""
+    function = activation_of(experts)
+    return identify(function, stacks_of(experts)[0].shape[1], function.owner)
 
 
 def some(names: Sequence[str]) -> str:
@@ -128,66 +159,73 @@ def some(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
-def has_activation(wide: Module, activation: Callable[[Tensor], Tensor]) -> bool:
-    """Whether experts apply this function to their gate and up projections."""
-    # Large values reveal a clamp.
-    width = stacks_of(wide)[0].shape[1]
-    probe = torch.linspace(-1, 1, 7 * width, device="cpu").view(width, 7).T ** 3 * 1000
-    return torch.allclose(_activation(wide)(probe), activation(probe))
+def stand_in(module: Module, **parameters: Tensor | None) -> Any:
+    """Return a module of the same class and settings, with these parameters and no hooks."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name not in ("forward", "_old_forward", "_hf_hook"):
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    twin._modules, twin.training = copy.copy(module._modules), False
+    twin._parameters = {
+        name: None if value is None else Parameter(value, requires_grad=False)
+        for name, value in parameters.items()
+    }
+    return twin
 
 
-def _gate(act_fn: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return act_fn(gate) * up
+def _random(*shapes: Sequence[int]) -> list[Tensor]:
+    random = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=random, dtype=torch.float32) for shape in shapes]
 
 
-def _activation(wide: Any) -> Callable[[Tensor], Tensor]:
-    if not hasattr(wide, "_apply_gate"):
-        return functools.partial(_gate, wide.act_fn)
-    # The method needs its module's settings, but should not keep the weights alive.
-    shell = copy.copy(wide)
-    shell._parameters = {}
-    return functools.partial(type(wide)._apply_gate, shell)
-
-
-def _is_stackable(layer: Any) -> bool:
-    if type(layer) is Nvfp4Linear:
-        return layer.bias is None and layer.input_global_scale is None
-    # Their subclasses treat activations in other ways.
-    if type(layer) not in (Fp8BlockLinear, Fp8ScaledLinear):
+def _gives(call: Any, expected: Tensor) -> bool:
+    try:
+        with torch.autocast("cpu", enabled=False):
+            out = call()
+        return out.shape == expected.shape and bool(
+            ((out - expected).norm(dim=-1) <= 1e-4 * expected.norm(dim=-1)).all()
+        )
+    except Exception:  # It takes other arguments, or needs its real sizes.
         return False
-    if isinstance(layer, Fp8BlockLinear) and (layer.block_size[1] != BLOCK or layer.offset[1]):
-        return False
-    return layer.bias is None and layer.input_scale is None
 
 
-def _stack(experts: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor]:
-    """Join each expert's parts by rows. Where a block restarts early, every row gets its scales."""
-    in_blocks = all(
-        isinstance(part, Fp8BlockLinear)
-        and part._grid(0) == (BLOCK, 0)
-        and (part is parts[-1] or part.out_features % BLOCK == 0)
-        for parts in experts
-        for part in parts
-    )
-    layers = [part for parts in experts for part in parts]
-    codes = torch.cat([layer.weight.view(torch.uint8) for layer in layers])
-    scales = torch.cat([x.weight_scale_inv if in_blocks else x._row_scales() for x in layers])
-    count = (len(experts), -1)
-    return codes.view(torch.float8_e4m3fn).unflatten(0, count), scales.unflatten(0, count)
+def _computes_as_ours(experts: Any) -> bool:
+    """Run the module's own `forward` on a few small experts, beside our formula."""
+    (_, hidden, inner), names = stacks_of(experts)[1].shape, stack_names(experts)
+    count, i = 3, 16
+    h = {inner: i, 2 * inner: 2 * i}.get(hidden, 3 * i)
+    n, sizes = (1 + has_gate(experts)) * i, {hidden: h, inner: i, 2 * inner: 2 * i}
+    with torch.device("cpu"), torch.no_grad():
+        x, shares, *stacks = _random((count, 4, h), (12, 2), (count, n, h), (count, h, i))
+        x = x * torch.tensor([0, 0.1, 1, 30], dtype=torch.float32)[:, None]
+        weights = {
+            name: w.mT.contiguous() if is_transposed(experts) else w
+            for name, w in zip(names, stacks, strict=True)
+        }
+        biases = zip(names, _random((count, n), (count, h)), strict=True)
+        weights |= {f"{x}_bias": b for x, b in biases if f"{x}_bias" in experts._parameters}
+        small = stand_in(experts, **weights)
+        for name, value in vars(small).items():
+            if type(value) is int and name.endswith(("_size", "_dim")):
+                vars(small)[name] = sizes.get(value, value)
+        small.num_experts, x = count, x.flatten(0, 1)
+        ids = torch.stack([torch.arange(12) // 4, (torch.arange(12) // 4 + 1) % count], dim=1)
+        if is_dealt(experts):
+            ids, shares = ids[:, :1], torch.ones_like(shares[:, :1])
 
+        def layer(stage: int, rows: Tensor) -> Tensor:
+            out = (stacks[stage][ids.flatten()] @ rows[:, :, None]).squeeze(2)
+            bias = weights.get(f"{names[stage]}_bias")
+            return out if bias is None else out + bias[ids.flatten()]
 
-def _share_global_scale(parts: Sequence[Any]) -> bool:
-    return all(torch.equal(x.weight_global_scale, parts[0].weight_global_scale) for x in parts)
-
-
-def _stack_nvfp4(experts: Sequence[Sequence[Any]]) -> Operand:
-    """Join each expert's parts by rows, which only linear scales allow."""
-    layers, count = [part for parts in experts for part in parts], (len(experts), -1)
-    return Operand(
-        torch.cat([layer.weight_packed for layer in layers]).unflatten(0, count),
-        torch.cat([x._linear_scale().view(torch.uint8) for x in layers]).unflatten(0, count),
-        "nvfp4",
-        global_scale=torch.cat([parts[0].weight_global_scale for parts in experts]),
-        scale_layout="linear",
-    )
+        try:
+            rows = layer(1, activation_of(small)(layer(0, x.repeat_interleave(ids.shape[1], 0))))
+        except Exception:  # It has no such function, or one that needs its real sizes.
+            return False
+        expected = (rows.view(*ids.shape, h) * shares[:, :, None]).sum(dim=1)
+        if is_dealt(experts) and expected[::4].any():  # We pass over rows of zeros.
+            return False
+        # transformers wraps it, to choose among implementations that should all equal it.
+        forward = inspect.unwrap(type(experts).forward)
+        routing = () if is_dealt(experts) else (ids, shares)
+        return _gives(lambda: forward(small, x, *routing), expected)

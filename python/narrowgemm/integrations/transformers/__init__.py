@@ -13,19 +13,22 @@ __all__ = ["Adapters", "from_pretrained"]
 def from_pretrained(
     path_or_name: str | os.PathLike[str],
     *,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    **options: Any,
 ) -> Any:
     """Load a checkpoint into a transformers model whose quantised layers run on our kernels.
 
-    It reads FP8 and NVFP4 checkpoints, and unquantised ones. Weights stay quantised in memory,
-    nothing is unpickled, and no code from the checkpoint is run.
+    It reads quantised checkpoints and wide ones. Weights stay quantised in memory, nothing is
+    unpickled, and no code from the checkpoint is run unless `trust_remote_code` says so.
 
     Args:
         path_or_name: A folder, or a repository on the Hugging Face Hub.
-        device: Where the model goes.
+        device: Where the whole model goes. By default the CPU.
         dtype: Of the activations and the wide weights: bfloat16, float16 or float32. By default
             that in the checkpoint's configuration, or else bfloat16.
+        **options: Those of transformers' `from_pretrained`, such as `device_map`, `revision`,
+            `attn_implementation` and `tp_plan`. `quantization_config` takes a `NarrowGemmConfig`.
 
     Returns:
         The model, in evaluation mode.
@@ -33,7 +36,6 @@ def from_pretrained(
     Raises:
         ValueError: The checkpoint is damaged or unsupported. The message names the file or tensor.
     """
-    from narrowgemm.checkpoints._files import Checkpoint
-    from narrowgemm.integrations.transformers._load import load_model
+    from narrowgemm.integrations.transformers._load import load_model, open_checkpoint
 
-    return load_model(Checkpoint(path_or_name), torch.device(device), dtype)
+    return load_model(open_checkpoint(path_or_name, options), device, dtype, **options)

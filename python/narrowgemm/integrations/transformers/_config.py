@@ -1,5 +1,6 @@
 """Reads a checkpoint's configuration and tokenizer, and builds its model without weights."""
 
+import copy
 import re
 import tempfile
 from pathlib import Path
@@ -23,8 +24,11 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_config(checkpoint: Checkpoint) -> Any:
-    """Return transformers' configuration of the model, as if it were not quantised."""
+def read_config(checkpoint: Checkpoint, **changes: Any) -> Any:
+    """Return transformers' configuration of the model, as if it were not quantised.
+
+    The keywords go to `AutoConfig.from_pretrained`.
+    """
     path, kind = checkpoint.folder / CONFIG, checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(
@@ -36,7 +40,9 @@ def read_config(checkpoint: Checkpoint) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         _files.write_json(Path(folder, CONFIG), _without_code(without_schemes(checkpoint.config)))
         try:
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, **changes
+            )
         except Exception as error:  # Each model checks its settings in its own way.
             raise ValueError(
                 f"{path} does not describe a {kind} model{counts.hint()}: {error}"
@@ -82,9 +88,12 @@ def _model_class(config: Any) -> Any:
     return causal
 
 
-def empty_model(checkpoint: Checkpoint) -> Any:
+def empty_model(checkpoint: Checkpoint, config: Any = None) -> Any:
     """Return the checkpoint's model on the meta device, as if it were not quantised."""
-    config, counts = read_config(checkpoint), Counts(checkpoint)
+    config, counts = (
+        copy.deepcopy(config) if config else read_config(checkpoint),
+        Counts(checkpoint),
+    )
     try:
         with torch.device("meta"), counts.bounding_modules():
             model = _model_class(config)._from_config(config)

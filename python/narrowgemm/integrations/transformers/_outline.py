@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.conversion._names import NUMBERED_PARTS, StoredNames
-from narrowgemm.integrations.transformers._config import empty_model, read_config
+from narrowgemm.integrations.transformers._config import empty_model
 from narrowgemm.nn import _wide
 
 _EXPERT_PART = re.compile(r"(.*experts)\.(?:(\d+)\.)?(\w+)")
@@ -30,10 +31,13 @@ class Place:
 class Outline:
     """The model on the meta device."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = read_config(checkpoint)
-        self.model = empty_model(checkpoint)
-        self.names = StoredNames(self.model)
+    def __init__(
+        self, source: "Checkpoint | torch.nn.Module", rules: list[Any] | None = None
+    ) -> None:
+        """`rules` are transformers' conversions of the tensors, if they are not the usual ones."""
+        self.model: Any = empty_model(source) if isinstance(source, Checkpoint) else source
+        self.config = self.model.config
+        self.names = StoredNames(self.model, rules)
         self.tensors, self.find = self.names.tensors, self.names.find
         self.modules: dict[str, torch.nn.Module] = dict(self.model.named_modules())
         self._experts = {name for name, m in self.modules.items() if _wide.is_experts(m)}
@@ -46,6 +50,11 @@ class Outline:
             module = found[1].rpartition(".")[0] if found else ""
             if module in self._experts and part in (*_PARTS.values(), "gate_up_proj"):
                 return Place((module,), part, None if match[2] is None else int(match[2]))
+        # A family may store its stacks as the weights of layers with other names.
+        if (found := self.find(f"{layer}.weight")) and not found[2]:
+            module, _, part = found[1].rpartition(".")
+            if module in self._experts:
+                return Place((module,), part)
         if linear := self._linear(layer):
             return Place((linear,))
         parent, _, leaf = layer.rpartition(".")

@@ -12,7 +12,8 @@ from narrowgemm.checkpoints import _stored
 from narrowgemm.checkpoints._describe import describe
 from narrowgemm.checkpoints._files import CONFIG, Checkpoint
 from narrowgemm.conversion._choice import choose
-from narrowgemm.conversion._family import is_built_singly
+from narrowgemm.conversion._engines import spellings
+from narrowgemm.conversion._family import is_built_singly, needs_widening
 from narrowgemm.conversion._readers import READERS, Obstacle
 from narrowgemm.integrations.transformers._config import empty_model
 from narrowgemm.integrations.transformers._outline import Outline, Place
@@ -20,8 +21,6 @@ from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import Format
 
 _EXPERT = re.compile(r"(.*\.experts)\.(?:(\d+)\.)?(\w+)")
-# SGLang builds these families, and all with towers, without the leading "model.".
-_UNPREFIXED = ("mixtral", "gemma4_text")
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,8 @@ class Plan:
         for layer, place in self._places.items():
             if place.part and place.expert is None and self._keys[layer] not in jobs:
                 experts = modules[place.modules[0]]
-                if any_single or is_built_singly(experts, self.choice.format):
+                is_single = any_single and _wide.has_single_form(experts)
+                if is_single or is_built_singly(experts, self.choice.format):
                     jobs[self._keys[layer]] = self._job(layer, place, is_wide=True)
         return jobs
 
@@ -133,9 +133,12 @@ class Plan:
         job = Job(layer, place, _wide.is_conv1d(module))
         if job.is_stack:
             upright = all(self._fits(other, self._places[other]) for other in self._stored[name])
-            parts = self._outline.names.expert_parts(name) or _wide.EXPERT_PARTS
-            parts = parts[:2] if place.part == "gate_up_proj" else parts[2:]
-            job = Job(layer, place, not upright, is_wide, parts * _wide.has_single_form(module))
+            parts = self._outline.names.expert_parts(name) or _wide.parts_of(module)
+            parts = parts[-1:] if place.part == "down_proj" else parts[:-1]
+            if not _wide.has_single_form(module) and (is_wide or self.choice.format == "fp8-block"):
+                parts = ()
+            written = layer if layer.endswith(f"experts.{place.part}") else f"{name}.{place.part}"
+            job = Job(written, place, not upright, is_wide, parts)
         if not self._fits(layer, place, job.transposed):
             key, (rows, k) = self._keys[layer], self._outline.sizes(place)
             raise ValueError(
@@ -185,17 +188,9 @@ class Plan:
         }
         names = {x for name in wide for x in self._spellings(name)}
         settings = describe(self.choice.format, names, experts)
-        if any(map(_wide.is_conv1d, self.choice.modules.values())):
-            # transformers has no FP8 form of these layers, and on a GPU would keep their codes.
+        if any(needs_widening(x, self.choice.format) for x in self.choice.modules.values()):
             settings["dequantize"] = True
         return settings
 
     def _spellings(self, name: str) -> set[str]:
-        config = self._outline.config
-        is_unprefixed = "text_config" in config.sub_configs or config.model_type in _UNPREFIXED
-        found = {name}
-        if config.model_type.startswith("gemma4") and name.endswith(".experts"):
-            found.add(f"{name.removesuffix('experts')}moe.experts")
-        if is_unprefixed and self.choice.format != "fp8-block":
-            found |= {spelling.removeprefix("model.") for spelling in found}
-        return found
+        return spellings(name, self._outline.config, self.choice.format)

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from narrowgemm._nibbles import SYMMETRIC_ZERO_POINT, powers_of_two
 from narrowgemm._operand import Operand
 
 _EXPONENT_BITS, _BITS_OF_ONE = 0x7F800000, 0x3F800000
@@ -101,7 +102,7 @@ class _Mxfp4(_E2m1):
         return [(steps * factor).clamp_(self._LEAST, self._MOST) for factor in (0.5, 2)]
 
     def steps(self, scale: Tensor) -> Tensor:
-        return scale.view(torch.float8_e8m0fnu).float()
+        return powers_of_two(scale)
 
     def scale(self, steps: Tensor) -> Tensor:
         return (steps.view(torch.int32) >> 23).byte().view(self._dtype)
@@ -116,7 +117,7 @@ class _Int4(Grid):
         return quotients.round().clamp_(-8, 7)
 
     def nibbles(self, values: Tensor) -> Tensor:
-        return (values + 8).byte()
+        return (values + SYMMETRIC_ZERO_POINT).byte()
 
     def fit(self, largest: Tensor) -> Tensor:
         return self._held(largest * (1 / 7.5))
@@ -133,7 +134,7 @@ _GRIDS: dict[str, type[Grid]] = {"nvfp4": _Nvfp4, "mxfp4": _Mxfp4, "int4": _Int4
 
 
 def grid_of(plain: Operand) -> Grid | None:
-    """Return the grid of a 4-bit weight. FP8 has none, since its scales gain nothing by a search."""
+    """Return the grid of a 4-bit weight. FP8 has none, and keeps its plain scales."""
     return _GRIDS[plain.format](plain) if plain.format in _GRIDS else None
 
 

@@ -11,14 +11,16 @@ _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 
 def round_plainly(weight: Tensor, format: str, amax: float) -> Operand:
     """Take `[N, K]` values. `amax`, their largest or more, sets NVFP4's global scale."""
+    weight = weight.float() if weight.dtype == torch.float64 else weight
     if format == "fp8-block":
         return quantize(weight, format)
     if format == "fp8-channel":
         return Operand(*_quantize_channels(weight), format)
-    return quantize(weight, format, global_scale=global_scale(amax), scale_layout="linear")
+    global_scale = _global_scale(amax) if format == "nvfp4" else None
+    return quantize(weight, format, global_scale=global_scale, scale_layout="linear")
 
 
-def global_scale(amax: float) -> float:
+def _global_scale(amax: float) -> float:
     """Return the factor that brings a magnitude to NVFP4's largest."""
     return min(_E4M3_MAX * _E2M1_MAX / amax, torch.finfo(torch.float32).max) if amax else 1.0
 

@@ -3,14 +3,28 @@
 import torch
 from torch import Tensor
 
+from narrowgemm._nibbles import pack
 from narrowgemm._operand import Operand
-from narrowgemm.rounding._grids import Grid
+from narrowgemm.rounding._grids import Grid, grid_of
+from narrowgemm.rounding._plain import round_plainly
 
 # A CPU gains from its cache, and a GPU from fewer launches.
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**23
 
 
-def search_scales(weight: Tensor, operand: Operand, grid: Grid) -> None:
+def round_weight(weight: Tensor, format: str, amax: float) -> Operand:
+    """Round finite `[N, K]` values as well as can be without data, with linear scales.
+
+    `amax`, their largest magnitude or more, sets NVFP4's global scale.
+    """
+    weight = weight.detach()
+    operand = round_plainly(weight, format, amax)
+    if weight.numel() and (grid := grid_of(operand)):
+        _search(weight, operand, grid)
+    return operand
+
+
+def _search(weight: Tensor, operand: Operand, grid: Grid) -> None:
     """Improve the plain rounding of `[N, K]` values in place.
 
     A group keeps its bytes unless another scale gives it a smaller error.
@@ -37,8 +51,7 @@ def _improve(values: Tensor, grid: Grid, codes: Tensor, scale: Tensor) -> None:
         best, least = torch.where(wins, steps, best), torch.where(wins, error, least)
 
     changed = (best != plain)[:, None]
-    nibbles = grid.nibbles(grid.nearest(values / best).nan_to_num_())
-    packed = (nibbles[0::2] | nibbles[1::2] << 4).T
+    packed = pack(grid.nibbles(grid.nearest(values / best).nan_to_num_()).T)
     for old, new in ((codes, packed), (scale, grid.scale(best))):
         groups = old.view(torch.uint8).view(len(changed), -1)
         groups.copy_(torch.where(changed, new.view(torch.uint8).view(groups.shape), groups))

@@ -15,7 +15,14 @@ import torch
 import nvfp4_reference
 import quantize_reference
 from grouped_cases import UNTOUCHED, Groups
-from narrowgemm._checker import FP8_TENSOR_CORES, Reference, decode_blocks, decode_nvfp4
+from narrowgemm._checker import (
+    FP8_TENSOR_CORES,
+    Reference,
+    decode_blocks,
+    decode_int4,
+    decode_mxfp4,
+    decode_nvfp4,
+)
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm._route import SCORINGS
 from narrowgemm._route_checker import RouteReference
@@ -335,10 +342,36 @@ def nvfp4_gemm(draw):
     return call.constrain_scales(x_scale=x_layout, w_scale=w_layout)
 
 
+# The 4-bit formats, and what K is a multiple of in each.
+K_STEPS = {"nvfp4": 16, "mxfp4": 32, "int4": 32}
+
+
+def _scaled_nibbles(draw, kind, shape):
+    """The codes of MXFP4 or INT4 weights, their other members, and their values."""
+    *leading, k = shape
+    (layout, code), codes = _nvfp4_layout(draw, "w_layout"), draw.bytes(*leading, k // 2)
+
+    def laid_out(grid):
+        stored = grid.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
+        stored = nvfp4_reference.tile(stored, layout, 0xFF)
+        return stored.view(grid.dtype) if k else stored.to(grid.dtype)
+
+    if kind == "mxfp4":
+        scale = draw.pick(torch.tensor([126, 127, 128], dtype=torch.uint8), (*leading, k // 32))
+        parts = {"scale": laid_out(scale), "format": 7, "scale_layout": code}
+        return codes, parts, decode_mxfp4(codes, scale)
+    size = math.gcd(k, draw.option("group_size", (32, 64, 128, 0))) or 32
+    scale = draw.scales(*leading, k // size).to(draw.option("scale_dtype", OUT_DTYPES))
+    zeros = draw.bytes(*scale.shape) % 16 if draw.option("zero_points") else None
+    parts = {"scale": laid_out(scale), "format": 8, "scale_layout": code, "group_size": size}
+    parts["zero_point"] = None if zeros is None else laid_out(zeros)
+    return codes, parts, decode_int4(codes, scale, zeros) if k else codes.double()
+
+
 def _operand(draw, name, kind, shape, times=1):
     """The members of an operand under the operator's names, and the values that it stands for.
 
-    `kind` is a 16-bit dtype, "row", "block", "block32" or "nvfp4".
+    `kind` is a 16-bit dtype, "row", "block", "block32" or one of `K_STEPS`.
     """
     *stack, rows, k = shape
     parts = {"scale": None, "global_scale": None, "format": 0, "scale_layout": 0}
@@ -363,6 +396,9 @@ def _operand(draw, name, kind, shape, times=1):
         divisor = draw.pick(torch.tensor([0.5, 1, 2, 4]), draw.choice((stack, stack, ()))) / times
         parts |= {"scale": scale, "global_scale": divisor, "format": 4, "scale_layout": code}
         values = values / divisor[..., None, None]
+    elif kind in K_STEPS:
+        codes, others, values = _scaled_nibbles(draw, kind, shape)
+        parts |= others
     else:
         codes = draw.integers(kind, *shape)
         codes = codes if times == 1 else codes * times
@@ -371,11 +407,11 @@ def _operand(draw, name, kind, shape, times=1):
 
 
 def _constrain_operands(call, *names):
-    """Notes what NVFP4's scales need of their strides, and which numbers other formats ignore."""
+    """Notes what 4-bit scales need of their strides, and which numbers other formats ignore."""
     for name in names:
-        if call.arguments[f"{name}_format"] == 4:
+        if call.arguments[f"{name}_format"] in (4, 7, 8):
             layout = nvfp4_reference.LAYOUTS[call.arguments[f"{name}_scale_layout"]]
-            call.constrain_scales(**{f"{name}_scale": layout})
+            call.constrain_scales(**{f"{name}_scale": layout, f"{name}_zero_point": layout})
         else:
             call.unused.add(f"{name}_scale_layout")
     return call
@@ -387,12 +423,17 @@ PAIRS = {
     **{kind: (kind, kind) for kind in ("row", "block", "block32", "nvfp4")},
     "w4_bf16": (torch.bfloat16, "nvfp4"),
     "w4_fp16": (torch.float16, "nvfp4"),
+    **{
+        f"{w}_{x}": (dtype, w)
+        for w in ("mxfp4", "int4")
+        for x, dtype in zip(("bf16", "fp16"), HALVES, strict=True)
+    },
 }
 
 
 def matmul(draw):
     x_kind, w_kind = PAIRS[draw.option("pair", list(PAIRS))]
-    step = 16 if w_kind == "nvfp4" else draw.choice((1, 16))
+    step = K_STEPS.get(w_kind) or draw.choice((1, 16))
     m, n, k = draw.size("m", 300), draw.size("n", 200), draw.size("k", 700, step)
     kind = draw.option("grouping", ("dense", "batched", "shared", "offsets", *INDEX_KINDS))
     count = 1 if kind == "dense" else draw.option("groups", (1, 2, 3, 5))
@@ -428,7 +469,7 @@ def matmul(draw):
 def linear(draw, alike=False):
     """With `alike`, the rows of x differ only in their signs."""
     x_kind, w_kind = PAIRS[draw.option("pair", list(PAIRS))]
-    m, n, k = draw.sizes(16 if w_kind == "nvfp4" else None)
+    m, n, k = draw.sizes(K_STEPS.get(w_kind))
     is_wide = x_kind in HALVES
     x = draw.integers(x_kind if is_wide else draw.option("dtype", OUT_DTYPES), m, k).contiguous()
     x = x.sign() * x[:1].abs() if alike else x
@@ -617,7 +658,12 @@ def route(draw):
         logits = torch.randint(-60, 60, (m, cols), generator=draw.generator) / 16
         x, weight = logits.to(draw.option("dtype", OUT_DTYPES)), None
     reference = RouteReference(logits, top_k, **rule)
-    arguments = rule | {"x": x, "weight": weight, "padding": None, "scoring": SCORINGS[rule["scoring"]]}
+    arguments = rule | {
+        "x": x,
+        "weight": weight,
+        "padding": None,
+        "scoring": SCORINGS[rule["scoring"]],
+    }
     arguments["expert_ids"] = unwritten(torch.int32, m, top_k + shared)
     arguments["expert_weights"] = unwritten(torch.float32, m, top_k + shared)
     expected = {"expert_ids": reference.check_ids, "expert_weights": reference.check_weights}

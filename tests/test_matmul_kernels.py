@@ -63,9 +63,9 @@ def test_bias_alpha_and_addend(family, pair, grouping, epilogue):
     assert_right(family, pair, groups_of(grouping, (70, 0, 5, 13)), few=True, **epilogue)
 
 
-@on_each_family(*NVFP4_PAIRS)
+@on_each_family(*NVFP4_PAIRS, "mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16")
 @pytest.mark.parametrize("kind", GROUPED)
-def test_ragged_nvfp4_groups(family, pair, kind):
+def test_ragged_4_bit_groups(family, pair, kind):
     assert_right(family, pair, of_sizes(kind, RAGGED), n=264, k=352)
 
 
@@ -112,6 +112,14 @@ SHAPES = {
 def test_shapes_types_and_strides(family, pair, kind, name):
     few = name != "long_k_may_be_split"
     assert_right(family, pair, of_sizes(kind, (7, 0, 70, 1, 18)), few=few, **SHAPES[name])
+
+
+@on_each_family("mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16")
+@pytest.mark.parametrize("layout", ["128x4", "8x4", "linear"])
+@pytest.mark.parametrize(("n", "k"), [(72, 2336), (8, 32), (131, 1536)])
+def test_scales_per_32_in_any_layout(family, pair, layout, n, k):
+    for groups in (groups_of("dense", [13]), of_sizes("offsets", (7, 0, 70, 1, 18))):
+        assert_right(family, pair, groups, n=n, k=k, layouts=(layout, layout))
 
 
 @on_each_family("block32", "group32")
@@ -168,6 +176,16 @@ def test_both_of_hoppers_4_bit_loops_take_ragged_groups():
     assert reached >= {name for name in hoppers if "_fp4_" not in name}
 
 
+def test_mxfp4_and_int4_reach_every_tuned_kernel():
+    reached = set()
+    for pair in ("mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16"):
+        problem = build("cpu", pair, of_sizes("offsets", RAGGED), n=264, k=352)
+        assert problem.explain("h100").kernel.startswith("sm90")
+        assert problem.explain("a100").kernel == "portable_sm80"
+        reached |= {each.kernel for each in problem.explain("h100").candidates}
+    assert reached >= {each.name for each in ng.kernels("w4_gemm") if each.name.startswith("sm90")}
+
+
 @pytest.mark.parametrize("harm", ["neighbour", "unwritten", "stray"])
 def test_a_fault_names_its_group_row_and_column(harm):
     problem = build("cpu", "w4_bf16", of_sizes("offsets", (4, 0, 5)), n=24, k=32)
@@ -183,7 +201,9 @@ def test_a_fault_names_its_group_row_and_column(harm):
         problem.assert_right(out)
 
 
-@pytest.mark.parametrize("pair", ["bf16", "channel", "block", "block32", "w4_bf16", "w4_fp16"])
+@pytest.mark.parametrize(
+    "pair", ["bf16", "channel", "block", "block32", "w4_bf16", "w4_fp16", "mx_bf16", "int4_bf16"]
+)
 def test_batch_invariant_rows_have_the_bits_of_the_dense_call(device, pair):
     ng.configure(batch_invariant=True)
     groups = of_sizes("offsets", (1, 40, 150), spare=0)

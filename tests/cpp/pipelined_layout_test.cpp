@@ -71,6 +71,11 @@ TEST(PipelinedLayout, EachLaneReadsTheElementsThatTheMmaExpects) {
         ASSERT_EQ(at(run_source(lane, layout.bits), byte / 16 * 16, byte % 16),
                   Origin(row, slab + 2 * t * layout.bits + byte));
       }
+      for (int block = 0; block < kSlabBlocks && layout.bits != 8; ++block) {
+        const int start = 4 * layout.bits * block;
+        ASSERT_EQ(at(block_source(lane, layout.bits), start, 0),
+                  Origin(row, slab + start + t * layout.bits));
+      }
       // ldmatrix gives register r of a lane word t of the row at which lane 8r + g points.
       for (int r = 0; r < 4 && layout.bits >= 8; ++r) {
         for (int step = 0; step < layout.slab_bytes() / 32; ++step) {

@@ -24,7 +24,7 @@ struct Kind {
   GroupLayout layout = GroupLayout::kDense;
 };
 
-constexpr std::array<Kind, 10> kFormats{{
+constexpr std::array<Kind, 12> kFormats{{
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block},
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kMasked},
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kEnds},
@@ -35,6 +35,8 @@ constexpr std::array<Kind, 10> kFormats{{
     {"nvfp4_gemm", formats::kNvfp4, formats::kNvfp4, GroupLayout::kBatch},
     {"nvfp4_gemm", formats::kBf16, formats::kNvfp4},
     {"nvfp4_gemm", formats::kF16, formats::kNvfp4},
+    {"w4_gemm", formats::kBf16, formats::kMxfp4},
+    {"w4_gemm", formats::kF16, formats::kMxfp4, GroupLayout::kEnds},
 }};
 
 GemmProblem problem_of(const Kind& format, int64_t m, int64_t n, int64_t k) {

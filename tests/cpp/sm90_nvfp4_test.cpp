@@ -77,6 +77,14 @@ TEST(Sm90Nvfp4, HalfAWarpReadsItsBlocksFromDifferentBanks) {
   }
 }
 
+TEST(Sm90Nvfp4, AQuarterOfAWarpReadsABlockOfTokensFromDifferentBanks) {
+  std::set<std::tuple<int, uint32_t>> banks;
+  for (int lane = 0; lane < 32; ++lane) {
+    banks.emplace(lane / 8, swizzled_offset(quad_token(lane / 4), lane % 4 * 16) % 128);
+  }
+  EXPECT_EQ(banks.size(), 32U);
+}
+
 TEST(Sm90Nvfp4, TheInboxLiesPastTheRingAndTheSumsAndHoldsEveryRank) {
   for (const StreamDesign& design : kStreamDesigns) {
     for (int split = 2; split <= NG_MAX_CLUSTER; ++split) {

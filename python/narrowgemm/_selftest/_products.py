@@ -115,6 +115,21 @@ def _narrow_groups(device: torch.device, m: int) -> Iterator[Case]:
     yield Case("nvfp4_gemm", f"groups of {sizes} tokens", run, check)
 
 
+def _scaled_by_32(device: torch.device, m: int) -> Iterator[Case]:
+    values = gaussian(_N, _K)
+    for w in (ng.quantize(values, "mxfp4"), ng.quantize(values, "int4", symmetric=False)):
+        linear = w.to_layout("linear")
+        if w.format == "mxfp4":
+            weights = _checker.decode_mxfp4(linear.codes, linear.scale)
+        else:
+            weights = _checker.decode_int4(linear.codes, linear.scale, linear.zero_point)
+        for dtype in (torch.bfloat16, torch.float16):
+            x = gaussian(m, _K).to(dtype)
+            check = within_bound(Reference(x, weights), _checker.FP32_SUMS)
+            name = f"M = {m}, {w.format.upper()}, x in {dtype}"
+            yield Case("w4_gemm", name, bind(device, ng.matmul, x, w), check)
+
+
 def _narrow_expert_layer(device: torch.device, tokens: int) -> Case:
     experts, hidden, inner = 4, 256, 128
     x = gaussian(tokens, hidden).bfloat16()
@@ -147,7 +162,7 @@ def _expert_layer(device: torch.device, tokens: int) -> Case:
 def cases(device: torch.device) -> Iterator[Case]:
     """Return each kind of product at each number of tokens."""
     for m in _TOKENS:
-        for kind in (_block, _grouped, _scaled, _wide, _narrow, _narrow_groups):
+        for kind in (_block, _grouped, _scaled, _wide, _narrow, _narrow_groups, _scaled_by_32):
             yield from kind(device, m)
     for tokens in (3, 300):
         yield _expert_layer(device, tokens)

@@ -39,21 +39,24 @@ const char* emulates_fp8(const DeviceInfo& device) {
 Kernel<GemmProblem> pipelined_kernel(Form form, const std::string& architectures) {
   const bool fp8 = form == Form::kSm89;
   std::vector<Format> taken{formats::kFp8Row, formats::kFp8Group, formats::kFp8Block};
-  if (!fp8) taken.insert(taken.end(), {formats::kBf16, formats::kF16, formats::kNvfp4});
+  if (!fp8)
+    taken.insert(taken.end(),
+                 {formats::kBf16, formats::kF16, formats::kNvfp4, formats::kMxfp4, formats::kInt4});
   Kernel<GemmProblem> kernel;
   // Each kernel has its own bits and its own priority, so no change of M moves a call to another.
-  kernel.info = {.name = fp8 ? "portable_sm89" : "portable_sm80",
-                 .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryGemm,
-                 .formats = fp8 ? "e4m3, with scales per row or 128 of K"
-                                : "bf16, f16, nvfp4, and e4m3 with scales per row or 128 of K",
-                 .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
-                 .tags = "portable cp.async mma.sync",
-                 .min_capability = fp8 ? 89 : 80,
-                 .max_capability = kAnyLaterCapability,
-                 .priority = kPortablePriority + (fp8 ? 2 : 1),
-                 .parameters = {"tokens", "rows", "split", "stages", "ways", "balanced"},
-                 .withheld = fp8 ? emulates_fp8 : nullptr,
-                 .takes = {taken, taken, every_grouping()}};
+  kernel.info = {
+      .name = fp8 ? "portable_sm89" : "portable_sm80",
+      .operation = fp8 ? "fp8_block_gemm fp8_scaled_gemm" : kEveryGemm,
+      .formats = fp8 ? "e4m3, with scales per row or 128 of K"
+                     : "bf16, f16, nvfp4, mxfp4, int4, and e4m3 with scales per row or 128 of K",
+      .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
+      .tags = "portable cp.async mma.sync",
+      .min_capability = fp8 ? 89 : 80,
+      .max_capability = kAnyLaterCapability,
+      .priority = kPortablePriority + (fp8 ? 2 : 1),
+      .parameters = {"tokens", "rows", "split", "stages", "ways", "balanced"},
+      .withheld = fp8 ? emulates_fp8 : nullptr,
+      .takes = {taken, taken, every_grouping()}};
   kernel.configure = [=, needed = kernel.info.min_capability](const GemmProblem& problem,
                                                               const Target& target,
                                                               std::vector<Config>& configs) {

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "cuda/common/decode/int4.hpp"
+#include "cuda/common/decode/mxfp4.hpp"
 #include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/access.cuh"
@@ -36,7 +38,8 @@ struct Fragments {
   // As they are stored: a slab of the warp's weights, and a chunk of eight tokens.
   struct WCodes {
     uint32_t words[kLaneRows][kVariant.w_bits() / 2];
-    uint32_t nvfp4_scales[kLaneRows];
+    uint32_t scales[kLaneRows];       // NVFP4's byte, or the word of the slab's blocks,
+    uint32_t zero_points[kLaneRows];  // and likewise.
   };
   struct XCodes {
     uint32_t words[4];
@@ -44,6 +47,7 @@ struct Fragments {
 
   struct Weights {
     uint32_t a[kRowFragments][kSteps][4];
+    float block_scales[kSlabBlocks][kLaneRows];
   };
 
   // Of eight tokens.
@@ -64,7 +68,14 @@ struct Fragments {
     WCodes codes = {};
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      if constexpr (kVariant.widens()) {
+      if constexpr (kVariant.blocks()) {
+#pragma unroll
+        for (int block = 0; block < kSlabBlocks; ++block) {
+          const Place known{8 * i, slab * w.slab_bytes() + 16 * block};
+          ptx::ld_shared(codes.words[i][block],
+                         address_of(w, first, block_source(lane(), w.bits), known));
+        }
+      } else if constexpr (kVariant.widens()) {
         const Place known{8 * i, slab * w.slab_bytes()};
         ptx::ld_shared(codes.words[i], address_of(w, first, run_source(lane(), w.bits), known));
       } else if (i % 2 == 0) {
@@ -79,17 +90,25 @@ struct Fragments {
         }
       }
       if constexpr (kVariant.nvfp4()) {
-        codes.nvfp4_scales[i] =
+        codes.scales[i] =
             shared_at<uint8_t>(w_words(stage, row + first_row() + i, slab) + lane() % 4);
       }
+    }
+    if constexpr (kVariant.blocks()) {
+      ptx::ld_shared(codes.scales, w_words(stage, row + first_row(), slab));
+      ptx::ld_shared(codes.zero_points,
+                     stage + kVariant.zero_point_start() + 4 * (row + first_row()));
     }
     return codes;
   }
 
   __device__ static __forceinline__ XCodes read_x(uint32_t stage, int token, int slab, int chunk) {
     constexpr OperandLayout x = kVariant.x();
-    const Place at = kVariant.widens() ? run_source(lane(), x.bits) : b_fragment_source(lane());
-    const Place known{token, slab * x.slab_bytes() + chunk * (kVariant.widens() ? 16 : 64)};
+    constexpr bool kInRuns = kVariant.widens() && !kVariant.blocks();
+    const Place at = kVariant.blocks() ? block_source(lane(), x.bits)
+                     : kInRuns         ? run_source(lane(), x.bits)
+                                       : b_fragment_source(lane());
+    const Place known{token, slab * x.slab_bytes() + chunk * (kInRuns ? 16 : 64)};
     const uint32_t source = address_of(x, stage, at, known) + kVariant.x_start();
     XCodes codes;
     kVariant.widens() ? ptx::ld_shared(codes.words, source)
@@ -135,23 +154,17 @@ struct Fragments {
     }
   }
 
-  __device__ static __forceinline__ Weights widen(const WCodes& codes) {
-    Weights weights;
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      Run run;
-      if constexpr (kVariant.nvfp4()) {
-        constexpr ng_dtype kType = kVariant.bf16() ? NG_BFLOAT16 : NG_FLOAT16;
-        run = decode::Nvfp4<kType>::run({codes.words[i][0], codes.words[i][1]},
-                                        codes.nvfp4_scales[i]);
-      } else {
-        run = run_of<kVariant.widens()>(codes.words[i]);
-      }
-#pragma unroll
-      for (int r = 0; r < 2 * kSteps; ++r)
-        weights.a[i / 2][r / 2][r % 2 * 2 + i % 2] = run.pairs[r];
+  // Only blocks need the slab's `k`.
+  __device__ static __forceinline__ Weights widen(const LoopParams& params, const WCodes& codes,
+                                                  int k) {
+    if constexpr (kVariant.blocks()) {
+      constexpr ng_dtype kType = kVariant.bf16() ? NG_BFLOAT16 : NG_FLOAT16;
+      return params.problem.w.format.element == Element::kE2m1
+                 ? widen_blocks<decode::UnscaledMxfp4<kType>>(params.groups, codes, k)
+                 : widen_blocks<decode::Decoder<NG_FORMAT_INT4, kType>>(params.groups, codes, k);
+    } else {
+      return widen_runs(codes);
     }
-    return weights;
   }
 
   // Adds a chunk's products with groups of eight tokens.
@@ -185,17 +198,58 @@ struct Fragments {
     }
   }
 
-  // Only FP8 has scales to apply.
+  // FP8 has scales of both operands to apply, and blocks those of the weights.
   __device__ static __forceinline__ void promote(Sums products, const float (&w_scales)[kLaneRows],
                                                  const float* x_scales, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < 2 * kLaneRows; ++i) {
-      const float scale = kVariant.fp8() ? x_scales[i % 2] * w_scales[i / 2] : 1;
+      const float scale = kVariant.fp8()      ? x_scales[i % 2] * w_scales[i / 2]
+                          : kVariant.blocks() ? w_scales[i / 2]
+                                              : 1;
       sums.at(i / 2, i % 2) = fmaf(scale, products.at(i / 2, i % 2), sums.at(i / 2, i % 2));
     }
   }
 
  private:
+  __device__ static __forceinline__ Weights widen_runs(const WCodes& codes) {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      Run run;
+      if constexpr (kVariant.nvfp4()) {
+        constexpr ng_dtype kType = kVariant.bf16() ? NG_BFLOAT16 : NG_FLOAT16;
+        run = decode::Nvfp4<kType>::run({codes.words[i][0], codes.words[i][1]}, codes.scales[i]);
+      } else {
+        run = run_of<kVariant.widens()>(codes.words[i]);
+      }
+#pragma unroll
+      for (int r = 0; r < 2 * kSteps; ++r)
+        weights.a[i / 2][r / 2][r % 2 * 2 + i % 2] = run.pairs[r];
+    }
+    return weights;
+  }
+
+  template <class Decoder>
+  __device__ static __forceinline__ Weights widen_blocks(const decode::Groups& groups,
+                                                         const WCodes& codes, int k) {
+    Weights weights;
+#pragma unroll
+    for (int turn = 0; turn < kSlabBlocks * kLaneRows; ++turn) {
+      const int i = turn % kLaneRows;
+      const int own = turn / kLaneRows;
+      const int block = static_cast<unsigned>(k) / kSmallBlock + own;
+      const uint32_t zero_points = groups.zero_points(codes.zero_points[i], block);
+      weights.block_scales[own][i] =
+          Decoder::scale(groups.scale(codes.scales[i], block), groups.is_f16);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        weights.a[i / 2][2 * own + pair / 2][pair % 2 * 2 + i % 2] =
+            Decoder::neighbours(codes.words[i][own], pair, zero_points);
+      }
+    }
+    return weights;
+  }
+
   __device__ static uint32_t w_words(uint32_t stage, int row, int slab) {
     return stage + kVariant.w_scale_start() + 4 * (slab * kVariant.rows + row);
   }

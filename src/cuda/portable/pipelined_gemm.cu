@@ -3,6 +3,7 @@
 #include "core/divisor.hpp"
 #include "core/grouping.hpp"
 #include "core/nvfp4.hpp"
+#include "cuda/common/decode/mxfp4.hpp"
 #include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/portable/pipelined_params.cuh"
@@ -133,6 +134,11 @@ ScaleSteps scale_steps(const GemmProblem& problem, const Matrix& scales) {
 }
 
 float deficit_of(const Format& format, const Variant& variant) {
+  if (format == formats::kInt4) return 1;
+  if (format == formats::kMxfp4) {
+    return variant.bf16() ? decode::UnscaledMxfp4<NG_BFLOAT16>::kDeficit
+                          : decode::UnscaledMxfp4<NG_FLOAT16>::kDeficit;
+  }
   switch (format.bits()) {
     case 4:
       return variant.bf16() ? decode::Nvfp4<NG_BFLOAT16>::kDeficit
@@ -168,7 +174,8 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
       .whole_quads = takes_whole_quads(problem.epilogue),
       .shares = shares_of(problem, tuning, launch.target),
       .handed = parts,
-      .flags = tuning.balanced ? flags.data() : nullptr};
+      .flags = tuning.balanced ? flags.data() : nullptr,
+      .groups = variant.blocks() ? decode::groups_of(problem.w, problem.k) : decode::Groups{}};
 
   NG_TRY(prepare_token_tiles(problem, variant.tokens, scratch, launch, params.list));
   if (widens_x_first(problem, variant)) {

@@ -16,12 +16,23 @@ namespace ng::portable {
 // No scale of a block changes within this much of K, even in a shard, and the NVFP4 scales of a row
 // fill one word.
 inline constexpr int kSlab = 64;
+inline constexpr int kSlabBlocks = 2;  // Of 32.
 inline constexpr int kMaxStages = 3;
 inline constexpr int kWarpRows = 32;  // Unless the tile has fewer.
 
-// What the weights are, and what the tensor cores multiply.
-enum class Recipe : uint8_t { kE4m3AsF16, kE4m3, kF16, kBf16, kNvfp4AsF16, kNvfp4AsBf16 };
-inline constexpr int kRecipeCount = 6;
+// What the weights are, and what the tensor cores multiply. The last two serve both MXFP4 and INT4,
+// whose scales multiply the sum of each block of 32.
+enum class Recipe : uint8_t {
+  kE4m3AsF16,
+  kE4m3,
+  kF16,
+  kBf16,
+  kNvfp4AsF16,
+  kNvfp4AsBf16,
+  kBlocksAsF16,
+  kBlocksAsBf16
+};
+inline constexpr int kRecipeCount = 8;
 
 // A block's tile of `tokens` rows of x by `rows` rows of w.
 struct TileShape {
@@ -39,6 +50,9 @@ inline constexpr std::array<TileShape, 7> kShapes{{
     {96, 256, 8},
     {128, 256, 8},
 }};
+
+// Those of MXFP4 and INT4 are fewer, to save compile time.
+inline constexpr std::array<TileShape, 3> kBlockShapes{{{8, 32, 12}, {16, 32, 8}, {64, 128, 8}}};
 
 // The swapped variant computes the transpose of a block-scaled FP8 product: its "tokens" are rows
 // of w and its "rows" are tokens. Where N is the smaller side, that leaves less to widen
@@ -102,6 +116,9 @@ constexpr Place b_fragment_source(int lane) { return {lane % 8, lane / 8 * 16}; 
 // That is not the order in which the mma counts K, but it is the same one for both operands.
 constexpr Place run_source(int lane, int bits) { return {lane / 4, lane % 4 * 2 * bits}; }
 
+// Where each block is scaled, an mma must stay within one, so a lane takes 8 elements of each.
+constexpr Place block_source(int lane, int bits) { return {lane / 4, lane % 4 * bits}; }
+
 struct Variant : TileShape {
   Recipe recipe;
   bool swapped = false;
@@ -110,15 +127,19 @@ struct Variant : TileShape {
   constexpr bool nvfp4() const {
     return recipe == Recipe::kNvfp4AsF16 || recipe == Recipe::kNvfp4AsBf16;
   }
-  constexpr bool bf16() const { return recipe == Recipe::kBf16 || recipe == Recipe::kNvfp4AsBf16; }
-  constexpr bool widens() const { return nvfp4() || recipe == Recipe::kE4m3AsF16; }
+  constexpr bool blocks() const { return recipe >= Recipe::kBlocksAsF16; }
+  constexpr bool bf16() const {
+    return recipe == Recipe::kBf16 || recipe == Recipe::kNvfp4AsBf16 ||
+           recipe == Recipe::kBlocksAsBf16;
+  }
+  constexpr bool widens() const { return w_bits() == 4 || recipe == Recipe::kE4m3AsF16; }
 
   constexpr int warp_rows() const { return rows < kWarpRows ? rows : kWarpRows; }
   constexpr int team_warps() const { return rows / warp_rows(); }
   // A block of this variant is several teams of one warp, its ways, which take turns along K.
   constexpr bool streams() const { return team_warps() == 1; }
 
-  constexpr int w_bits() const { return nvfp4() ? 4 : fp8() ? 8 : 16; }
+  constexpr int w_bits() const { return nvfp4() || blocks() ? 4 : fp8() ? 8 : 16; }
   // A team's warps would each widen the same tokens, so those are widened once, beforehand.
   constexpr int x_bits() const { return fp8() && (!widens() || streams()) ? 8 : 16; }
 
@@ -128,7 +149,8 @@ struct Variant : TileShape {
   constexpr int slabs() const { return w_bits() == 16 ? 1 : 2; }
   constexpr int depth() const { return slabs() * kSlab; }
 
-  // A stage holds w, x, a word of scales for each slab and row of w, and one for each token.
+  // A stage holds w, x, a word of scales for each slab and row of w, and one for each token. With
+  // blocks, a word of zero points for each row of w takes the place of the last.
   constexpr OperandLayout w() const { return {w_bits(), rows, slabs(), warp_rows() / 8}; }
   constexpr OperandLayout x() const { return {x_bits(), tokens, slabs(), streams() ? 1 : 2, 2}; }
   constexpr int x_start() const { return w().bytes(); }
@@ -136,8 +158,9 @@ struct Variant : TileShape {
   constexpr int x_scale_start() const {
     return w_scale_start() + (w_bits() < 16 ? 4 * slabs() * rows : 0);
   }
+  constexpr int zero_point_start() const { return x_scale_start(); }
   constexpr int stage_bytes() const {
-    return round_up(x_scale_start() + (fp8() ? 4 * tokens : 0), 128);
+    return round_up(x_scale_start() + (fp8() ? 4 * tokens : 0) + (blocks() ? 4 * rows : 0), 128);
   }
   // Before the stages that several warps share: barriers, and each warp's notes of its jobs.
   constexpr int header_bytes() const {
@@ -152,12 +175,8 @@ struct Variant : TileShape {
   constexpr int sum_pitch() const { return rows + 4; }
 };
 
-inline constexpr int kSwappedVariant = kRecipeCount * static_cast<int>(kShapes.size());
-inline constexpr int kVariantCount = kSwappedVariant + 1;
-
-constexpr Variant variant_at(int index) {
-  if (index == kSwappedVariant) return {kSwappedShape, Recipe::kE4m3AsF16, true};
-  Variant variant{kShapes[index / kRecipeCount], static_cast<Recipe>(index % kRecipeCount)};
+constexpr Variant variant_of(const TileShape& shape, Recipe recipe) {
+  Variant variant{shape, recipe};
   // Where the FP8 instruction is emulated, each product takes more registers.
   if (variant.recipe == Recipe::kE4m3) {
     if (variant.tokens == 96) variant.tokens = 32, variant.rows = 128;
@@ -167,9 +186,34 @@ constexpr Variant variant_at(int index) {
   return variant;
 }
 
+inline constexpr int kBlockRecipes = 2;
+inline constexpr int kSwappedVariant = static_cast<int>(
+    (kRecipeCount - kBlockRecipes) * kShapes.size() + kBlockRecipes * kBlockShapes.size());
+inline constexpr int kVariantCount = kSwappedVariant + 1;
+
 // The variants that stream come first.
+inline constexpr auto kVariants = [] {
+  std::array<Variant, kVariantCount> all{};
+  auto* next = all.begin();
+  const auto add = [&](const auto& shapes, bool blocks, bool streams) {
+    for (const TileShape& shape : shapes) {
+      for (int recipe = 0; recipe < kRecipeCount; ++recipe) {
+        const Variant variant = variant_of(shape, static_cast<Recipe>(recipe));
+        if (variant.blocks() == blocks && variant.streams() == streams) *next++ = variant;
+      }
+    }
+  };
+  for (const bool streams : {true, false}) {
+    add(kShapes, false, streams);
+    add(kBlockShapes, true, streams);
+  }
+  *next = {kSwappedShape, Recipe::kE4m3AsF16, true};
+  return all;
+}();
+
+constexpr Variant variant_at(int index) { return kVariants[index]; }
+
 inline constexpr int kStreamVariants =
-    kRecipeCount * static_cast<int>(std::ranges::count_if(
-                       kShapes, [](const TileShape& shape) { return shape.rows <= kWarpRows; }));
+    static_cast<int>(std::ranges::count_if(kVariants, &Variant::streams));
 
 }  // namespace ng::portable

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/nvfp4.hpp"
+#include "core/four_bit.hpp"
 #include "cuda/portable/pipelined_params.cuh"
 #include "cuda/ptx/access.cuh"
 #include "cuda/ptx/cp_async.cuh"
@@ -101,8 +101,13 @@ class StageLoader {
                                                         : &kUnitScale;
     };
     const int64_t w_row = tile.col + min(thread, tile.cols - 1);
-    if constexpr (kVariant.nvfp4()) {
-      w_words_ = scale_address(problem.w.scales, problem.w.scale_layout, tile.group, w_row, 0);
+    const auto first_word = [&](const Matrix& bytes) {
+      return scale_address(bytes, problem.w.scale_layout, tile.group, w_row, 0);
+    };
+    if constexpr (kVariant.nvfp4()) w_words_ = first_word(problem.w.scales);
+    if constexpr (kVariant.blocks()) {
+      w_words_ = first_word(as_bytes(problem.w.scales));
+      zero_point_words_ = first_word(problem.w.zero_points);
     }
     if constexpr (kVariant.fp8()) {
       w_words_ = block_scales(problem.w.scales, problem.w.scale_row_in<kScaleBlock>(w_row));
@@ -146,6 +151,24 @@ class StageLoader {
         // The padding after the last scale may be NaN.
         const int bytes = kPlain ? 4 : min(max((left_ - slab * kSlab) >> 4, 0), 4);
         copy_w_word(slab, k_ / kSlab + slab, bytes);
+      }
+    }
+    if constexpr (kVariant.blocks()) {
+      // Each slab gets the word of its first block, as far as the row has it.
+      const decode::Groups& groups = params.groups;
+      const auto bytes_from = [&](int index, int size) {
+        return min(max((groups.count << size) - 4 * index, 0), 4);
+      };
+      const int first = static_cast<int>(k_ / kSmallBlock);
+#pragma unroll
+      for (int slab = 0; slab < kVariant.slabs() && thread < kRows; ++slab) {
+        const int index = groups.word_of(first + slab * kSlabBlocks, groups.scale_size);
+        copy_w_word(slab, index, bytes_from(index, groups.scale_size));
+      }
+      if (groups.has_zero_points() && thread < kRows) {
+        const int index = groups.word_of(first, 0);
+        ptx::cp_async_4(target + kVariant.zero_point_start(),
+                        word(zero_point_words_, index, params.w_steps), bytes_from(index, 0));
       }
     }
     if constexpr (kVariant.fp8()) {
@@ -201,6 +224,7 @@ class StageLoader {
   // The first words of scales of this thread's rows.
   const void* w_words_ = nullptr;
   const void* x_words_ = nullptr;
+  const void* zero_point_words_ = nullptr;
 };
 
 }  // namespace ng::portable

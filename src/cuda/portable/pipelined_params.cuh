@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/divisor.hpp"
+#include "cuda/common/decode/groups.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/portable/pipelined_plan.hpp"
 #include "cuda/portable/tile_order.hpp"
@@ -37,6 +38,7 @@ struct LoopParams {
   Shares shares;
   float4* handed;
   uint32_t* flags;
+  decode::Groups groups;  // Of MXFP4 and INT4.
 };
 
 Status launch_stream_loop(int variant, const cuda::Grid& grid, const LoopParams& params,

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/grouping.hpp"
+#include "cuda/common/decode/groups.hpp"
 #include "cuda/portable/tile_order.hpp"
 
 namespace ng::portable {
@@ -18,6 +19,8 @@ Recipe recipe_of(const GemmProblem& problem, Form form) {
   const bool bf16 = problem.x.codes.dtype == NG_BFLOAT16;
   switch (problem.w.format.bits()) {
     case 4:
+      if (problem.w.format != formats::kNvfp4)
+        return bf16 ? Recipe::kBlocksAsBf16 : Recipe::kBlocksAsF16;
       return bf16 ? Recipe::kNvfp4AsBf16 : Recipe::kNvfp4AsF16;
     case 8:
       return form == Form::kSm89 ? Recipe::kE4m3 : Recipe::kE4m3AsF16;
@@ -33,6 +36,10 @@ const char* refusal(const GemmProblem& problem) {
   }
   if (!has_aligned_rows(problem.w.codes, 16)) {
     return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
+  }
+  if (variant_of({}, recipe_of(problem, Form::kSm80)).blocks()) {
+    return problem.x.format.bits() == 16 ? decode::groups_refusal(problem.w, problem.k)
+                                         : "it is for activations of another format";
   }
   if (problem.w.format.scales_elements() && !has_aligned_rows(problem.w.scales, 4)) {
     return "layout: w_scale and each of its rows must start at a multiple of 4 bytes";
@@ -74,7 +81,8 @@ double stage_cycles(const Variant& variant, const LoopCosts& costs, int tokens, 
   // A tile that lacks tokens or rows takes the loader's longer way.
   if (!variant.streams()) others += 150 * (tokens < variant.tokens ? 1 : ragged);
   if (variant.widens()) {
-    others += variant.warp_rows() * (variant.nvfp4() ? 12 : 8);
+    others += variant.warp_rows() * (variant.w_bits() == 4 ? 12 : 8);
+    if (variant.blocks()) others += 2 * products;
     if (variant.x_bits() == 8) others += 8 * tokens;
   }
   const double mmas = variant.recipe == Recipe::kE4m3 ? products / 2 : products;
@@ -243,9 +251,11 @@ void add_rings(const GemmProblem& problem, Tuning tuning, const Target& target,
 Tuning tuning_of(const GemmProblem& problem, Form form, const Config& config) {
   const auto [tokens, rows, split, stages, ways, balanced] = config.values;
   const std::pair<int, int> tile(tokens, rows);
-  auto index = static_cast<int>(recipe_of(problem, form));
-  while (index < kSwappedVariant && tile_of(variant_at(index)) != tile) index += kRecipeCount;
-  return {std::min(index, kSwappedVariant), split, stages, ways, balanced != 0};
+  const Recipe recipe = recipe_of(problem, form);
+  const auto* found = std::ranges::find_if(kVariants, [&](const Variant& variant) {
+    return variant.recipe == recipe && tile_of(variant) == tile;
+  });
+  return {static_cast<int>(found - kVariants.begin()), split, stages, ways, balanced != 0};
 }
 
 const char* configure_pipelined(const GemmProblem& problem, Form form, const Target& target,
@@ -265,9 +275,8 @@ const char* configure_pipelined(const GemmProblem& problem, Form form, const Tar
       }
     }
   };
-  for (auto index = static_cast<int>(recipe_of(problem, form)); index < kSwappedVariant;
-       index += kRecipeCount) {
-    add_variant(index);
+  for (int index = 0; index < kSwappedVariant; ++index) {
+    if (variant_at(index).recipe == recipe_of(problem, form)) add_variant(index);
   }
   if (may_swap(problem, form, target)) add_variant(kSwappedVariant);
   return nullptr;

@@ -42,10 +42,11 @@ class Way {
     for (int left = job.depth - way_ * kDepth; left > 0; left -= ways() * kDepth) {
       wait_for_all_but(params_.stages - 1);
       __syncwarp();
-      const Stage stage = read(ring_ + at, job.begin + job.depth - left);
+      const int k = job.begin + job.depth - left;
+      const Stage stage = read(ring_ + at, k);
       __syncwarp();
       fill(loader, job, at);
-      add(stage, params_.any_scales && left > kSlab);
+      add(stage, k, params_.any_scales && left > kSlab);
       at = at + kStageBytes == ring_bytes() ? 0 : at + kStageBytes;
     }
   }
@@ -141,27 +142,30 @@ class Way {
   }
 
   // With `by_slab`, the second slab has scales of its own.
-  __device__ __forceinline__ void add(Stage stage, bool by_slab) {
+  __device__ __forceinline__ void add(Stage stage, int k, bool by_slab) {
     typename F::Sums products[F::kGroups];
-    const auto promote = [&] {
+    const auto promote = [&](const float(&w_scales)[F::kLaneRows]) {
 #pragma unroll
       for (int j = 0; j < F::kGroups; ++j) {
-        F::promote(products[j], stage.w_scales[0], stage.x_scales[j], sums_[j]);
+        F::promote(products[j], w_scales, stage.x_scales[j], sums_[j]);
         products[j] = {};
       }
     };
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (kVariant.fp8() && slab > 0 && by_slab) {
-        promote();
+        promote(stage.w_scales[0]);
 #pragma unroll
         for (int i = 0; i < F::kLaneRows; ++i) stage.w_scales[0][i] = stage.w_scales[slab][i];
       }
-      const auto weights = F::widen(stage.w[slab]);
+      const auto weights = F::widen(params_, stage.w[slab], k + slab * kSlab);
 #pragma unroll
-      for (int i = 0; i < F::kXChunks; ++i) F::multiply(weights, i, stage.x[slab][i], products);
+      for (int i = 0; i < F::kXChunks; ++i) {
+        F::multiply(weights, i, stage.x[slab][i], products);
+        if constexpr (kVariant.blocks()) promote(weights.block_scales[i]);
+      }
     }
-    promote();
+    if constexpr (!kVariant.blocks()) promote(stage.w_scales[0]);
   }
 
   const LoopParams& params_;

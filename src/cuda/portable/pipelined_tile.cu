@@ -94,7 +94,8 @@ class Block {
 #pragma unroll 1
         do {
           ptx::mbarrier_poll(full(read_), read_.parity);
-          add<kVariant.slabs(), false>(0, 0, tokens, whole > 0);
+          add<kVariant.slabs(), false>(0, kVariant.blocks() ? job.begin + job.depth - left : 0,
+                                       tokens, whole > 0);
           leave_stage(left);
         } while (left > stop);
       }
@@ -238,8 +239,9 @@ class Block {
     loader_.advance(params_, 1);
   }
 
-  // Adds some slabs of a stage under one set of scales. Only kAnyScales needs the stage's `k`. If
-  // it `fills`, it starts the copies of a later stage on its way.
+  // Adds some slabs of a stage under one set of scales, or each block under its own. Only that and
+  // kAnyScales need the stage's `k`. If it `fills`, it starts the copies of a later stage on its
+  // way.
   template <int kSlabs, bool kAnyScales>
   __device__ __forceinline__ void add(int first_slab, int k, int tokens, bool fills) {
     constexpr int kChunks = kSlabs * F::kXChunks;
@@ -269,6 +271,13 @@ class Block {
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       typename F::Sums products[2];
+      const auto promote = [&](const float(&scales)[F::kLaneRows]) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          F::promote(products[j], scales, x_scales + 2 * j, sums_[2 * batch + j]);
+          products[j] = {};
+        }
+      };
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         // The branch also keeps ptxas from starting so many products that it has no registers left
@@ -281,13 +290,13 @@ class Block {
         if (kVariant.fp8() && chunk == kChunks / 2) {
           F::read_x_scales(params_, kAnyScales, source, 16 * batch, k, x_scales);
         }
-        if (batch == 0 && chunk % F::kXChunks == 0) weights[slab] = F::widen(w_codes[slab]);
+        if (batch == 0 && chunk % F::kXChunks == 0) {
+          weights[slab] = F::widen(params_, w_codes[slab], k + (first_slab + slab) * kSlab);
+        }
         F::multiply(weights[slab], chunk % F::kXChunks, x_codes[turn % 2], products);
+        if constexpr (kVariant.blocks()) promote(weights[slab].block_scales[chunk % F::kXChunks]);
       }
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        F::promote(products[j], w_scales, x_scales + 2 * j, sums_[2 * batch + j]);
-      }
+      if constexpr (!kVariant.blocks()) promote(w_scales);
     }
   }
 

@@ -108,7 +108,7 @@ NG_DEFINE_WGMMA(224)
 NG_DEFINE_WGMMA(240)
 NG_DEFINE_WGMMA(256)
 
-// The same with a 16-bit `a` in registers, which are the last operands. It always accumulates.
+// The same with a 16-bit `a` in registers, which are the last operands.
 #define NG_WGMMA_REGISTERS(n, types, a_list)                                                     \
   asm volatile(                                                                                  \
       "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                                \
@@ -117,16 +117,16 @@ NG_DEFINE_WGMMA(256)
       : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n                                 \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-#define NG_DEFINE_WGMMA_REGISTERS(n, a_list)                                                     \
-  template <ng_dtype kOperand>                                                                   \
-  __device__ __forceinline__ void wgmma(float(&d)[(n) / 2], const uint32_t(&a)[4], uint64_t b) { \
-    int unused = 0;                                                                              \
-    int accumulate = 1;                                                                          \
-    if constexpr (kOperand == NG_BFLOAT16) {                                                     \
-      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list);                                        \
-    } else {                                                                                     \
-      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list);                                          \
-    }                                                                                            \
+#define NG_DEFINE_WGMMA_REGISTERS(n, a_list)                                                   \
+  template <ng_dtype kOperand>                                                                 \
+  __device__ __forceinline__ void wgmma(float(&d)[(n) / 2], const uint32_t(&a)[4], uint64_t b, \
+                                        int accumulate) {                                      \
+    int unused = 0;                                                                            \
+    if constexpr (kOperand == NG_BFLOAT16) {                                                   \
+      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list);                                      \
+    } else {                                                                                   \
+      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list);                                        \
+    }                                                                                          \
   }
 
 NG_DEFINE_WGMMA_REGISTERS(64, "%35,%36,%37,%38")

@@ -4,9 +4,11 @@
 // A code's fields only move, so its exponent keeps the narrow bias. Each pair is therefore too
 // small by the decoder's `kDeficit`, a power of two that the GEMM takes out of its finished sums.
 // `kFoldsScale` says whether the pairs include the scale, or it must multiply each partial sum.
+// With `kMayExceed`, a scale may be too large to fold in one multiplication.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <type_traits>
 
 #include "core/formats.hpp"
@@ -35,6 +37,18 @@ NG_HOST_DEVICE uint32_t as_bf16(uint32_t pair) {
 #endif
 }
 
+// The host's model of an instruction on pairs.
+template <ng_dtype kType, class Operation>
+uint32_t by_halves(uint32_t a, uint32_t b, Operation operation) {
+  const auto half = [&](int shift) -> uint32_t {
+    const auto x = static_cast<uint16_t>(a >> shift);
+    const auto y = static_cast<uint16_t>(b >> shift);
+    return kType == NG_BFLOAT16 ? float_to_bf16(operation(bf16_to_float(x), bf16_to_float(y)))
+                                : float_to_f16(operation(f16_to_float(x), f16_to_float(y)));
+  };
+  return half(0) | half(16) << 16;
+}
+
 template <ng_dtype kType>
 NG_HOST_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 #ifdef __CUDA_ARCH__
@@ -42,13 +56,18 @@ NG_HOST_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   const Pair product = __hmul2(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
   return reinterpret_cast<const uint32_t&>(product);
 #else
-  const auto half = [&](int shift) -> uint32_t {
-    const auto x = static_cast<uint16_t>(a >> shift);
-    const auto y = static_cast<uint16_t>(b >> shift);
-    return kType == NG_BFLOAT16 ? float_to_bf16(bf16_to_float(x) * bf16_to_float(y))
-                                : float_to_f16(f16_to_float(x) * f16_to_float(y));
-  };
-  return half(0) | half(16) << 16;
+  return by_halves<kType>(a, b, std::multiplies{});
+#endif
+}
+
+template <ng_dtype kType>
+NG_HOST_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  using Pair = std::conditional_t<kType == NG_BFLOAT16, __nv_bfloat162, __half2>;
+  const Pair difference = __hsub2(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
+  return reinterpret_cast<const uint32_t&>(difference);
+#else
+  return by_halves<kType>(a, b, std::minus{});
 #endif
 }
 

@@ -4,7 +4,7 @@
 // those. Any others are gathered by cp.async, and take one more from each lane.
 #pragma once
 
-#include "core/nvfp4.hpp"
+#include "core/four_bit.hpp"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/waits.cuh"
@@ -31,10 +31,19 @@ struct MappedOperand {
   __device__ int scale_origin(int first_row) const { return first_row & origin_mask; }
 };
 
+// What weights need besides, if their scales multiply partial sums.
+struct MappedGroups : decode::Groups {
+  Matrix zero_point_bytes;
+};
+
+inline MappedGroups map_groups(const GemmProblem& problem) {
+  return {decode::groups_of(problem.w, problem.k), problem.w.zero_points};
+}
+
 // With `listed`, a tile may start at any row.
 inline Status encode_operand(const Operand& operand, Extents extents, int tile_rows, bool listed,
                              MappedOperand& mapped) {
-  const Matrix& scales = operand.scales;
+  const Matrix scales = as_bytes(operand.scales);
   mapped.scales = scales;
   mapped.heights = box_heights<2>(static_cast<int>(extents.rows), tile_rows, listed);
   mapped.layout = operand.scale_layout;
@@ -42,7 +51,8 @@ inline Status encode_operand(const Operand& operand, Extents extents, int tile_r
   mapped.tile_rows = tile_rows;
   if (operand.format.packed()) {
     mapped.gathers = listed || operand.scale_layout != ScaleLayout::k128x4 ||
-                     !is_aligned(scales.data, 16) || scales.group_stride % 16 != 0;
+                     !is_aligned(scales.data, 16) || scales.group_stride % 16 != 0 ||
+                     !is_aligned(operand.zero_points.data, 16);
     mapped.origin_mask = listed ? 0 : kScaleTileRows - 1;
     mapped.scale_cols = static_cast<int>(extents.cols / operand.format.scale_cols);
   }
@@ -120,6 +130,34 @@ class TileLoader {
     });
   }
 
+  // The same for INT4, in a tile of at most 128 rows.
+  template <class Slot>
+  __device__ __forceinline__ void load_grouped(const MappedGroups& groups, const Ring& ring,
+                                               Slot& slot, const Share& share) const {
+    static_assert(!kTall);
+    const int scale_offset = operand_.tile_rows * kStageRowBytes;
+    const int top = rows_.row & -kScaleTileRows;
+    const uint8_t* scales = operand_.scales.at<uint8_t>(rows_.group, top, 0);
+    const uint8_t* zero_points = groups.zero_point_bytes.at<uint8_t>(rows_.group, top, 0);
+    for_each_slot(ring, slot, share, [&](int stage, uint32_t to, uint32_t full) {
+      const Words own = words_of(groups, stage, groups.scale_size);
+      const Words zeros = groups.has_zero_points() ? words_of(groups, stage, 0) : Words{};
+      if (ptx::elect_sync()) {
+        load_box(to, stage * kStageRowBytes, full);
+        int bytes = box_bytes_;
+        if (!operand_.gathers) {
+          bytes += load_tiled(scales, own, to + scale_offset, full);
+          bytes += load_tiled(zero_points, zeros, to + scale_offset + kScaleTileBytes, full);
+        }
+        ptx::mbarrier_arrive_expect_tx(full, bytes);
+      }
+      if (!operand_.gathers) return;
+      gather(operand_.scales, own, to + scale_offset);
+      gather(groups.zero_point_bytes, zeros, to + scale_offset + kScaleTileBytes);
+      ptx::cp_async_mbarrier_arrive_noinc(full);
+    });
+  }
+
   // A slot has a swizzled tile for each span.
   template <int kSpanBytes, class Slot>
   __device__ __forceinline__ void load_wide(const Ring& ring, Slot& slot,
@@ -136,6 +174,43 @@ class TileLoader {
 
  private:
   static constexpr int kWords = kStageK / kScaleK / 4;  // Of a row's scales in a stage.
+
+  // What a stage has of each row.
+  struct Words {
+    int first = 0;
+    int bytes = 0;
+  };
+
+  __device__ static Words words_of(const decode::Groups& groups, int stage, int size) {
+    const int first = groups.word_of(stage * kStageBlocks, size);
+    return {first, groups.bytes_before((stage + 1) * kStageBlocks, size) - 4 * first};
+  }
+
+  // Returns the bytes that `full` is to expect.
+  __device__ __forceinline__ static int load_tiled(const uint8_t* tile, Words words, uint32_t to,
+                                                   uint32_t full) {
+    const int bytes = ((words.bytes + 3) >> 2) * kScaleWordsBytes;
+    if (bytes > 0) {
+      ptx::bulk_load(to, tile + int64_t{words.first} * kScaleWordsBytes, bytes, full,
+                     ptx::kDefaultPolicy);
+    }
+    return bytes;
+  }
+
+  __device__ __forceinline__ void gather(const Matrix& matrix, Words words, uint32_t to) const {
+    const int origin = operand_.scale_origin(rows_.row);
+#pragma unroll 1
+    for (int word = 0; 4 * word < words.bytes; ++word) {
+#pragma unroll 1
+      for (int row = lane_index(); row < rows_.count; row += 32) {
+        ptx::cp_async_4(to + scale_word_offset(origin, row, word),
+                        scale_address(matrix, operand_.layout, rows_.group, rows_.row + row,
+                                      4 * (words.first + word)),
+                        min(words.bytes - 4 * word, 4));
+      }
+    }
+    __syncwarp();
+  }
 
   __device__ bool is_short() const { return rows_.count <= operand_.heights[0]; }
 

@@ -33,6 +33,8 @@ inline const char* operand_refusal(const GemmProblem& problem) {
   if (problem.k == 0) return "K is 0";
   const int64_t x_cols = problem.x.format.stored_cols(problem.k);
   if (const char* reason = row_refusal(problem, x_cols, problem.k / 2)) return reason;
+  if (problem.w.format.scale_cols == kSmallBlock)
+    return decode::groups_refusal(problem.w, problem.k);
   if (!has_aligned_words(problem.w.scales)) {
     return "layout: w_scale and its rows must start at multiples of 4 bytes";
   }
@@ -52,11 +54,14 @@ inline double traffic_us(int64_t rows, double element_bytes, const GemmProblem& 
          (1e3 * device.memory_gb_per_s);
 }
 
-constexpr double bytes_with_scale(const Format& format) { return 0.5 + 1.0 / format.scale_cols; }
+constexpr double bytes_with_scale(const Operand& operand) {
+  const int shared = element_bytes(operand.scales.dtype) + (operand.zero_points.present() ? 1 : 0);
+  return 0.5 + static_cast<double>(shared) / operand.scale_k();
+}
 
 inline double weights_us(const GemmProblem& problem, const DeviceInfo& device) {
   const int64_t layers = std::min(layers_of(problem.w.codes, problem), expected_groups(problem));
-  return traffic_us(layers * problem.n, bytes_with_scale(problem.w.format), problem, device);
+  return traffic_us(layers * problem.n, bytes_with_scale(problem.w), problem, device);
 }
 
 // What follows from a variant's formats and shape.

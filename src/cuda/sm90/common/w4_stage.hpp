@@ -5,7 +5,10 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/common/decode/decoder.hpp"
+#include "cuda/common/decode/groups.hpp"
+#include "cuda/common/decode/int4.hpp"
+#include "cuda/common/decode/mxfp4.hpp"
+#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/sm90/common/layout.hpp"
 
@@ -19,6 +22,11 @@ struct Formats {
   constexpr bool packed() const { return x.packed(); }
   // Of the tensor cores. FP16 scales take fewer instructions.
   constexpr ng_dtype operand() const { return packed() ? NG_FLOAT16 : x.dtype(); }
+  constexpr bool folds_scale() const {
+    return w == formats::kNvfp4 || (w == formats::kMxfp4 && x == formats::kBf16);
+  }
+  // Whether the size of a group and the type of a scale are known only at run time.
+  constexpr bool has_groups() const { return w.scale_type == ScaleType::kHalf; }
 };
 
 template <auto kDesign>
@@ -35,6 +43,7 @@ inline constexpr int kSpanK = kStageRowBytes / 2;   // 16-bit elements in a swiz
 inline constexpr int kSpans = kStageK / kSpanK;
 inline constexpr int kRunK = 16;  // A scale covers a whole number of such runs.
 inline constexpr int kStageRuns = kStageK / kRunK;
+inline constexpr int kStageBlocks = kStageK / kSmallBlock;
 inline constexpr int kMaxSlots = 12;  // Of any ring.
 
 // Whatever their layout in memory, a stage's scales arrive in the 128x4 one, as if the matrix were
@@ -42,6 +51,11 @@ inline constexpr int kMaxSlots = 12;  // Of any ring.
 inline constexpr int kScaleTileRows = 128;
 inline constexpr int kScaleWordsBytes = 4 * kScaleTileRows;  // One word of each row.
 inline constexpr int kScaleTileBytes = kSpans * kScaleWordsBytes;
+
+// What a stage has beside the codes of 128 rows of weights. Zero points follow the scales.
+constexpr int scale_bytes(const Formats& taken) {
+  return kScaleTileBytes + (taken.has_groups() ? kStageBlocks / 4 * kScaleWordsBytes : 0);
+}
 
 // Which of a row's scales in a stage, one for each `scale_k` elements, covers a run.
 constexpr int scale_of_run(int scale_k, int run) { return run / (scale_k / kRunK); }

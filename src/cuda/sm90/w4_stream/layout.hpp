@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 
-#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/sm90/common/w4_stage.hpp"
 
 namespace ng::sm90::w4 {
@@ -20,11 +19,14 @@ struct StreamDesign : Formats {
 
 // clang-format off
 inline constexpr auto kStreamDesigns = [] {
-  using formats::kBf16, formats::kF16, formats::kNvfp4;
+  using formats::kBf16, formats::kF16, formats::kInt4, formats::kMxfp4, formats::kNvfp4;
   return std::to_array<StreamDesign>({
       {{kNvfp4, kNvfp4}, 8}, {{kNvfp4, kNvfp4}, 16},
       {{kNvfp4, kBf16}, 8}, {{kNvfp4, kBf16}, 16},
       {{kNvfp4, kF16}, 8}, {{kNvfp4, kF16}, 16},
+      {{kMxfp4, kBf16}, 8}, {{kMxfp4, kBf16}, 16}, {{kMxfp4, kF16}, 8},
+      {{kInt4, kBf16}, 8}, {{kInt4, kBf16}, 16},
+      {{kInt4, kF16}, 8}, {{kInt4, kF16}, 16},
   });
 }();
 // clang-format on
@@ -89,7 +91,7 @@ struct StreamLayout {
 // The sums take the idle ring's place, unless the block `persists` and loads on meanwhile.
 constexpr StreamLayout stream_layout(const StreamDesign& design, const StreamTuning& tuning,
                                      bool persists) {
-  const int stage_bytes = design.token_bytes() + tuning.rows * kStageRowBytes + kScaleTileBytes;
+  const int stage_bytes = design.token_bytes() + tuning.rows * kStageRowBytes + scale_bytes(design);
   const int ring_end = kStreamRing + tuning.stages * stage_bytes;
   const int sums = persists ? ring_end : kStreamRing;
   const int inbox = std::max(ring_end, sums + tuning.consumer_warps() * design.tokens * kSumPitch);
@@ -100,6 +102,9 @@ constexpr StreamLayout stream_layout(const StreamDesign& design, const StreamTun
 
 // The row of a group of eight that a quad reads. Four quads in a row then meet different banks.
 constexpr int quad_row(int quad) { return quad % 4 * 2 + quad / 4; }
+
+// Likewise the token of an octet, where a quad reads four neighbouring chunks of it.
+constexpr int quad_token(int quad) { return quad / 2 + quad % 2 * 4; }
 
 // Elements `pair` and `pair + 4` of eight 16-bit ones, as the decoder pairs the weights.
 NG_HOST_DEVICE uint32_t pair_apart(const uint32_t (&words)[4], int pair) {

@@ -25,9 +25,11 @@ struct StreamParams {
   bool drains_ring;    // A block has several tiles, whose sums take the ring's place.
   Schedule schedule;
   Epilogue epilogue;
+  MappedGroups groups;
 };
 
-template <int kTokens>
+// With `kDealt`, column q of an octet's sums is that of `quad_token(q)`.
+template <int kTokens, bool kDealt>
 class TileSums {
  public:
   // `base` is the address of the block's shared memory.
@@ -73,16 +75,16 @@ class TileSums {
  private:
   // Past the first barrier, the ring is idle and the last tile's sums have been read.
   __device__ __forceinline__ void leave(const float (&sums)[kStrips][kTokens / 8][4]) const {
-    const uint32_t first =
-        base_ + params_.layout.sums +
-        sums_offset(kTokens, thread_ / 32, thread_ % 4 * 2, quad_row(thread_ / 4 % 8));
+    const uint32_t first = base_ + params_.layout.sums +
+                           sums_offset(kTokens, thread_ / 32, thread_ % 4 * (kDealt ? 1 : 2),
+                                       quad_row(thread_ / 4 % 8));
     const int consumers = 32 * params_.tuning.consumer_warps();
     ptx::bar_sync(1, consumers);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) {
-        const int token = i / 4 * 8 + i % 2;
+        const int token = i / 4 * 8 + (kDealt ? quad_token(i % 2) : i % 2);
         const int row = 8 * strip + i / 2 % 2 * 32;
         shared_at<float>(first + token * kSumPitch + 4 * row) = sums[strip][i / 4][i % 4];
       }

@@ -1,7 +1,8 @@
 // The 4-bit tile loop: out^T = w * x^T, with weights decoded in registers for wgmma.
 //
 // Each consumer warpgroup owns 64 weight rows, and decodes a batch of steps while the tensor cores
-// run the batch before.
+// run the batch before. Where a scale cannot fold into the weights, it scales the sums of each
+// group instead, while the tensor cores serve the other warpgroup.
 //
 // Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
 // (split.cuh).
@@ -14,6 +15,10 @@
 namespace ng::sm90::w4 {
 namespace {
 
+constexpr int kSpanSteps = 4;
+constexpr int kSteps = kSpans * kSpanSteps;
+constexpr int kBatchSteps = 2;
+
 template <Design kDesign>
 class Consumer {
  public:
@@ -22,7 +27,7 @@ class Consumer {
 
   __device__ __forceinline__ void compute(const Tile& tile) {
     const float alpha = alpha_of(params_.problem.epilogue, tile.tokens.group);
-    const int word = scale_of_run(kScaleK, 4 * quad_lane()) / 4;
+    const int word = Decoder::kFoldsScale ? scale_of_run(kScaleK, 4 * quad_lane()) / 4 : 0;
     const int scale_words[] = {scale_word_offset(tile.col, row(), word),
                                scale_word_offset(tile.col, row() + 8, word)};
     const int runs = params_.w.scale_cols * (kScaleK / kRunK) - 4 * quad_lane();
@@ -30,7 +35,11 @@ class Consumer {
     for (float& sum : total_) sum = 0;
 #pragma unroll 1
     for (int block = place_.k_begin; block < place_.k_end; ++block) {
-      consume(scale_words, scale_mask(Decoder::kScaleBits, runs - block * kStageRuns));
+      if constexpr (Decoder::kFoldsScale) {
+        consume(scale_words, scale_mask(Decoder::kScaleBits, runs - block * kStageRuns));
+      } else {
+        consume_groups(scale_words, block * kStageBlocks);
+      }
     }
     store(tile, alpha);
   }
@@ -42,20 +51,17 @@ class Consumer {
 
  private:
   using Decoder = DecoderOf<kDesign>;
-  static_assert(Decoder::kFoldsScale);
   static constexpr int kScaleK = kDesign.w.scale_cols;
   static constexpr Variant kShape = kDesign.shape;
   static constexpr ng_dtype kType = kDesign.operand();
   static constexpr bool kPermutes = kDesign.packed();
   static constexpr int kSums = kShape.tokens / 2;
-  static constexpr int kSpanSteps = 4;
-  static constexpr int kSteps = kSpans * kSpanSteps;
-  static constexpr int kBatchSteps = 2;
 
   // What a thread holds of one of its two rows.
   struct Row {
     uint32_t words[4];
-    uint32_t scales[2];  // Those of span `quad_lane`.
+    uint32_t scales[2];  // Those of span `quad_lane`,
+    uint32_t bytes;      // and from which they came.
   };
 
   __device__ static int quad_lane() { return lane_index() % 4; }
@@ -74,7 +80,9 @@ class Consumer {
       const uint32_t four = scales_of_span(kScaleK, quad_lane(), word) & mask;
       rows[i].scales[0] = Decoder::scales(four);
       rows[i].scales[1] = Decoder::scales(four >> 16);
+      rows[i].bytes = four;
     }
+    const bool exceeds = any_exceeds(rows);
 
     uint32_t previous_slot = 0;
 #pragma unroll
@@ -82,11 +90,13 @@ class Consumer {
       uint32_t a[kBatchSteps][4];
 #pragma unroll
       for (int i = 0; i < kBatchSteps; i += 2) widen(rows, (first + i) / 2, a[i], a[i + 1]);
+      if (exceeds) [[unlikely]]
+        add_excess(rows, first / 2, a);
 #pragma unroll
       for (auto& operand : a) ptx::pin(operand);
       if (first + kBatchSteps == kSteps) ptx::mbarrier_arrive(weights_.barriers().empty());
       if (first % kSpanSteps == 0) tokens_.barriers().wait_full();
-      start(a, first % kSpanSteps);
+      start(total_, a, first % kSpanSteps, true);
       ptx::wgmma_wait_group<1>();
       if (first % kSpanSteps == 0 && first > 0) arrive_as_warp(previous_slot);
       if ((first + kBatchSteps) % kSpanSteps == 0) {
@@ -100,12 +110,93 @@ class Consumer {
     arrive_as_warp(previous_slot);
   }
 
+  __device__ __forceinline__ static bool any_exceeds(const Row (&rows)[2]) {
+    if constexpr (Decoder::kMayExceed) {
+      // A block's scale serves two runs, so these are all four.
+      const uint32_t bytes = ptx::prmt(rows[0].bytes, rows[1].bytes, 0x6420);
+      return __any_sync(~0U, (Decoder::exceeds(bytes) | Decoder::exceeds(bytes >> 16)) != 0);
+    }
+    return false;
+  }
+
+  __device__ __forceinline__ static void add_excess(const Row (&rows)[2], int index,
+                                                    uint32_t (&a)[kBatchSteps][4]) {
+    if constexpr (Decoder::kMayExceed) {
+      const uint32_t bytes = ptx::prmt(rows[0].bytes, rows[1].bytes, index % 2 == 0 ? 0x40 : 0x62);
+      const uint32_t excess = Decoder::excess(__shfl_sync(~0U, bytes, index / 2, 4));
+#pragma unroll
+      for (int i = 0; i < 4 * kBatchSteps; ++i) {
+        a[i / 4][i % 4] = decode::scale_pair<kType>(a[i / 4][i % 4], excess, i % 2);
+      }
+    }
+  }
+
+  // A batch is one block of 32, and `first` is the number of the stage's first. Each is waited for,
+  // since it may end a group. So does the stage's last.
+  __device__ __forceinline__ void consume_groups(const int (&scale_words)[2], int first) {
+    const decode::Groups& groups = params_.groups;
+    const int within = (1 << min(groups.shift, 3)) - 1;
+    weights_.barriers().wait_full();
+    uint32_t a[2][kBatchSteps][4];
+    centre(scale_words, first, 0, a[0]);
+#pragma unroll
+    for (int block = 0; block < kStageBlocks; ++block) {
+      if (block % 2 == 0) tokens_.barriers().wait_full();
+      ptx::pin(partial_);
+      start(partial_, a[block % 2], block % 2 * kBatchSteps, (block & within) != 0);
+      if (block + 1 < kStageBlocks) centre(scale_words, first, block + 1, a[(block + 1) % 2]);
+      float scales[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto word =
+            read_shared<uint32_t>(weights_.scales() + scale_words[i] +
+                                  groups.word_of(block, groups.scale_size) * kScaleWordsBytes);
+        scales[i] = Decoder::scale(groups.scale(word, first + (block & ~within)), groups.is_f16);
+      }
+      ptx::pin(scales);
+      if (block + 1 == kStageBlocks) ptx::mbarrier_arrive(weights_.barriers().empty());
+      ptx::wgmma_wait_group<0>();
+      ptx::pin(partial_);
+      if (block % 2 == 1) {
+        arrive_as_warp(tokens_.barriers().empty());
+        tokens_.advance();
+      }
+      if (((block + 1) & within) != 0) continue;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) total_[i] = fmaf(scales[i / 2 % 2], partial_[i], total_[i]);
+    }
+    weights_.advance(params_.layout.stages);
+  }
+
+  // Gives the operands of a block, without its scale.
+  __device__ __forceinline__ void centre(const int (&scale_words)[2], int first, int block,
+                                         uint32_t (&a)[kBatchSteps][4]) const {
+    constexpr bool kHasGroups = kDesign.has_groups();
+    const decode::Groups& groups = params_.groups;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Row held{};
+      read_words(held, i, block);
+      const uint32_t codes = gather_bytes(held.words, quad_lane());
+      const int place = weights_.scales() + kScaleTileBytes + scale_words[i] +
+                        groups.word_of(block, 0) * kScaleWordsBytes;
+      const uint32_t zero_points =
+          kHasGroups ? groups.zero_points(read_shared<uint32_t>(place), first + block) : 0;
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        a[pair / 2][pair % 2 * 2 + i] = Decoder::neighbours(codes, pair, zero_points);
+      }
+    }
+#pragma unroll
+    for (auto& operand : a) ptx::pin(operand);
+  }
+
   // Reads the 16 bytes of the thread's row `half` that serve the steps from 2 * index on.
   __device__ __forceinline__ void read_words(Row& held, int half, int index) const {
     const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
     const uint4 words = read_shared<uint4>(weights_.codes() + 8 * half * kStageRowBytes +
                                            swizzled_offset(row(), 16 * chunk));
-    held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}};
+    held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}, held.bytes};
   }
 
   // Gives the operands of steps 2 * index and the next, from one word's worth of each row.
@@ -129,13 +220,15 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void start(const uint32_t (&a)[kBatchSteps][4], int first_step) {
+  __device__ __forceinline__ void start(float (&sums)[kSums], const uint32_t (&a)[kBatchSteps][4],
+                                        int first_step, bool adds) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBatchSteps; ++i) {
       const int offset = (first_step + i) * 32;
-      ptx::wgmma<kType>(total_, a[i],
-                        matrix_descriptor(tokens_.descriptor() + offset / kDescriptorUnit));
+      ptx::wgmma<kType>(sums, a[i],
+                        matrix_descriptor(tokens_.descriptor() + offset / kDescriptorUnit),
+                        adds || i > 0);
     }
     ptx::wgmma_commit_group();
   }
@@ -225,6 +318,7 @@ class Consumer {
   WeightStage<kDesign> weights_;
   TokenSlot<kDesign> tokens_;
   float total_[kSums];
+  float partial_[kSums];
 };
 
 template <size_t kIndex>
@@ -278,6 +372,7 @@ Status launch_gemm(const GemmProblem& given, size_t index, const Tuning& tuning,
   LoopParams params{};
   params.problem = problem;
   params.swapped = swapped;
+  params.groups = map_groups(problem);
   params.schedule = schedule_of(problem, design, tuning, launch.target);
   params.layout = shared_layout(design, tuning);
   params.x_box_rows = box_heights<kTokenBoxes>(params.schedule.m, tokens, is_listed(problem));

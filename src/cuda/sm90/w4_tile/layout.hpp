@@ -5,7 +5,6 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/common/decode/nvfp4.hpp"
 #include "cuda/sm90/common/w4_stage.hpp"
 
 namespace ng::sm90::w4 {
@@ -40,7 +39,7 @@ struct Design : Formats {
   // A stage of the weights' ring is their codes, and then their scales, in whole tiles.
   constexpr int code_bytes() const { return shape.rows * kStageRowBytes; }
   constexpr int stage_bytes() const {
-    return code_bytes() + ceil_div(shape.rows, kScaleTileRows) * kScaleTileBytes;
+    return code_bytes() + ceil_div(shape.rows, kScaleTileRows) * scale_bytes(*this);
   }
 
   // A warpgroup's output goes through a buffer, this many tokens at a time.
@@ -64,12 +63,20 @@ inline constexpr auto kDesigns = [] {
   constexpr Formats kFp4{formats::kNvfp4, formats::kNvfp4};
   constexpr Formats kBrain{formats::kNvfp4, formats::kBf16};
   constexpr Formats kHalf{formats::kNvfp4, formats::kF16};
+  constexpr Formats kMxBrain{formats::kMxfp4, formats::kBf16};
+  constexpr Formats kMxHalf{formats::kMxfp4, formats::kF16};
+  constexpr Formats kIntBrain{formats::kInt4, formats::kBf16};
+  constexpr Formats kIntHalf{formats::kInt4, formats::kF16};
   return std::array{
       design(kFp4, 64, 128), design(kFp4, 128, 128), design(kFp4, 144, 128),
       design(kFp4, 176, 128), design(kFp4, 128, 256),
       design(kBrain, 64, 128), design(kBrain, 128, 128), design(kBrain, 96, 192),
       design(kBrain, 176, 192), design(kBrain, 256, 128),
       design(kHalf, 64, 128), design(kHalf, 128, 128), design(kHalf, 256, 128),
+      design(kMxBrain, 64, 128), design(kMxBrain, 128, 128), design(kMxBrain, 256, 128),
+      design(kMxHalf, 128, 128),
+      design(kIntBrain, 64, 128), design(kIntBrain, 128, 128),
+      design(kIntHalf, 64, 128), design(kIntHalf, 128, 128),
   };
 }();
 // clang-format on

@@ -13,6 +13,7 @@ namespace ng::sm90::w4 {
 struct LoopParams : Params {
   MappedOperand w;
   bool swapped;  // `problem` is the transpose of the caller's, but for the epilogue.
+  MappedGroups groups;
 };
 
 inline constexpr int kTokenBarriers = kStageBarriers + kMaxSlots * kPairBytes;
@@ -67,14 +68,19 @@ __device__ __forceinline__ void load_codes_and_scales(const LoopParams& params,
                                                       const Place& place) {
   constexpr bool kTall = kDesign.shape.rows > kScaleTileRows;
   constexpr int kScaleK = kDesign.w.scale_cols;
+  constexpr bool kHasGroups = kDesign.has_groups();
   WeightStage<kDesign> stage;
   const Ring ring{stage.kFirst, stage.kBytes, params.layout.stages};
   walk_tiles<true>(
       params, place, [] {},
       [&](const Tile& tile) {
-        TileLoader<kScaleK, kTall>(params.w, weights_of(params, tile), params.evict_weights,
-                                   params.early_stages == 0)
-            .load_packed(ring, stage, place);
+        const TileLoader<kScaleK, kTall> loader(params.w, weights_of(params, tile),
+                                                params.evict_weights, params.early_stages == 0);
+        if constexpr (kHasGroups) {
+          loader.load_grouped(params.groups, ring, stage, place);
+        } else {
+          loader.load_packed(ring, stage, place);
+        }
       });
 }
 

@@ -35,11 +35,15 @@ size_t scratch_bytes(const GemmProblem& problem, const Design& design) {
 
 // The cycles that an SM spends on 16 of K. Decoding hides behind the tensor cores if there are
 // enough tokens, and a warpgroup's stalls behind the others' work.
-double step_cycles(const Design& design) {
+double step_cycles(const GemmProblem& problem, const Design& design) {
   const W4TileCosts& costs = kW4TileCosts;
   const double decode = design.packed() ? costs.packed_decode_cycles : costs.decode_cycles;
   const double stall = design.packed() ? costs.packed_stall_cycles : costs.stall_cycles;
-  const double warpgroup = blend(costs.step_blend, {design.shape.tokens / 2.0, decode});
+  // Scaling a group's sums takes an instruction for each.
+  const double scaling = design.folds_scale() ? 0
+                                              : design.shape.tokens / 2.0 * kRunK /
+                                                    std::min(problem.w.scale_k(), kStageK);
+  const double warpgroup = blend(costs.step_blend, {design.shape.tokens / 2.0, decode + scaling});
   return design.shape.consumers * warpgroup + stall / design.shape.consumers;
 }
 
@@ -52,14 +56,15 @@ double estimate_us(const GemmProblem& problem, const Design& design, const Tunin
   const auto tokens =
       static_cast<double>(std::min<int64_t>(expected_rows(problem), design.shape.tokens));
   const auto steps = static_cast<double>(ceil_div(tiling.k_blocks, tuning.split) * kStageRuns);
-  const double compute_us =
-      turns * (steps * step_cycles(design) + tokens * costs.store_cycles) / costs.cycles_per_us;
+  const double compute_us = turns *
+                            (steps * step_cycles(problem, design) + tokens * costs.store_cycles) /
+                            costs.cycles_per_us;
   double total =
       costs.launch +
       blend(costs.blend, {compute_us, weights_us(problem, device) / costs.memory_efficiency});
   if (design.packed()) {
     const double pass_us = traffic_us(widened_layers(problem) * problem.m,
-                                      2 + bytes_with_scale(design.x), problem, device);
+                                      2 + bytes_with_scale(problem.x), problem, device);
     total += costs.widen_launch + pass_us / costs.memory_efficiency;
   }
   return total + (tuning.split > 1 ? tokens * tuning.rows * costs.split_per_output : 0);

@@ -115,17 +115,23 @@ TEST(RaggedOrder, CutsAGroupIntoBandsThatAllItsTilesAgreeOn) {
 
 TEST(RaggedOrder, TicketsCoverEachItemsRowsOnce) {
   for (const int items : {0, 1, 32, 33, 34, 300}) {
-    for (const int halved : {0, 33}) {
-      const Tickets tickets(items, halved);
-      EXPECT_EQ(tickets.count(), items + std::min(items, halved));
+    for (const auto& [halved, run] : {std::pair{0, 1}, {33, 1}, {0, 8}, {1, 4}, {33, 2}, {33, 4}}) {
+      const Tickets tickets(items, halved, run);
+      if (run == 1) {
+        EXPECT_EQ(tickets.count(), items + std::min(items, halved));
+      } else if (items == 300) {
+        EXPECT_EQ(tickets.items(0), run);
+      }
       const auto tile_of = [](int item) { return TokenTile{item, 5, 1 + item * 37 % 256}; };
       std::vector<int> done(items);
       for (int ticket = 0; ticket < tickets.count(); ++ticket) {
-        const int item = tickets.item(ticket);
-        const TokenTile share = tickets.share(ticket, tile_of(item));
-        EXPECT_EQ(share.group, item);
-        EXPECT_EQ(share.row, 5 + done.at(item));
-        done.at(item) += share.count;
+        for (int i = 0; i < tickets.items(ticket); ++i) {
+          const int item = tickets.item(ticket) + i;
+          const TokenTile share = tickets.share(ticket, tile_of(item));
+          EXPECT_EQ(share.group, item);
+          EXPECT_EQ(share.row, 5 + done.at(item));
+          done.at(item) += share.count;
+        }
       }
       for (int item = 0; item < items; ++item) EXPECT_EQ(done[item], tile_of(item).count);
     }

@@ -107,20 +107,22 @@ __device__ __forceinline__ void store_chunks(const Matrix& out, const Gating& ga
   }
 }
 
-// A warp's turns at `tokens`, the first of which is token `skipped` of the tiles. A turn's last
-// tokens may lie past them, where the tiles hold anything. `offset_of(token, col)` is as above.
+// A warp's turns, at least one, at `tokens`, the first of which is token `skipped` of the tiles. A
+// turn may reach past them, where the tiles hold anything. `offset_of(token, col)` is as above.
 template <class Offset>
 __device__ __forceinline__ void finish_tokens(const Matrix& out, const Gating& gating,
                                               const TokenTile& tokens, int skipped, int col,
                                               Turns turns, const Offset& offset_of) {
+  int first = turns.first;
 #pragma unroll 1
-  for (int first = turns.first; first < tokens.count; first += turns.step) {
+  do {
     const int token = first + lane_index() / kRowLanes;
     Sums results[2];
     activate_chunks(
         gating.activation, [&](int sum) { return offset_of(skipped + token, sum); }, results);
     store_chunks(out, gating, tokens.group, tokens.row + token, col, token < tokens.count, results);
-  }
+    first += turns.step;
+  } while (first < tokens.count);
 }
 
 }  // namespace ng::sm90

@@ -51,8 +51,8 @@ class Consumer {
     }
   }
 
-  // Those of the tile that was last handed over.
-  __device__ BarrierPair last_tile_barriers() const { return {kTileBarriers, tile_parity_ ^ 1}; }
+  // Of the barriers of the tile that was last handed over.
+  __device__ int last_parity() const { return tile_parity_ ^ 1; }
 
  private:
   static constexpr int kSlabs = kDesign.slabs_per_consumer();
@@ -308,7 +308,7 @@ class Consumer {
   __device__ __forceinline__ void hand_over() {
     const BarrierPair tiles{kTileBarriers, tile_parity_, stage_.base};
     tile_parity_ ^= 1;
-    tiles.wait_empty();
+    ptx::mbarrier_wait(tiles.empty(), tiles.parity);  // The first phase is their rehearsal.
     if constexpr (kHasTokens) {
       const uint32_t start = matrix_row();
 #pragma unroll

@@ -124,15 +124,16 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
 // Finishers that take longer than a tile's stages hold up the next. The last tile has nothing to
 // hide behind, so the consumers join in.
 double gating_us(const GemmProblem& problem, const Design& design, const Order& order) {
-  constexpr double kExchangeUs = 0.4;
-  constexpr double kExposed = 0.15;  // Of the finishers' time, for the issue slots that they take.
+  constexpr double kExchangeUs = 1.4;
+  // Of the finishers' time, for the issue slots that they take. Overlapped consumers have fewer.
+  const double exposed = design.overlaps ? 0.5 : 0.2;
   const auto tokens = static_cast<double>(std::min<int64_t>(problem.m, design.tokens));
   const double finishing = finishing_us(problem.gating, tokens);
   const double computing = static_cast<double>(problem.x_scale_cols()) *
                            stage_us(kDenseCosts, design, design.slabs(), tokens);
   const double earlier = ceil_div(order.items, order.clusters) - 1;
-  return earlier * std::max(kExposed * finishing, finishing - computing) + kExchangeUs +
-         finishing / (1 + design.consumers);
+  return earlier * std::max(exposed * finishing, finishing - computing) + kExchangeUs +
+         finishing / 2;
 }
 
 const char* configure_gated(const GemmProblem& problem, const Design& design, const Target& target,

@@ -28,9 +28,11 @@ __device__ __forceinline__ void finish_jobs(const Params& params, int warp) {
     int end = tile.count;
 #pragma unroll 1
     for (int begin = slabs == kMaxSlabs ? kUpperTokens : 0; end > 0; end = begin, begin = 0) {
-      finish_tokens(params.problem.epilogue.out, gating,
-                    {tile.group, tile.row + begin, end - begin}, begin, col, turns,
-                    [&](int token, int sum) { return tile_offset(slabs, token, sum); });
+      if (begin + turns.first < end) {
+        finish_tokens(params.problem.epilogue.out, gating,
+                      {tile.group, tile.row + begin, end - begin}, begin, col, turns,
+                      [&](int token, int sum) { return tile_offset(slabs, token, sum); });
+      }
       if (begin > 0) arrive_in_pair(returned);
     }
     // Each phase must be waited for, and the loaders skip those that they do not need.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/gemm_problem.hpp"
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/common/ring.cuh"
 #include "cuda/sm90/ragged/layout.hpp"
@@ -17,6 +18,9 @@ __device__ __forceinline__ uint32_t source_of(const Gather& gather, const TokenT
 
 // One warp's share of the codes. An instruction copies four rows of a stage, and the warps take
 // turns, so that a lane's rows are eight apart and all have one swizzle.
+//
+// While wgmmas run, a copy holds the registers of its address for some 80 cycles, and ptxas would
+// give all copies the same ones. So a lane walks several pointers, from each row to a later one.
 class Gatherer {
  public:
   __device__ __forceinline__ void start_tile(const Gather& gather, const TokenTile& tile,
@@ -30,26 +34,35 @@ class Gatherer {
       const uint32_t own = source_of(gather, tile, token) | source_of(gather, tile, token + kStep)
                                                                 << 16;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sources_[first + i] = __shfl_sync(~0U, own, i, 8);
+      for (int i = 0; i < 8; ++i) steps_[first + i] = __shfl_sync(~0U, own, i, 8);
+    }
+#pragma unroll
+    for (int word = kWords - 1; word >= kChains / 2; --word) {
+      steps_[word] = __vsub2(steps_[word], steps_[word - kChains / 2]);
     }
   }
 
   // Each lane arrives on `full` once its copies have landed.
   __device__ __forceinline__ void copy(const Matrix& codes, int col, int warp, uint32_t stage,
                                        uint32_t full) {
-    const int own_col = lane_index() % 8 * 16;
-    const uint32_t target = stage + swizzled_offset(first_token(warp, lane_index()), own_col);
+    const int lane = ptx::fresh_thread_index() % 32;
+    const int own_col = lane % 8 * 16;
+    const uint32_t target = stage + swizzled_offset(first_token(warp, lane), own_col);
     const uint8_t* first = static_cast<const uint8_t*>(codes.data) + (col + own_col);
-    // Hiding how these were made leaves one instruction for a row's address.
+    // Hiding how the terms were made leaves one instruction for a row's address.
     asm volatile("" : "+l"(first));
-    const uint32_t pitch = ptx::opaque(static_cast<uint32_t>(codes.row_stride));
+    const uint8_t* rows[kChains];
 #pragma unroll
     for (int i = 0; i < 2 * kWords; ++i) {
       if (i > 0 && i % 4 == 0 && i * kStep >= count_) break;
-      uint32_t& word = sources_[i / 2];
-      ptx::pin(word);  // Or each row's offset would keep two registers throughout.
-      ptx::cp_async_16(target + i * kStep * kStageRowBytes,
-                       first + uint64_t{i % 2 == 0 ? word & 0xFFFF : word >> 16} * pitch);
+      uint32_t& word = steps_[i / 2];
+      ptx::pin(word);  // Or each half would keep a register throughout.
+      const auto step = static_cast<int32_t>(ptx::prmt(word, 0, i % 2 == 0 ? 0x9910 : 0xBB32));
+      const auto pitch = static_cast<int32_t>(ptx::opaque(static_cast<uint32_t>(codes.row_stride)));
+      const uint8_t*& row = rows[i % kChains];
+      row = (i < kChains ? first : row) + int64_t{step} * pitch;
+      asm volatile("" : "+l"(row));
+      ptx::cp_async_16(target + i * kStep * kStageRowBytes, row);
     }
     ptx::cp_async_mbarrier_arrive_noinc(full);
   }
@@ -57,11 +70,12 @@ class Gatherer {
  private:
   static constexpr int kStep = 4 * kGatherWarps;
   static constexpr int kWords = kVariant.tokens / kStep / 2;
+  static constexpr int kChains = 4;
   static_assert(kStep == 8);
 
   __device__ static int first_token(int warp, int lane) { return 4 * warp + lane / 8; }
 
-  uint32_t sources_[kWords];  // Two to a word.
+  uint32_t steps_[kWords];  // In rows, two to a word.
   int count_;
 };
 

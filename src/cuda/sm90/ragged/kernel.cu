@@ -96,6 +96,7 @@ Status make_params(const GemmProblem& problem, int cluster_size, const Launch& l
       2 * max_items(problem, cluster_size), resident_clusters(cluster_size, 1, launch.target)));
   params.item_cols = Divisor(ceil_div(params.n, kVariant.rows * cluster_size));
   params.band_tiles = static_cast<int>(band_tokens(params.k_blocks) / kVariant.tokens);
+  params.run = run_length(params.k_blocks);
   params.evict_weights =
       expected_rows(problem) <= kVariant.tokens &&
       expected_groups(problem) * expected_rows(problem) <= kKeptBytes / (problem.k + 2 * problem.n);

@@ -45,9 +45,9 @@ constexpr int unit_of_slab(int slabs, int slab, int half) {
   return output_unit(slab >= 2, slab % 2, half);
 }
 
-// Gathered tokens are copied by this many warps, whose lanes keep their rows' numbers in 16 bits.
+// Gathered tokens are copied by this many warps, whose lanes keep the distance of two in 16 bits.
 inline constexpr int kGatherWarps = 2;
-inline constexpr int kMostGathered = 1 << 16;
+inline constexpr int kMostGathered = 1 << 15;
 
 // Stages take the pairs of barriers in turn, wherever their data lies.
 inline constexpr int kStagePairs = 8;

@@ -25,16 +25,26 @@ constexpr Band band_of(int index, int begin, int end, int max_height) {
   return {first, end - first < height ? end - first : height};
 }
 
-// Clusters draw tickets. The last items have two each, one for either half of the tokens, so that
-// all finish within half a tile's time.
+// Drawing a ticket takes longer than a tile of a short K, so one is then good for several items.
+constexpr int run_length(int k_blocks) {
+  return k_blocks < kSlotStages ? kSlotStages / k_blocks : 1;
+}
+
+// Clusters draw tickets: first for runs of items, then for single ones. The last items have two
+// each, one for either half of the tokens, so that all finish within half a tile's time.
 class Tickets {
  public:
-  constexpr Tickets(int items, int halved)
-      : whole_(items > halved ? items - halved : 0), count_(2 * items - whole_) {}
+  constexpr Tickets(int items, int halved, int run)
+      : run_(run),
+        runs_(run > 1 && items > 2 * halved * run ? items / run - 2 * halved : 0),
+        whole_((items > halved ? items - halved : 0) - runs_ * (run - 1)),
+        count_(2 * (items - runs_ * (run - 1)) - whole_) {}
 
   constexpr int count() const { return count_; }
+  constexpr int items(int ticket) const { return ticket < runs_ ? run_ : 1; }
   constexpr int item(int ticket) const {
-    return ticket < whole_ ? ticket : whole_ + (ticket - whole_) / 2;
+    if (ticket < runs_) return ticket * run_;
+    return runs_ * (run_ - 1) + (ticket < whole_ ? ticket : whole_ + (ticket - whole_) / 2);
   }
 
   // A tile of two slabs waits for its weights, so halving it gains nothing. Its second ticket has
@@ -48,6 +58,8 @@ class Tickets {
   }
 
  private:
+  int run_;
+  int runs_;
   int whole_;
   int count_;
 };

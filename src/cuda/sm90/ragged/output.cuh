@@ -1,8 +1,7 @@
 // The ragged loop's way out: through shared memory to a warp that stores it.
 //
 // A warpgroup's upper buffer takes its first whole slab. The lower one takes its second, or its
-// half of the columns of an odd slab. The lower ones leave first, since the ring may want their
-// room.
+// half of the columns of an odd slab.
 #pragma once
 
 #include "cuda/sm90/common/finisher.cuh"
@@ -50,7 +49,7 @@ __device__ __forceinline__ void await_last_stores(int warp) {
   ptx::bar_sync<kBufferUsers>(kOutputEmpty + buffer_of(false, warp / 4));
 }
 
-// Stores one unit, whose corner is `token` and `col` in the tile.
+// Starts to store one unit, whose corner is `token` and `col` in the tile.
 __device__ __forceinline__ void store_unit(const Params& params, const Job& job, int offset,
                                            int token, int col) {
   const Matrix& out = params.problem.epilogue.out;
@@ -65,17 +64,23 @@ __device__ __forceinline__ void store_unit(const Params& params, const Job& job,
       ptx::tma_store(params.out_map, {col, token + row, layer_of(out, job)},
                      shared_address(offset + row * 128));
     }
-    ptx::tma_store_wait_read();
   }
   __syncwarp();
   // TMA clips at the tensor's edge but not at a group's.
   const int own_col = lane_index() % 8 * 8;
-  if (col + own_col >= params.n) return;
+  if (boxed == rows || col + own_col >= params.n) return;
   uint16_t* corner = out.at<uint16_t>(job.tokens.group, token, 0) + (col + own_col);
-#pragma unroll 1
-  for (int row = boxed + lane_index() / 8; row < rows; row += 4) {
-    *reinterpret_cast<uint4*>(corner + row * out.row_stride) =
-        read_shared<uint4>(offset + swizzled_offset(row, 2 * own_col));
+  uint4 vectors[kOutputBoxRows / 4];
+  const int first = boxed + lane_index() / 8;
+#pragma unroll
+  for (int i = 0; i < kOutputBoxRows / 4; ++i) {
+    const int row = first + 4 * i;
+    if (row < rows) vectors[i] = read_shared<uint4>(offset + swizzled_offset(row, 2 * own_col));
+  }
+#pragma unroll
+  for (int i = 0; i < kOutputBoxRows / 4; ++i) {
+    const int row = first + 4 * i;
+    if (row < rows) *reinterpret_cast<uint4*>(corner + row * out.row_stride) = vectors[i];
   }
 }
 
@@ -87,8 +92,10 @@ __device__ __forceinline__ void store_jobs(const Params& params) {
   unsigned returned = 0;
   for_each_job([&](const Job& job) {
     const int slabs = job.slabs();
+    const int begin = slabs == 2 ? 2 : 0;
+    const int end = slabs == 1 ? 2 : 4;
 #pragma unroll 1
-    for (int turn = slabs == 2 ? 2 : 0; turn < (slabs == 1 ? 2 : 4); ++turn) {
+    for (int turn = begin; turn < end; ++turn) {
       const bool lower = turn < 2;
       const int warpgroup = turn % 2;
       const bool halved = lower && slabs % 2 == 1;
@@ -101,12 +108,18 @@ __device__ __forceinline__ void store_jobs(const Params& params) {
                    (halved ? warpgroup : half) * 64);
         __syncwarp();
       }
-      if (turn == 1 && slabs == kMaxSlabs) {
-        ptx::mbarrier_arrive(shared_address(kReturnedBarrierAt));
-        // Each phase must be waited for, and the loader skips those that it does not need.
-        ptx::mbarrier_wait(shared_address(kReturnedBarrierAt), returned++ % 2);
-      }
-      ptx::bar_arrive<kBufferUsers>(kOutputEmpty + buffer_of(lower, warpgroup));
+    }
+    // With a short K, a wait for each unit would set the pace.
+    if (ptx::elect_sync()) ptx::tma_store_wait_read();
+    __syncwarp();
+    if (slabs == kMaxSlabs) {
+      ptx::mbarrier_arrive(shared_address(kReturnedBarrierAt));
+      // Each phase must be waited for, and the loader skips those that it does not need.
+      ptx::mbarrier_wait(shared_address(kReturnedBarrierAt), returned++ % 2);
+    }
+#pragma unroll 1
+    for (int turn = begin; turn < end; ++turn) {
+      ptx::bar_arrive<kBufferUsers>(kOutputEmpty + buffer_of(turn < 2, turn % 2));
     }
   });
 }

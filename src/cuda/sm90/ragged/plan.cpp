@@ -68,7 +68,7 @@ KernelInfo describe(const Variant& variant) {
 const char* gather_refusal(const GemmProblem& problem) {
   const Operand& x = problem.x;
   if (!problem.gather.present()) return "it is for tokens that are gathered";
-  if (problem.gather.count > kMostGathered) return "it gathers from at most 65536 rows";
+  if (problem.gather.count > kMostGathered) return "it gathers from at most 32768 rows";
   if (problem.k % kStageRowBytes != 0) return "it gathers only a K that is a multiple of 128";
   const bool is_near = std::max(x.codes.row_stride, x.scales.row_stride) <= INT32_MAX;
   return is_near && !is_packed(x.scales) ? nullptr : "it gathers only FP32 scales, of near rows";

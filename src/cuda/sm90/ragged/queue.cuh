@@ -33,6 +33,7 @@ struct Params {
   int clusters;
   Divisor item_cols;
   int band_tiles;  // At most.
+  int run;         // The items of most tickets.
   bool boxed_scales;
   bool evict_weights;  // L2 drops them first.
   bool early_weights;  // The first of them are asked for before the earlier grid ends.
@@ -139,14 +140,14 @@ __device__ __forceinline__ void receive_jobs() {
 }
 
 // A block starts as soon as one of the earlier grid ends, while that grid's last tiles leave memory
-// half idle. This asks L2 for the weights of the first items, as many as the ring would hold.
+// half idle. This asks L2 for the weights of the first ticket, as many as the ring would hold.
 __device__ __forceinline__ void prefetch_weights(const Params& params, int tiles,
                                                  const Tickets& tickets, int ticket) {
   constexpr int kStages = kRingUnits / (1 + kWeightUnits);
   const uint64_t policy = ptx::createpolicy(params.evict_weights);
 #pragma unroll 1
-  for (int left = kStages; left > 0 && ticket < tickets.count(); ticket += params.clusters) {
-    const Job job = find_job(params, tiles, tickets.item(ticket));
+  for (int left = kStages, i = 0; left > 0 && i < tickets.items(ticket); ++i) {
+    const Job job = find_job(params, tiles, tickets.item(ticket) + i);
     const int stages = min(left, params.k_blocks);
     left -= stages;
     if (!ptx::elect_sync()) continue;
@@ -167,28 +168,43 @@ __device__ __forceinline__ void prefetch_weights(const Params& params, int tiles
 __device__ __forceinline__ void deal_jobs(const Params& params, ptx::Successor successor) {
   if (!params.early_weights) ptx::follow_earlier_grid(successor);
   const int tiles = *params.problem.grouping.list.size;
-  const Tickets tickets(tiles * params.item_cols.value(), params.clusters / 2);
+  const Tickets tickets(tiles * params.item_cols.value(), params.clusters / 2, params.run);
   int ticket = static_cast<int>(blockIdx.x) / params.cluster_size;
   if (params.early_weights) {
-    prefetch_weights(params, tiles, tickets, ticket);
+    if (ticket < tickets.count()) prefetch_weights(params, tiles, tickets, ticket);
     ptx::follow_earlier_grid(successor);
   }
-  unsigned index = 0;
+  unsigned published = 0;
+  unsigned asked = 0;
+  const auto await_request = [&] {
+    __syncwarp();
+    if (asked < published) ptx::mbarrier_wait(shared_address(kWantedBarrierAt), asked++ % 2);
+  };
+  const auto draw = [&] {
+    uint32_t* drawn = params.problem.grouping.list.drawn;
+    return lane_index() == 0 ? static_cast<int>(atomicInc(drawn, tickets.count() - 1)) : 0;
+  };
 #pragma unroll 1
   while (ticket < tickets.count()) {
-    Job job = find_job(params, tiles, tickets.item(ticket));
-    job.tokens = tickets.share(ticket, job.tokens);
-    if (job.tokens.count > 0) {
-      publish(params, index, job);
-      __syncwarp();
-      ptx::mbarrier_wait(shared_address(kWantedBarrierAt), index++ % 2);
+    // Long tiles are drawn at the last moment, so that the first cluster to be free has the next.
+    const int items = tickets.items(ticket);
+    int next = items > 1 ? draw() : 0;
+#pragma unroll 1
+    for (int i = 0; i < items; ++i) {
+      Job job = find_job(params, tiles, tickets.item(ticket) + i);
+      job.tokens = tickets.share(ticket, job.tokens);
+      if (job.tokens.count == 0) break;
+      await_request();
+      publish(params, published++, job);
     }
-    if (lane_index() == 0) {
-      ticket = atomicInc(params.problem.grouping.list.drawn, tickets.count() - 1);
+    if (items == 1) {
+      if (params.run == 1) await_request();
+      next = draw();
     }
-    ticket = params.clusters + uniform(ticket);
+    ticket = params.clusters + uniform(next);
   }
-  publish(params, index, {});
+  await_request();
+  publish(params, published, {});
 }
 
 __device__ __forceinline__ void fill_queue(const Params& params, int rank,

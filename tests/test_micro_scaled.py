@@ -194,6 +194,14 @@ def test_any_shape(kind, shape):
     assert w.shape == w.dequantize(BF16).shape == shape
 
 
+@each_kind
+def test_a_transposed_weight_gets_rows_that_the_tuned_kernels_read(kind):
+    x = values(96, 40).T
+    w = ng.quantize(x, **kind)
+    assert w.codes.is_contiguous()
+    assert torch.equal(w.dequantize(), ng.quantize(x.contiguous(), **kind).dequantize())
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_orders_the_bytes_of_scales_and_zero_points(layout):
     x = values(2, 130, 96)

@@ -267,7 +267,7 @@ def test_quantize_changes_nothing_if_it_refuses():
     model[1].weight.data[3, 3] = torch.nan
     for options, words in [
         ({}, "1 holds NaN"),
-        ({"format": "int4"}, "format is 'int4'"),
+        ({"format": "int3"}, "format is 'int3'"),
         ({"skip": ["mpl"]}, "'mpl' to skip matches no"),
         ({"skip": ["*"]}, "no layer to quantise"),
     ]:

@@ -46,7 +46,7 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
 
     A block's largest magnitude lands in [3.5, 7). That loses less than never clipping it to 6.
     """
-    blocks = _groups(x.detach().float(), MX_BLOCK)
+    blocks = _groups(x.detach().contiguous().float(), MX_BLOCK)
     amax = blocks.abs().amax(-1)
     exponents = ((amax.view(torch.int32) + (1 << 21) >> 23) - 2).clamp_(0, 252)
     scale = torch.where(amax.isfinite(), exponents, _NAN_SCALE).to(torch.uint8)
@@ -68,7 +68,7 @@ def quantize_int4(
     x: Tensor, group_size: int, symmetric: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return packed codes, scales and any zero points. No value moves by more than half a step."""
-    groups = _groups(x.detach().float(), group_size)
+    groups = _groups(x.detach().contiguous().float(), group_size)
     low, high = groups.amin(-1).clamp_(max=0).double(), groups.amax(-1).clamp_(min=0).double()
     span = 2 * torch.maximum(-low, high) if symmetric else high - low
     # On CUDA, torch divides by a plain number through its reciprocal, which gives other bits.

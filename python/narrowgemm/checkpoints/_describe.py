@@ -55,7 +55,7 @@ def describe(
         wide: The layers that stay wide, under every name that a reader may ask about.
         experts: Likewise the layers of experts, with their counts and their projections' names.
             Engines ask about an expert's projection, also where the file holds a stack.
-        group_size: Of INT4.
+        group_size: Of INT4, by default 128.
     """
 
     def each_expert(most: int | None) -> set[str]:
@@ -77,7 +77,7 @@ def describe(
             "modules_to_not_convert": short,
             "ignored_layers": sorted({*short, *each_expert(None)}),
         }
-    group = _group(format, group_size)
+    group = _group(format, group_size or 128)
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

@@ -279,7 +279,7 @@ class Stored:
             codes = self._fp8_codes(scale, block)
             spelling = Microscaled("mxfp8", "weight", role, codes.dtype, stored.dtype)
             operand = spelling.read({"weight": codes, role: stored.reshape(grid)})
-            return QuantizedLinear(operand, bias, pow2_scales=True, spelling=spelling)
+            return QuantizedLinear(operand, bias, spelling=spelling)
         return Fp8BlockLinear(
             self._fp8_codes(scale, block),
             scale,

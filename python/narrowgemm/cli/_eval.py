@@ -19,6 +19,7 @@ from narrowgemm.integrations.transformers._divergence import Divergence
 from narrowgemm.integrations.transformers._text import longest_context, perplexity, read_tokens
 
 _WIDE = "unquantised (BF16)"
+_USUAL = (FormatName.FP8_BLOCK, FormatName.FP8_CHANNEL, FormatName.NVFP4)
 
 
 def evaluate(
@@ -26,7 +27,7 @@ def evaluate(
     text: Annotated[Path, typer.Argument(help="A text file.")],
     format: Annotated[
         list[FormatName] | None,
-        typer.Option(help="What to quantise a wide MODEL to, in memory. By default each format."),
+        typer.Option(help="What to quantise a wide MODEL to. By default both FP8s and nvfp4."),
     ] = None,
     baseline: Annotated[
         str | None, typer.Option(help="A quantised MODEL's original. By default it is looked for.")
@@ -73,7 +74,7 @@ def evaluate(
         if baseline is not None:
             raise ValueError(f"{model} is not quantised, so it is its own --baseline")
         runs = {_WIDE: (checkpoint, None)}
-        runs |= {name.value: (checkpoint, name) for name in format or FormatName}
+        runs |= {name.value: (checkpoint, name) for name in format or _USUAL}
     elif format:
         raise ValueError(f"{model} is already quantised, so --format does not apply")
     else:

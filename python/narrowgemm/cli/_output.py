@@ -26,6 +26,9 @@ class FormatName(enum.Enum):
     FP8_BLOCK = "fp8-block"
     FP8_CHANNEL = "fp8-channel"
     NVFP4 = "nvfp4"
+    MXFP4 = "mxfp4"
+    MXFP8 = "mxfp8"
+    INT4 = "int4"
 
 
 def console() -> Console:

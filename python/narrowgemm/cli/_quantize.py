@@ -32,7 +32,7 @@ def quantize(
     format: Annotated[
         FormatName | None,
         typer.Option(
-            help="By default an FP8 that all readers take. nvfp4 is for the weights alone."
+            help="By default an FP8 that all readers take. 4 bits are for the weights alone."
         ),
     ] = None,
     skip: Annotated[

@@ -1,5 +1,6 @@
 """Chooses a format, and the layers that get it."""
 
+import math
 import re
 import sys
 from collections import defaultdict
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn import Module
 
-from narrowgemm._nvfp4 import BLOCK as NVFP4_BLOCK
+from narrowgemm._formats import find_format
 from narrowgemm.conversion._engines import fused_groups
 from narrowgemm.conversion._install import can_become_ours
 from narrowgemm.conversion._readers import ENGINES, READERS, Obstacle
@@ -30,6 +31,7 @@ _SHARED_EXPERT = re.compile(r"(.*)\.shared_experts?\.\w+")
 _PARTS = {*_wide.STACKS, *_wide.EXPERT_PARTS}
 # Block FP8 is the more accurate, so it is the default unless it covers clearly fewer weights.
 _NEARLY_ALL = 0.97
+_LONGEST_GROUP = 128
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Choice:
     """The same value for the modules that share a global scale."""
     obstacles: dict[Obstacle, list[str]]
     """What keeps a reader from the result, and the modules that it concerns."""
+    group_size: int | None = None
+    """Of INT4. SGLang gives fused layers the scheme of their class, so all layers share one."""
 
     def reasons(self) -> dict[str, list[str]]:
         """Return the wide modules by their reasons."""
@@ -233,6 +237,7 @@ class _Survey:
             wide |= spread
 
         modules = {name: module for name, module in self._layers.items() if name not in wide}
+        depths = (w.shape[-1] for module in modules.values() for w in _wide.weights_of(module))
         return Choice(
             format,
             modules,
@@ -240,11 +245,13 @@ class _Survey:
             [name for name in self._experts if name in wide],
             {name: min(self._groups[name]) for name in modules},
             self._obstacles(modules, format),
+            math.gcd(_LONGEST_GROUP, *depths) if format == "int4" else None,
         )
 
     def _reason_in(self, format: Format, name: str, module: Module) -> str | None:
-        if format == "nvfp4" and any(w.shape[-1] % NVFP4_BLOCK for w in _wide.weights_of(module)):
-            return f"its K is no multiple of {NVFP4_BLOCK}"
+        block = 1 if format.startswith("fp8-") else find_format(format).extent[1]
+        if any(w.shape[-1] % block for w in _wide.weights_of(module)):
+            return f"its K is no multiple of {block}"
         family = self._family_at(name)
         return family.reason_to_stay_wide(name, module, format, self._readers) if family else None
 

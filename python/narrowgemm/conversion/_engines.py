@@ -83,7 +83,7 @@ _RAW = "SGLang reads its weight without the scales"
 _PERMUTED = "engines permute its rows without their scales"
 _SGLANG = ("sglang",)
 _BLOCK: tuple[Format, ...] = ("fp8-block",)
-_BY_ROW: tuple[Format, ...] = ("fp8-channel", "nvfp4")
+_BY_ROW: tuple[Format, ...] = tuple(name for name in FORMATS if name != "fp8-block")
 
 _RULES = (
     _Rule(r"weights_proj|wgate|sparse_indexer_\w|(indexer|compressor)\.wkv?", _WIDE),

@@ -139,6 +139,8 @@ class Family:
             yield Obstacle(_TRANSFORMERS, f"this family's experts in {format}")
         elif format == "nvfp4" and not is_built_singly(module, format):
             yield Obstacle(_TRANSFORMERS, "NVFP4 experts, whose global scales it drops")
+        elif format == "mxfp8" and not is_built_singly(module, format):
+            yield Obstacle(_TRANSFORMERS, "MXFP8 experts, which it takes for FP8 by channel")
         if not _wide.has_single_form(module):
             yield Obstacle(ENGINES, "quantised experts with biases")
         elif not self.stored_name(name, module).endswith("experts"):

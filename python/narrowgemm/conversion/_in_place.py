@@ -38,8 +38,8 @@ def quantize_(
 
     Args:
         model: Any module that holds `torch.nn.Linear` layers, or a transformers model.
-        format: "fp8-block", "fp8-channel", or "nvfp4" for the weights alone. By default block FP8,
-            unless `readers` would misread this model in it.
+        format: "fp8-block", "fp8-channel" or "mxfp8"; or for the weights alone "nvfp4", "mxfp4" or
+            "int4". By default block FP8, unless `readers` would misread this model in it.
         skip: More modules to keep wide, with all that they hold. A pattern is a run of whole parts
             of a dotted name, with shell wildcards: "down_proj", "layers.0", "layers.*.self_attn".
         readers: The programs whose needs count. `["narrowgemm"]` quantises all that we can run.
@@ -75,14 +75,15 @@ def report(choice: Choice) -> None:
         getLogger("narrowgemm").warning("Left wide: %s, since %s", _wide.some(names), reason)
 
 
-def rounding(format: Format) -> Make:
+def rounding(choice: Choice) -> Make:
     """Return the way to make layers that needs no data."""
-    return lambda _name, _expert, _part, w, amax, bias: quantize_weight(w, format, amax, bias)
+    format, size = choice.format, choice.group_size
+    return lambda _name, _expert, _part, w, amax, bias: quantize_weight(w, format, amax, bias, size)
 
 
 def convert(model: Module, choice: Choice, make: Make | None = None) -> None:
     """Replace the chosen modules. `choice` lets go of each, so that its weight is freed at once."""
-    make, names = make or rounding(choice.format), list(choice.modules)
+    make, names = make or rounding(choice), list(choice.modules)
     amaxes: dict[str, float] = defaultdict(float)
     for name in names:
         own = (largest_magnitude(name, w) for w in _wide.weights_of(choice.modules[name]))

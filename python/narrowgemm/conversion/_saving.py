@@ -138,7 +138,7 @@ class _Export:
             (layer.pow2_scales and "fp8-" in layer._description.format, layer.input_limit)
         )
         # Packed codes run along K, so only FP8 keeps the orientation of a transposed layer.
-        flip = is_transposed and layer._description.format.startswith("fp8-")
+        flip = is_transposed and "fp8" in layer._description.format
         for role, tensor in tensors.items():
             tensor = tensor.T if flip and tensor.ndim == 2 else tensor
             self.tensors[f"{path}.{role}"] = tensor.to("cpu", copy=True).contiguous()

@@ -9,7 +9,7 @@ from narrowgemm.nn._layers import layer_of
 from narrowgemm.nn._linear import QuantizedLinear
 from narrowgemm.rounding import round_weight
 
-Format = Literal["fp8-block", "fp8-channel", "nvfp4"]
+Format = Literal["fp8-block", "fp8-channel", "nvfp4", "mxfp4", "mxfp8", "int4"]
 FORMATS: tuple[Format, ...] = get_args(Format)
 
 
@@ -24,7 +24,11 @@ def largest_magnitude(name: str, weight: Tensor) -> float:
 
 
 def quantize_weight(
-    weight: Tensor, format: Format, amax: float, bias: Tensor | None = None
+    weight: Tensor,
+    format: Format,
+    amax: float,
+    bias: Tensor | None = None,
+    group_size: int | None = None,
 ) -> QuantizedLinear:
     """Make a layer of `[N, K]` values. `amax`, their largest or more, sets NVFP4's global scale."""
-    return layer_of(round_weight(weight, format, amax), bias)
+    return layer_of(round_weight(weight, format, amax, group_size), bias)

@@ -13,6 +13,7 @@ from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._formats import PLAIN
 from narrowgemm._operand import Operand, describe, tensors_of
 from narrowgemm._operation import widen_e8m0
+from narrowgemm._spellings import GPT_OSS
 from narrowgemm._steps import Activation
 from narrowgemm.nn import _operands, _wide
 from narrowgemm.nn._activations import Function
@@ -133,14 +134,18 @@ class LinearExperts(GroupedExperts):
     def _fill(self, experts: Iterable[Expert], count: int, activation: Any) -> None:
         """Each expert is copied as it comes, so that its layers need not outlive that."""
         kinds: dict[object, _Stacks] = {}
+        spellings = set()
         for expert, (parts, last) in enumerate(experts):
             pair = _matrix(parts), _matrix([last])
             kind = pair[0].kind(), pair[1].kind()
             if kind not in kinds:
                 kinds[kind] = _Stacks(pair, count - expert)
             kinds[kind].add(expert, pair)
+            spellings |= {getattr(layer, "spelling", None) for layer in (*parts, last)}
         own, *others = sorted(kinds.values(), key=lambda stacks: -len(stacks.experts))
         self._take(own, count, activation)
+        if spellings == {GPT_OSS}:  # The one that is for whole stacks.
+            self.spelling = GPT_OSS
         self.others.extend(
             object.__new__(LinearExperts)._take(x, count, activation) for x in others
         )

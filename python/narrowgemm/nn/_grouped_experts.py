@@ -10,6 +10,7 @@ from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._moe import moe
 from narrowgemm._operand import Description, Operand, assemble, describe, tensors_of
+from narrowgemm._spellings import Spelling
 from narrowgemm._steps import Activation, find_activation
 from narrowgemm.nn import _expert_steps, _operands
 from narrowgemm.nn._activations import Function, identify
@@ -39,6 +40,8 @@ class GroupedExperts(QuantizedModule):
     """
 
     _SCALE = "{}_scale"
+    spelling: Spelling | None = None
+    """How `state_dict` stores each stack, where a checkpoint has a way of its own."""
 
     def __init__(
         self,
@@ -144,14 +147,25 @@ class GroupedExperts(QuantizedModule):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, (description, names) in self._parts.items():
-            if description and description.scale_layout:
+            if self.spelling:
+                for each in names:
+                    del destination[prefix + each]
+                stored = self.spelling.write(self._stack(name))
+                destination.update({f"{prefix}{name}_{role}": x for role, x in stored.items()})
+            elif description and description.scale_layout:
                 tensors = tensors_of(_operands.untiled(self._stack(name)))
                 destination.update(zip((prefix + x for x in names), tensors, strict=True))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        for description, names in self._parts.values():
+        for stack, (description, names) in self._parts.items():
             keys = [prefix + name for name in names]
-            if description and description.scale_layout and state_dict.keys() >= {*keys}:
+            roles = self.spelling.write(self._stack(stack)) if self.spelling else ()
+            spelt = {role: f"{prefix}{stack}_{role}" for role in roles}
+            if self.spelling and state_dict.keys() >= {*spelt.values()}:
+                w = self.spelling.read({role: state_dict[key] for role, key in spelt.items()})
+                state_dict = {k: x for k, x in state_dict.items() if k not in spelt.values()}
+                state_dict |= zip(keys, tensors_of(w), strict=True)
+            elif description and description.scale_layout and state_dict.keys() >= {*keys}:
                 given = (state_dict[key].contiguous() for key in keys)
                 w = _operands.tiled(assemble(description._replace(scale_layout="linear"), *given))
                 state_dict = {**state_dict, **dict(zip(keys, tensors_of(w), strict=True))}

@@ -65,7 +65,8 @@ def shard(layer: QuantizedLinear, dim: int, start: int, stop: int) -> QuantizedL
     cuts[dim] = slice(start, stop)
     rows, columns = cuts
     bias = None if layer.bias is None or columns.start else layer.bias[rows]
-    options = {"spelling": layer.spelling, **layer._options()}
+    # A checkpoint's groups need not divide a part of K.
+    options = {"spelling": None if dim else layer.spelling, **layer._options()}
     whole = layer if isinstance(layer, Fp8BlockLinear) else layer_of(layer.operand, **options)
     if isinstance(whole, Fp8BlockLinear):
         part = whole._cut(rows, columns, bias)

@@ -42,7 +42,7 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
         activations: As for `linear`. With FP8 weights, "16-bit" leaves `x` wide, which no kernel
             takes, so each call decodes the weight.
         input_scale: As for `linear`: a static scale for all activations.
-        pow2_scales: Rounds the activations' own scales up to powers of two.
+        pow2_scales: Rounds the activations' own scales up to powers of two, as MXFP8 always does.
         input_limit: First holds each activation to this magnitude.
         spelling: How `state_dict` stores the weight. By default as `narrowgemm quantize` does.
     """
@@ -71,6 +71,7 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
         self.register_parameter("bias", bias)
         is_met = activations == PLAIN and PLAIN in formats_that_meet(operand.format)
         self.activations = None if is_met else activations
+        pow2_scales |= operand.format == "mxfp8" and activations is None
         self.pow2_scales, self.input_limit = pow2_scales and input_scale is None, input_limit
         self.spelling = spelling
         self._is_plain = self.activations != PLAIN and input_limit is None

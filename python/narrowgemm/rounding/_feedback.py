@@ -28,10 +28,16 @@ _FEWEST_TOKENS = 16
 
 
 def round_with_feedback(
-    weights: Sequence[Tensor], format: str, amaxes: Sequence[float], moments: Moments
+    weights: Sequence[Tensor],
+    format: str,
+    amaxes: Sequence[float],
+    moments: Moments,
+    group_size: int | None = None,
 ) -> list[Operand]:
     """Round B matrices of `[N, K]` for the least error in their outputs; see `round_weight`."""
-    plain = [round_plainly(w, format, amax) for w, amax in zip(weights, amaxes, strict=True)]
+    plain = [
+        round_plainly(w, format, amax, group_size) for w, amax in zip(weights, amaxes, strict=True)
+    ]
     grid = grid_of(plain[0])
     factors = moments.factor(grid.group if grid else 1)
 
@@ -48,7 +54,7 @@ def round_with_feedback(
     for i, (like, tokens) in enumerate(zip(plain, moments.tokens().tolist(), strict=True)):
         places = factors.order[i].argsort()
         if tokens < _FEWEST_TOKENS:
-            operands.append(round_weight(weights[i], format, amaxes[i]))
+            operands.append(round_weight(weights[i], format, amaxes[i], group_size))
         elif grid:
             codes = pack(grid.nibbles(values[i])[places].T).contiguous()
             scale = grid.scale(steps[i, places[:: grid.group] // grid.group].T.contiguous())

@@ -9,15 +9,19 @@ from narrowgemm._operand_quantize import quantize
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 
 
-def round_plainly(weight: Tensor, format: str, amax: float) -> Operand:
+def round_plainly(
+    weight: Tensor, format: str, amax: float, group_size: int | None = None
+) -> Operand:
     """Take `[N, K]` values. `amax`, their largest or more, sets NVFP4's global scale."""
     weight = weight.float() if weight.dtype == torch.float64 else weight
-    if format == "fp8-block":
+    if format in ("fp8-block", "mxfp8"):
         return quantize(weight, format)
     if format == "fp8-channel":
         return Operand(*_quantize_channels(weight), format)
     global_scale = _global_scale(amax) if format == "nvfp4" else None
-    return quantize(weight, format, global_scale=global_scale, scale_layout="linear")
+    return quantize(
+        weight, format, global_scale=global_scale, scale_layout="linear", group_size=group_size
+    )
 
 
 def _global_scale(amax: float) -> float:

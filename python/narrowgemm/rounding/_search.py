@@ -12,13 +12,15 @@ from narrowgemm.rounding._plain import round_plainly
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**23
 
 
-def round_weight(weight: Tensor, format: str, amax: float) -> Operand:
+def round_weight(
+    weight: Tensor, format: str, amax: float, group_size: int | None = None
+) -> Operand:
     """Round finite `[N, K]` values as well as can be without data, with linear scales.
 
-    `amax`, their largest magnitude or more, sets NVFP4's global scale.
+    `amax`, their largest magnitude or more, sets NVFP4's global scale. `group_size` is INT4's.
     """
     weight = weight.detach()
-    operand = round_plainly(weight, format, amax)
+    operand = round_plainly(weight, format, amax, group_size)
     if weight.numel() and (grid := grid_of(operand)):
         _search(weight, operand, grid)
     return operand

@@ -78,8 +78,8 @@ class Plan:
         self.warnings = [f"{o}, as in {_wide.some(names)}" for o, names in obstacles.items()]
         self.warnings += self.choice.warnings_of_experts()
         self.jobs = self._find_jobs()
-        # compressed-tensors unpacks NVFP4 to BF16, which a model of another dtype cannot multiply.
-        self.needs_bfloat16 = is_nvfp4_for_transformers
+        # compressed-tensors decodes these to BF16, which a model of another dtype cannot multiply.
+        self.needs_bfloat16 = format in ("nvfp4", "mxfp4", "mxfp8") and "transformers" in readers
 
     def _against_nvfp4(self) -> dict[Obstacle, list[str]]:
         """transformers' loader counts on each layer's `weight`, which packed layers lack."""
@@ -187,7 +187,7 @@ class Plan:
             x: (count, parts[name]) for name, count in counts.items() for x in self._spellings(name)
         }
         names = {x for name in wide for x in self._spellings(name)}
-        settings = describe(self.choice.format, names, experts)
+        settings = describe(self.choice.format, names, experts, self.choice.group_size)
         if any(needs_widening(x, self.choice.format) for x in self.choice.modules.values()):
             settings["dequantize"] = True
         return settings

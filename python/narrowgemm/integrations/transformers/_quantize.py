@@ -139,7 +139,9 @@ class Quantizer:
             amax = max(
                 _convert.largest_magnitude(key, weight), self._amaxes[self._group(job, expert)]
             )
-            layer = _convert.quantize_weight(weight, self._format, amax)
+            layer = _convert.quantize_weight(
+                weight, self._format, amax, None, self._plan.choice.group_size
+            )
             exact = torch.promote_types(weight.dtype, torch.float32)
             norm = float(torch.linalg.vector_norm(weight, dtype=exact))
             self._report.errors[name] = float(layer.dequantize().sub_(weight).norm()) / (norm or 1)
@@ -154,7 +156,7 @@ class Quantizer:
             }
             return {name: t.mT.contiguous() if job.transposed else t for name, t in stacks.items()}
         # Packed codes run along K, so only FP8 can keep the orientation of a transposed layer.
-        flip = job.transposed and not job.is_stack and self._format != "nvfp4"
+        flip = job.transposed and not job.is_stack and "fp8" in self._format
         return {
             f"{name}.{role}": value.T.contiguous() if flip else value
             for name, state in states.items()

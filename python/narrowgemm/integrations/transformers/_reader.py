@@ -60,7 +60,8 @@ class Reader:
             return layers
         own_amax = max(largest_magnitude(layer, each.weight) for each in layers)
         amax = max(own_amax, self._amaxes[self._chosen[place.modules[0]]])
-        return [quantize_weight(x.weight, self._choice.format, amax, x.bias) for x in layers]
+        format, size = self._choice.format, self._choice.group_size
+        return [quantize_weight(x.weight, format, amax, x.bias, size) for x in layers]
 
     def experts(
         self, places: dict[str, Place], ids: Sequence[int], device: torch.device
@@ -99,7 +100,7 @@ class Reader:
             own = [None if bias is None else bias[expert] for bias in biases]
             if self._choice and name in self._chosen:
                 *firsts, down = (layer.weight for layer in layers)
-                make = rounding(self._choice.format)
+                make = rounding(self._choice)
                 yield quantize_expert(name, wide, expert, firsts, down, own, make)
                 continue
             for layer, bias in zip((layers[0], layers[-1]), own, strict=True):

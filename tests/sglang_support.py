@@ -28,6 +28,7 @@ from sglang.srt.server_args import ServerArgs
 import tiny_models
 from narrowgemm._checker import decode_nvfp4
 from narrowgemm.integrations import _routing, _sglang
+from packed_checkpoints import store_int4, store_mxfp4
 from tiny_models import E4M3
 
 HIDDEN, INNER, EXPERTS, TOP_K = 256, 256, 4, 2
@@ -89,12 +90,16 @@ def _compressed(weights, activations, bits=8, format="float-quantized"):
     def arguments(given):
         return {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False, **given}
 
-    group = {"weights": arguments(weights), "input_activations": arguments(activations)}
+    group = {
+        "weights": arguments(weights),
+        "input_activations": activations and arguments(activations),
+    }
     groups = {"group_0": {"targets": ["Linear"], **group}}
     return "compressed-tensors", {"format": format, "config_groups": groups, "ignore": []}
 
 
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
+_BY_128 = {"strategy": "group", "group_size": 128}
 _BY_16 = {"strategy": "tensor_group", "group_size": 16}
 _static = functools.partial(_tensor, is_static=True)
 # Other libraries' spellings: SGLang's name for the method, its configuration, and a quantiser.
@@ -122,6 +127,18 @@ _SPELLINGS = {
     "compressed w4a4": (
         *_compressed(_BY_16, {**_BY_16, "dynamic": "local"}, 4, "nvfp4-pack-quantized"),
         functools.partial(_nvfp4, is_calibrated=True),
+    ),
+    "compressed int4": (
+        *_compressed({"type": "int", **_BY_128}, None, 4, "pack-quantized"),
+        lambda weight: store_int4(weight.float(), "compressed-tensors", 128, True, torch.bfloat16),
+    ),
+    "compressed int4 with zeros": (
+        *_compressed({"type": "int", "symmetric": False, **_BY_128}, None, 4, "pack-quantized"),
+        lambda weight: store_int4(weight.float(), "compressed-tensors", 128, False, torch.bfloat16),
+    ),
+    "compressed mxfp4": (
+        *_compressed({"strategy": "group", "group_size": 32}, None, 4, "mxfp4-pack-quantized"),
+        lambda weight: store_mxfp4(weight.float(), "weight_packed"),
     ),
     "modelopt fp8": ("modelopt_fp8", {"quant_algo": "FP8"}, _static),
     "modelopt w4a4": (
@@ -248,7 +265,7 @@ def load_experts(layer, source):
             ("gate", "w13", "w1"),
             ("up", "w13", "w3"),
             ("down", "w2", "w2"),
-        ):
+        )[:: 1 if layer.moe_runner_config.is_gated else 2]:
             for leaf, tensor in _parts(source, f"{MLP}.{expert}.{name}_proj"):
                 parameter = getattr(layer, f"{stack}_{leaf}")
                 full_name = f"{MLP}.{stack}_{leaf}"

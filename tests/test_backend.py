@@ -166,11 +166,8 @@ def test_nvfp4_that_no_operand_holds():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"activation": "gelu"}, "the activation is gelu"),
-        ({"is_clamped": True}, "the activation is clamped or scaled"),
-        ({"has_biases": True}, "the experts have biases"),
-        ({"weighs_input": True}, "the router's weights multiply the input"),
-        ({"activations": "static"}, "the activations have static scales"),
+        ({"activation": "mish"}, "the activation is mish"),
+        ({"weighs_input": True, "biases": ("a", "b")}, "they weigh the input, and have biases"),
     ],
 )
 def test_expert_layers_that_we_would_get_wrong(change, reason):

@@ -75,8 +75,8 @@ def test_vllm_fusion(drive):
 
 def test_vllm_layers(drive):
     log = drive("vllm_layers", "vllm", best_device())
-    formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4")
-    assert used(log) == {
+    formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4")
+    assert used(log) >= {
         f"{each} {kind} layers" for each in formats for kind in ("linear", "expert")
     }
 

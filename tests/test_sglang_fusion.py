@@ -16,6 +16,7 @@ from sglang.srt.layers import layer_boundary
 from sglang.srt.layers.layer_boundary.residual.stream import ResidualStream
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
+import narrowgemm as ng
 import sglang_support as support
 from narrowgemm.integrations._sglang import _fusion
 from narrowgemm.integrations.backend import _layers
@@ -23,6 +24,7 @@ from sglang_support import HIDDEN, INNER, server
 
 device, read = support.device, support.read
 
+EPS = 0.25  # So large that it shows in the result.
 SPELLINGS = ("fp8-block", "fp8-channel", "fp8 static", "nvfp4")
 
 
@@ -41,10 +43,10 @@ def calls(monkeypatch):
     return made
 
 
-def assert_near(out, expected):
+def assert_near(out, expected, share=0.04):
     """SGLang's steps round more often than ours, which moves some FP8 codes to their neighbours."""
     assert out.shape == expected.shape
-    assert (out - expected).float().norm() < 0.04 * expected.float().norm()
+    assert (out - expected).float().norm() < share * expected.float().norm()
 
 
 def mlp_of(name, source, device):
@@ -111,11 +113,24 @@ class NoRope(torch.nn.Module):
         return q, k
 
 
+def rounding_as_ours(module, ours):
+    """Through two layers of FP8, SGLang's other roundings would grow to hide a small fault."""
+    own = module.forward_native
+
+    def forward(x, residual=None, addition=None):
+        operands = {} if residual is None else {"residual": residual}
+        result = ours(x, **operands)
+        torch.testing.assert_close(result, own(x, **operands), rtol=2**-6, atol=1e-6)
+        return result
+
+    module._forward_method = forward
+
+
 def decoder(name, source, device):
     family = name.split(".")[-1].removesuffix("DecoderLayer")
     sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
-    config = getattr(transformers, f"{family}Config")(**sizes, **heads, rms_norm_eps=0.25)
+    config = getattr(transformers, f"{family}Config")(**sizes, **heads, rms_norm_eps=EPS)
     make = functools.partial(pkgutil.resolve_name(name), quant_config=support.quant_config(source))
     no_rope = mock.patch(f"{name.rpartition('.')[0]}.get_rope", lambda *_, **__: NoRope())
     with support.building(device), no_rope, layer_boundary.layer_stack():
@@ -129,7 +144,9 @@ def decoder(name, source, device):
         if attention.qkv_proj.bias is not None:
             attention.qkv_proj.bias.normal_()
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-            norm.weight.uniform_(0.5, 1.5)
+            weight = norm.weight.uniform_(0.5, 1.5)
+            rounding_as_ours(norm, functools.partial(ng.rms_norm, weight=weight, eps=EPS))
+        rounding_as_ours(layer.mlp.act_fn, ng.activate)
     return support.processed(layers, device)
 
 
@@ -156,7 +173,7 @@ def test_a_decoder_layer_is_three_calls(read, device, calls, name):
         _fusion.conclude("SGLang", layers)
         calls.clear()
         for out, wanted in zip(run(layers, x), expected, strict=True):
-            assert_near(out, wanted)
+            assert_near(out, wanted, 0.01)
     rest = ["linear", "mlp norm residual"]
     assert calls == ["linear before", *rest, "linear before residual", *rest]
 
@@ -168,7 +185,7 @@ def test_a_draft_model_captures_the_finished_residual(read, device):
         for _ in range(2):
             run(layers, x, capture_output=lambda value, owned=False: seen.append(value.clone()))
             _fusion.conclude("SGLang", layers)
-    assert_near(seen[3], seen[1])
+    assert_near(seen[3], seen[1], 0.01)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.moe.topk import PackedTopKOutput
 from sglang.srt.layers.quantization import modelopt_quant
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.utils import is_cuda
 
@@ -26,12 +27,14 @@ from narrowgemm._checker import FP8_TENSOR_CORES, Reference
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm.integrations import _routing
 from narrowgemm.integrations._sglang import _decision, _experts, _plugin
+from packed_checkpoints import store_mxfp4
 from sglang_support import ATTENTION, EXPERTS, HIDDEN, MLP, STEP, server, tokens
 from tiny_models import E4M3, FORMATS
 
 STATIC = ("fp8 static", "compressed static", "modelopt fp8")
 NVFP4 = ("nvfp4", "compressed w4a4", "modelopt w4a4", "modelopt w4a16")
 DYNAMIC = ("fp8-block", "fp8-channel", "fp8 by tensor", "fp8 ue8m0", "w8a8_fp8", "compressed block")
+PACKED = ("compressed int4", "compressed int4 with zeros", "compressed mxfp4")
 MARLIN = {"moe_runner_backend": "marlin"}  # SGLang's own choice for NVFP4 on Hopper.
 
 device, read = support.device, support.read
@@ -65,18 +68,20 @@ def assert_linear(out, x, values, bias=None):
     assert out.shape[:-1] == x.shape[:-1]
 
 
-def assert_experts(out, x, topk, source, factor=1.0, tp=(0, 1), local=range(EXPERTS)):
+def assert_experts(out, x, topk, source, factor=1.0, tp=(0, 1), local=range(EXPERTS), **options):
+    is_gated = options.get("activation") != ng.Activation("relu2")
+
     def weights_of(expert):
         gate, up, down = (
             source.values[f"{MLP}.{expert}.{name}_proj"].to(x.device).chunk(tp[1], dim)[tp[0]]
             for name, dim in (("gate", 0), ("up", 0), ("down", 1))
         )
-        return torch.cat([gate, up]), down
+        return torch.cat([gate, up]) if is_gated else gate, down
 
     ids = topk.topk_ids.where((topk.topk_ids >= local.start) & (topk.topk_ids < local.stop), -1)
     is_fp8 = not any(tensor.dtype == torch.uint8 for tensor in source.tensors.values())
     weights, inner = topk.topk_weights * factor, E4M3 if is_fp8 else x.dtype
-    assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner).fault(out) is None
+    assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner, **options).fault(out) is None
 
 
 def experts_server(spelling, device, **arguments):
@@ -84,7 +89,7 @@ def experts_server(spelling, device, **arguments):
 
 
 @pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (1, 2)])
-@pytest.mark.parametrize("spelling", [*DYNAMIC, *STATIC, *NVFP4])
+@pytest.mark.parametrize("spelling", [*DYNAMIC, *STATIC, *NVFP4, *PACKED])
 def test_linear_layers(read, report, device, spelling, rank, ranks):
     source = read(spelling)
     limit = 448 * STEP / (2 if spelling in STATIC else 1)
@@ -184,6 +189,98 @@ def test_expert_layers(read, report, device, spelling, split):
             x, topk = tokens(count, HIDDEN, device), support.routing(count, device)
             topk.topk_ids[5:6] = -1  # Padding.
             assert_experts(layer(x.clone(), topk), x, topk, source, 2.5, **shard)
+
+
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({"activation": "gelu"}, ng.Activation("geglu")),
+        ({"activation": "gelu_tanh"}, ng.Activation("geglu-tanh")),
+        ({"activation": "relu2", "is_gated": False}, ng.Activation("relu2")),
+        ({"swiglu_limit": 0.25}, ng.Activation("swiglu", 0.25)),
+        ({"gemm1_alpha": 3.0, "gemm1_clamp_limit": 0.5}, ng.Activation("gpt-oss", 0.5, True, 3.0)),
+        (
+            {"gemm1_alpha": 3.0, "gemm1_clamp_limit": 0.5, "gate_up_interleaved": False},
+            ng.Activation("gpt-oss", 0.5, alpha=3.0),
+        ),
+        (
+            {"activation": "situ", "gemm1_alpha": 0.25, "gemm1_clamp_limit": 0.5},
+            ng.Activation("situ", beta=0.25, linear_beta=0.5),
+        ),
+    ],
+)
+def test_the_activations_of_experts(read, report, device, options, activation):
+    source, x, topk = read("fp8-block"), tokens(9, HIDDEN, device), support.routing(9, device)
+    with server(device, 1, tp_size=2):
+        layer = support.expert_layer(source, device, **options)
+        assert report(layer) == ["took 1 fp8-block expert layer"]
+        assert_experts(layer(x.clone(), topk), x, topk, source, tp=(1, 2), activation=activation)
+
+
+def test_experts_with_biases(read, device):
+    source, x, topk = read("fp8-block"), tokens(9, HIDDEN, device), support.routing(9, device)
+    with server(device):
+        layer = support.expert_layer(source, device, with_bias=True)
+        biases = {"gate_up_bias": layer.w13_weight_bias, "down_bias": layer.w2_weight_bias}
+        for bias in biases.values():
+            bias.normal_()
+        assert_experts(layer(x.clone(), topk), x, topk, source, **biases)
+
+
+def test_experts_that_weigh_their_input(read, device):
+    source, x, topk = read("fp8-block"), tokens(9, HIDDEN, device), support.routing(9, device)
+    weights = 2.0 ** -torch.randint(1, 4, topk.topk_ids.shape, device=device)
+    with server(device):
+        layer = support.expert_layer(source, device, apply_router_weight_on_input=True)
+        out = layer(x.clone(), topk._replace(topk_weights=weights))
+    ones = topk._replace(topk_weights=torch.ones_like(weights))
+    assert_experts(out, x[:, None] * weights[..., None], ones, source)
+
+
+@pytest.mark.parametrize("spelling", ["fp8 static", "compressed static"])
+def test_experts_with_static_scales(read, report, device, spelling):
+    source, x, topk = read(spelling), tokens(9, HIDDEN, device), support.routing(9, device)
+    with server(device):
+        layer = support.expert_layer(source, device)
+        assert report(layer)[0].startswith("took 1 ")
+        out = layer(x.clone(), topk)
+    assert_experts(out, x.clamp(-224 * STEP, 224 * STEP), topk, source)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gpt_oss_experts_with_padding_and_biases(report, device, ranks):
+    hidden, inner, count = 320, 96, EXPERTS // ranks
+    options = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
+    x, topk = tokens(9, hidden, device), support.routing(9, device)
+    with server(device, ranks - 1, MARLIN, tp_size=ranks, ep_size=ranks), support.building(device):
+        config, values, biases = Mxfp4Config.from_config({"quant_method": "mxfp4"}), [], []
+        layer = support.FusedMoE(
+            EXPERTS, hidden, inner, 0, 2, quant_config=config, prefix=MLP, **options
+        )
+        for stack, shape in (("w13", (2 * inner, hidden)), ("w2", (hidden, inner))):
+            stored, each = store_mxfp4(torch.randn(count * shape[0], shape[1], device="cpu") / 16)
+            stored["weight_bias"] = torch.randn(count * shape[0])
+            for suffix, tensor in stored.items():
+                parameter, name = getattr(layer, f"{stack}_{suffix}"), f"{stack}_{suffix}"
+                parameter.weight_loader(
+                    parameter, tensor.unflatten(0, (count, -1)), name, None, None
+                )
+            values.append(each.view(count, *shape).to(device, torch.float64))
+            biases.append(stored["weight_bias"].view(count, -1))
+        assert report(support.processed(layer, device)) == ["took 1 mxfp4 expert layer"]
+        out = layer(x, topk)
+    reference = LayerReference(
+        x,
+        topk.topk_ids - (EXPERTS - count),
+        topk.topk_weights,
+        count,
+        lambda expert: (values[0][expert], values[1][expert]),
+        x.dtype,
+        activation=ng.Activation("gpt-oss", interleaved=True),
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
+    )
+    assert reference.fault(out) is None
 
 
 def test_on_the_cpu_the_model_applies_the_routed_scaling_factor(read, device):
@@ -310,11 +407,8 @@ def test_rearranged_scales_are_never_overwritten(read, device, spelling, build):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"activation": "gelu"}, "the activation is gelu"),
-        ({"apply_router_weight_on_input": True}, "the router's weights multiply the input"),
-        ({"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0}, "the activation is clamped or scaled"),
-        ({"swiglu_limit": 10.0}, "the activation is clamped or scaled"),
-        ({"with_bias": True}, "the experts have biases"),
+        ({"activation": "gelu", "is_gated": False}, "the activation is gelu without a gate"),
+        ({"gemm1_clamp_limit": 7.0}, "the activation is silu with a limit or a factor of its own"),
         ({"no_combine": True, "inplace": False}, "the model sets no_combine"),
     ],
 )
@@ -346,7 +440,6 @@ def test_an_option_of_a_later_release_keeps_the_experts_with_sglang(read, report
         ("fp8-block", {"enable_lora": True, "lora_target_modules": ["qkv_proj"]}, None, None),
         ("fp8-block", {"load_format": "sharded_state"}, None, None),
         ("fp8 in blocks of 64", {}, "the scale blocks are 64 x 64", "the scale blocks are 64 x 64"),
-        ("fp8 static", {}, None, "the activations have static scales"),
     ],
 )
 def test_settings(read, report, device, spelling, arguments, linear, experts):

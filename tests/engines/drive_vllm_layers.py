@@ -1,19 +1,29 @@
 """Tests of vLLM's real layers on our back end. Importing vLLM changes torch, so they run apart."""
 
 import contextlib
+import inspect
 import os
 import sys
 from unittest import mock
 
 import pytest
 import torch
+import vllm
 import vllm_ranks as ranks
 from driving import DEVICE
-from stored_layers import CHECKPOINTS, tokens
+from stored_layers import CHECKPOINTS, matrix, tokens
 from vllm import envs
 from vllm.config import LoRAConfig
+from vllm.forward_context import set_forward_context
 from vllm.lora.layers import RowParallelLinearWithLoRA
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
+    GroupedTopKRouter,
+    grouped_topk,
+)
 from vllm.model_executor.layers.fusion.quant_activation import expose_input_quant_key
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
@@ -27,6 +37,7 @@ from narrowgemm._expert_checker import LayerReference
 from narrowgemm.integrations import _report, _routing
 from narrowgemm.integrations.vllm import _absent_kernels, _takeover
 
+IS_RECENT = not vllm.__version__.startswith("0.26")
 WITH_EXPERTS = (
     "fp8-block",
     "fp8-tensor",
@@ -34,7 +45,11 @@ WITH_EXPERTS = (
     "compressed-channel",
     "compressed-nvfp4",
     "modelopt-nvfp4",
+    "compressed-mxfp4",
+    "compressed-mxfp8",
+    *(("compressed-int4", "compressed-int4-zeros") if IS_RECENT else ()),
 )
+LINEAR = [name for name in CHECKPOINTS if name != "gpt-oss"]
 ONE_OF_EACH = ("fp8-block", "fp8-static", "compressed-nvfp4", "modelopt-nvfp4")
 
 
@@ -72,19 +87,18 @@ def loaded_row(config, checkpoint, **arguments):
     return model, values
 
 
-def assert_experts(layer, values, out, x, ids, weights, rank=0, count=1):
+def assert_experts(layer, values, out, x, ids, weights, rank=0, count=1, **options):
     """`rank` of `count` has a slice of every expert, unless the layer has a map."""
     if layer.expert_map is not None:
         ids, rank, count = torch.where(layer.expert_map[ids] < 0, -1, ids), 0, 1
 
     def weights_of(expert):
-        gate, up, down = values[expert]
-        own = torch.cat([gate.chunk(count)[rank], up.chunk(count)[rank]])
-        return own, down.chunk(count, 1)[rank]
+        *parts, down = values[expert]
+        return torch.cat([part.chunk(count)[rank] for part in parts]), down.chunk(count, 1)[rank]
 
-    is_nvfp4 = any(each.dtype == torch.uint8 for each in layer.parameters())
-    inner = x.dtype if is_nvfp4 else torch.float8_e4m3fn
-    assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner).fault(out) is None
+    inner = torch.float8_e4m3fn if "fp8" in layer.quant_method.call.down.format else out.dtype
+    reference = LayerReference(x, ids, weights, EXPERTS, weights_of, inner, **options)
+    assert reference.fault(out) is None
 
 
 def routed(count):
@@ -93,27 +107,29 @@ def routed(count):
 
 
 @pytest.mark.parametrize(("rank", "count"), [(0, 1), (1, 2)])
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("checkpoint", LINEAR)
 def test_fused_columns(said, checkpoint, rank, count):
     with on_rank(checkpoint, rank, count) as config:
         model = build(config, ranks.qkv)
         layer, sizes = model.layer, {"q": 512, "k": 256, "v": 256}
         parts = [ranks.load_linear(layer, checkpoint, n, HIDDEN, part) for part, n in sizes.items()]
         layer.bias.data.normal_()
-        codes = layer.weight_packed if hasattr(layer, "weight_packed") else layer.weight
+        name = next(each for each in ("qweight", "weight_packed", "weight") if hasattr(layer, each))
+        codes = getattr(layer, name)
         address, stored = codes.data_ptr(), codes.data.view(torch.uint8).clone()
         finish_loading(config, model)
 
         assert said == [f"took 1 {CHECKPOINTS[checkpoint].format} linear layer"]
-        assert layer.weight.data_ptr() == address
-        assert layer.weight.data.view(torch.uint8).equal(stored)
+        if name != "qweight":  # GPTQ's and AWQ's codes are repacked.
+            assert getattr(layer, name).data_ptr() == address
+            assert getattr(layer, name).data.view(torch.uint8).equal(stored)
         values = torch.cat([part.chunk(count)[rank] for part in parts])
         for x in (tokens(3, HIDDEN).to(DEVICE), tokens(200, HIDDEN).to(DEVICE)):
             for out in eagerly_and_replayed(lambda x=x: forward(config, layer, x), x):
                 assert_linear(out, x, values, layer.bias.data)
 
 
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize("checkpoint", LINEAR)
 def test_a_shard_of_rows(checkpoint):
     with on_rank(checkpoint, 1, 2) as config:
         model, values = loaded_row(config, checkpoint)
@@ -189,6 +205,155 @@ def test_experts(said, checkpoint, placement):
                 assert_experts(layer, values, out, x, ids, weights, rank, count)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "activation"),
+    [
+        ({"activation": "gelu"}, ng.Activation("geglu")),
+        ({"activation": "gelu_pytorch_tanh"}, ng.Activation("geglu-tanh")),
+        (
+            {"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)},
+            ng.Activation("relu2"),
+        ),
+        ({"swiglu_limit": 0.5}, ng.Activation("swiglu", 0.5)),
+        ({"activation": "swigluoai"}, ng.Activation("gpt-oss", interleaved=True)),
+        (
+            {"activation": "swigluoai_uninterleave"}
+            | {"swiglu_limit": 0.5, "swiglu_alpha": 3.0, "swiglu_beta": 1.0},
+            ng.Activation("gpt-oss", 0.5, alpha=3.0),
+        ),
+    ],
+)
+@pytest.mark.parametrize("checkpoint", ["fp8-tensor", "modelopt-nvfp4"])
+def test_the_activations_of_experts(checkpoint, arguments, activation):
+    if activation.name == "relu2" and DEVICE == "cpu" and not IS_RECENT:
+        pytest.skip("release 0.26 builds experts without a gate only on a GPU")
+    with on_rank(checkpoint, 1, 2) as config:
+        model = build(config, lambda quant_config: ranks.experts(quant_config, **arguments))
+        values = ranks.load_experts(model.layer, checkpoint)
+        finish_loading(config, model)
+        x, logits, weights, ids = routed(9)
+        out, layer = forward(config, model.layer, x, logits), model.layer.routed_experts
+        assert_experts(layer, values, out, x, ids, weights, 1, 2, activation=activation)
+
+
+@pytest.mark.parametrize("checkpoint", ["compressed-nvfp4", "modelopt-nvfp4"])
+def test_a_gate_and_an_up_with_their_own_global_scales(checkpoint):
+    with on_rank(checkpoint) as config:
+        model = build(config, ranks.experts)
+        values = ranks.load_experts(model.layer, checkpoint, up_divisor=4)
+        finish_loading(config, model)
+        x, logits, weights, ids = routed(9)
+        out = forward(config, model.layer, x, logits)
+        assert_experts(model.layer.routed_experts, values, out, x, ids, weights)
+
+
+@pytest.mark.parametrize("checkpoint", ["fp8-static", "compressed-static", "modelopt-static"])
+def test_experts_with_static_scales(checkpoint):
+    with on_rank(checkpoint) as config:
+        model = build(config, ranks.experts)
+        values, layer = ranks.load_experts(model.layer, checkpoint), model.layer.routed_experts
+        layer.w2_input_scale.data.fill_(2.0**-14)[0] = 2.0**-9  # Only the largest holds all.
+        finish_loading(config, model)
+        x, logits, weights, ids = routed(9)
+        out = forward(config, model.layer, 2 * x, logits)
+        assert_experts(layer, values, out, (2 * x).clamp(-x.max(), x.max()), ids, weights)
+
+
+def test_experts_that_weigh_their_input():
+    with on_rank("fp8-block") as config:
+        model = build(config, lambda each: ranks.experts(each, apply_router_weight_on_input=True))
+        values, layer = ranks.load_experts(model.layer, "fp8-block"), model.layer.routed_experts
+        finish_loading(config, model)
+        x, _, _, ids = routed(9)
+        weights = 2.0 ** -torch.randint(1, 4, ids.shape, device=DEVICE)
+        out, slots = layer.forward_modular(x, weights, ids), x[:, None] * weights[..., None]
+        assert_experts(layer, values, out, slots, ids, torch.ones_like(weights))
+
+
+def test_gpt_oss_experts_with_padding_and_biases(said):
+    hidden, inner, activation = HIDDEN, 96, ng.Activation("gpt-oss", interleaved=True)
+    with on_rank("gpt-oss") as config:
+        options = {"activation": "swigluoai", "has_bias": True}
+        model = build(config, lambda each: ranks.experts(each, inner, **options))
+        layer, values, biases = model.layer.routed_experts, [], {}
+        for stack, name, shape in (
+            ("w13", "gate_up", (2 * inner, hidden)),
+            ("w2", "down", (hidden, inner)),
+        ):
+            parts, each = zip(
+                *(matrix(CHECKPOINTS["gpt-oss"], *shape) for _ in range(EXPERTS)), strict=True
+            )
+            biases[f"{name}_bias"] = torch.randn(EXPERTS, shape[0], device=DEVICE).bfloat16()
+            values.append(torch.stack(each).to(DEVICE))
+            for suffix, tensor in {
+                "weight": torch.stack([part["weight_packed"] for part in parts]),
+                "weight_scale": torch.stack([part["weight_scale"] for part in parts]),
+                "bias": biases[f"{name}_bias"],
+            }.items():
+                parameter = getattr(layer, f"{stack}_{suffix}")
+                parameter.weight_loader(parameter, tensor, f"{stack}_{suffix}", None, None)
+        finish_loading(config, model)
+        assert said == ["took 1 mxfp4 expert layer"]
+        x, logits, weights, ids = routed(9)
+        out, values = forward(config, model.layer, x, logits), list(zip(*values, strict=True))
+        assert_experts(layer, values, out, x, ids, weights, activation=activation, **biases)
+
+
+GROUPED = {"num_expert_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+SIGMOID = {"scoring_func": "sigmoid", "e_score_correction_bias": torch.linspace(0.3, -0.3, EXPERTS)}
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (FusedTopKRouter, {}),
+        (FusedTopKRouter, {"scoring_func": "sigmoid", "renormalize": False}),
+        (FusedTopKBiasRouter, SIGMOID | {"routed_scaling_factor": 2.5}),
+        (GroupedTopKRouter, GROUPED),
+        (GroupedTopKRouter, GROUPED | SIGMOID),
+    ],
+)
+def test_routing(said, kind, arguments, has_gate):
+    """vLLM's rule in plain torch is the reference, and one group is no grouping."""
+    arguments = {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in arguments.items()}
+    with on_rank("fp8-block") as config:
+        gate = build(config, lambda _: ReplicatedLinear(HIDDEN, EXPERTS)).layer
+        options = {"router": kind(TOP_K, EXPERTS, **arguments), "gate": gate if has_gate else None}
+        model = build(config, lambda quant_config: ranks.experts(quant_config, **options))
+        values = ranks.load_experts(model.layer, "fp8-block")
+        gate.weight.data.normal_(std=0.1)
+        gate.bias.data.normal_()
+        x = tokens(9, HIDDEN).to(DEVICE)
+        logits = torch.nn.functional.linear(x.float(), gate.weight.float(), gate.bias.float())
+        with mock.patch.object(gate.quant_method, "process_weights_after_loading"):  # For the CPU.
+            finish_loading(config, model)
+
+        assert said[1:] == ["took 1 router"]
+        rule = {"renormalize": True, "num_expert_group": 1, "topk_group": 1} | arguments
+        with mock.patch.dict(os.environ, VLLM_USE_FUSED_MOE_GROUPED_TOPK="0"):
+            weights, ids = inspect.unwrap(grouped_topk)(x, logits, TOP_K, **rule)
+        out = forward(config, model.layer, x, x if has_gate else logits)
+        assert_experts(model.layer.routed_experts, values, out, x, ids, weights)
+
+
+def test_a_router_with_another_rule_stays(said):
+    router = FusedTopKBiasRouter(TOP_K, EXPERTS, hash_indices_table=torch.zeros(9, TOP_K).int())
+    with on_rank("fp8-block") as config:
+        finish_loading(config, build(config, lambda each: ranks.experts(each, router=router)))
+    assert said == ["took 1 fp8-block expert layer"]
+
+
+@pytest.mark.skipif(not IS_RECENT, reason="release 0.26 routes padding too")
+def test_padding_tokens_get_no_experts():
+    router, padding = FusedTopKRouter(TOP_K, EXPERTS), torch.arange(9, device=DEVICE) > 5
+    with on_rank("fp8-block") as config:
+        finish_loading(config, build(config, lambda each: ranks.experts(each, router=router)))
+        with set_forward_context(None, config, is_padding=padding):
+            _, ids = router.select_experts(*routed(9)[:2])
+    assert (ids < 0).all(1).equal(padding)
+
+
 @pytest.mark.parametrize("count", [2, 300])  # On a GPU, few tokens take a second stream.
 def test_shared_experts(said, count):
     with on_rank("fp8-block") as config:
@@ -225,7 +390,7 @@ def reloading(config, model, way):
 
 
 @pytest.mark.parametrize("way", ["layerwise", "direct"])
-@pytest.mark.parametrize("checkpoint", [*ONE_OF_EACH, "modelopt-block"])
+@pytest.mark.parametrize("checkpoint", [*ONE_OF_EACH, "modelopt-block", "compressed-int4", "awq"])
 def test_reloading_a_linear_layer(checkpoint, way):
     def load(divisor):
         arguments = (model.layer, checkpoint, 256, HIDDEN)
@@ -359,11 +524,9 @@ def left(config, model, said):
 @pytest.mark.parametrize(
     ("checkpoint", "arguments", "reason"),
     [
-        ("fp8-block", {"activation": "gelu"}, "the activation is gelu"),
-        ("fp8-block", {"swiglu_limit": 7.0}, "the activation is clamped or scaled"),
-        ("fp8-block", {"has_bias": True}, "the experts have biases"),
-        ("fp8-block", {"apply_router_weight_on_input": True}, "the router's weights multiply"),
-        ("fp8-static", {}, "the activations have static scales"),
+        ("fp8-block", {"activation": "swiglustep"}, "the activation is swiglustep"),
+        ("fp8-block", {"swiglu_alpha": 2.0}, "the activation is silu with a limit or a factor"),
+        ("fp8-block", {"has_bias": True, "apply_router_weight_on_input": True}, "they weigh"),
     ],
 )
 def test_experts_that_we_would_get_wrong(said, checkpoint, arguments, reason):
@@ -464,7 +627,9 @@ def test_layers_that_have_changed_in_a_later_release(monkeypatch):
 
 def test_a_layer_that_nobody_serves():
     with on_rank("compressed-nvfp4") as config:
-        model = build(config, lambda quant_config: ranks.experts(quant_config, activation="gelu"))
+        model = build(
+            config, lambda quant_config: ranks.experts(quant_config, activation="swiglustep")
+        )
         if not isinstance(model.layer._quant_method.experts_cls, _absent_kernels.Absent):
             pytest.skip("vLLM has a kernel for it")
         with pytest.raises(NotImplementedError, match="cannot take the layer: the activation is"):

@@ -6,6 +6,7 @@ import torch
 
 from narrowgemm._checker import decode_blocks, decode_nvfp4
 from operands import ceil_div, random_codes
+from packed_checkpoints import store_int4, store_mxfp4, store_mxfp8
 
 INPUT_SCALE = 2.0**-8
 
@@ -38,7 +39,31 @@ def _modelopt(algorithm):
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_MX = {"type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
+_MX |= {"scale_dtype": "torch.uint8"}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+_GROUPS = {"bits": 4, "group_size": 128}
+_GPTQ = {"sym": True, "desc_act": False, "modules_in_block_to_quantize": ["qkv_proj", "down_proj"]}
+PACKED = {
+    "compressed-int4": Checkpoint(_compressed("pack-quantized", _INT4, None), "int4"),
+    "compressed-int4-zeros": Checkpoint(
+        _compressed("pack-quantized", _INT4 | {"symmetric": False}, None), "int4"
+    ),
+    "gptq": Checkpoint(_GROUPS | _GPTQ | {"quant_method": "gptq"}, "int4"),
+    "awq": Checkpoint(_GROUPS | {"quant_method": "awq", "zero_point": True}, "int4"),
+    "compressed-mxfp4": Checkpoint(
+        _compressed("mxfp4-pack-quantized", _MX | {"num_bits": 4}, None), "mxfp4"
+    ),
+    "compressed-mxfp8": Checkpoint(
+        _compressed(
+            "mxfp8-quantized", _MX | {"num_bits": 8}, _MX | {"num_bits": 8, "dynamic": True}
+        ),
+        "mxfp8",
+    ),
+    "gpt-oss": Checkpoint({"quant_method": "gpt_oss_mxfp4"}, "mxfp4"),
+}
 CHECKPOINTS = {
+    **PACKED,
     "fp8-block": Checkpoint(_FP8 | {"weight_block_size": [128, 128]}, "fp8-block"),
     "fp8-tensor": Checkpoint(_FP8, "fp8-tensor"),
     "fp8-static": Checkpoint(_FP8 | {"activation_scheme": "static"}, "fp8-tensor", True),
@@ -94,8 +119,23 @@ def _nvfp4_matrix(checkpoint, n, k, divisor):
     return stored | {"weight_scale": scale}, decode_nvfp4(codes, scale) / divisor
 
 
+def _packed_matrix(checkpoint, n, k):
+    weight, packing = torch.randn(n, k) / 16, checkpoint.config["quant_method"]
+    if checkpoint.format == "mxfp4":
+        return store_mxfp4(weight, "weight_packed")
+    if checkpoint.format == "mxfp8":
+        return store_mxfp8(weight)
+    is_symmetric = checkpoint in (PACKED["gptq"], PACKED["compressed-int4"])
+    stored, values = store_int4(weight, packing, 128, is_symmetric, torch.bfloat16)
+    stored.pop("g_idx", None)
+    return stored, values
+
+
 def matrix(checkpoint, n, k, divisor=512.0):
     """The tensors of `[n, k]` weights by name, and their values. `divisor` is NVFP4's."""
+    if checkpoint in PACKED.values():
+        stored, values = _packed_matrix(checkpoint, n, k)
+        return stored, values.double()
     if checkpoint.format == "nvfp4":
         stored, values = _nvfp4_matrix(checkpoint, n, k, divisor)
     else:
@@ -108,5 +148,5 @@ def matrix(checkpoint, n, k, divisor=512.0):
 def tokens(count, k):
     """Bfloat16 that FP8 holds exactly, with a scale for each group or token or `INPUT_SCALE`."""
     codes = random_codes("gaussian", count, k, None).float()
-    codes[:, ::64] = 448
+    codes[:, ::32] = 448
     return (codes * INPUT_SCALE).bfloat16()

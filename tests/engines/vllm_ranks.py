@@ -134,19 +134,20 @@ def experts(quant_config, intermediate=INTERMEDIATE, **arguments):
         intermediate,
         quant_config=quant_config,
         prefix="model.layers.0.mlp.experts",
-        custom_routing_function=route,
-        **arguments,
+        **{"custom_routing_function": route, **arguments},
     )
 
 
-def load_experts(runner, checkpoint, intermediate=INTERMEDIATE):
+def load_experts(runner, checkpoint, intermediate=INTERMEDIATE, up_divisor=1):
     """Offer every expert to the layer, and return the values of their gate, up and down."""
     layer, values = runner.routed_experts, []
-    shapes = {"w1": (intermediate, HIDDEN), "w3": (intermediate, HIDDEN)}
+    shapes = dict.fromkeys(("w1", "w3")[: 1 + layer.activation.is_gated], (intermediate, HIDDEN))
     for expert in range(EXPERTS):
         values.append([])
         for shard, shape in (shapes | {"w2": (HIDDEN, intermediate)}).items():
-            divisor = 2.0 ** (8 + expert % 3 + (shard == "w2"))
+            divisor = 2.0 ** (8 + expert % 3 + (shard == "w2")) * (
+                up_divisor if shard == "w3" else 1
+            )
             stored, each = matrix(CHECKPOINTS[checkpoint], *shape, divisor)
             values[-1].append(each.to(DEVICE))
             for suffix, tensor in stored.items():

@@ -81,6 +81,7 @@ def test_the_server_agrees_with_our_loader(tmp_path, model, format, options, lay
     with serving.launch(Server, command, "sglang_plugin", _VARIABLES, log_file=log_file) as server:
         answers = server.complete(prompts(checkpoint))
     ranks = 2 if options else 1
-    assert server.report() == [f"took {layers}"] * ranks
+    fused = "4 norms and 2 activations" if model == "dense" else "0 norms and 0 activations"
+    assert sorted(server.report()) == [f"fused {fused}"] * ranks + [f"took {layers}"] * ranks
     assert len(server.gemms()) == ranks
     assert_agrees(answers, checkpoint)

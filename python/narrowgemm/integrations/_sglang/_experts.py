@@ -17,12 +17,20 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.runtime_context import get_lora, get_parallel
 from torch import Tensor
 
+from narrowgemm._steps import Activation
 from narrowgemm.integrations._routing import Function
 from narrowgemm.integrations._sglang import _decision
 from narrowgemm.integrations._sglang._decision import Decision
 from narrowgemm.integrations.backend import Experts, Weights
 
 _CLAMPS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
+_BIASES = ("w13_weight_bias", "w2_weight_bias")
+_PLAIN_ACTIVATIONS = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu-tanh",
+    "relu2 without a gate": "relu2",
+}
 # Of `MoeRunnerConfig`. Any other field, also a later release's, must have its default.
 _UNDERSTOOD = (
     *_CLAMPS,
@@ -51,6 +59,10 @@ class _Fp8Stacks(NamedTuple):
     w13_weight_scale: Tensor
     w2_weight: Tensor
     w2_weight_scale: Tensor
+    w13_weight_bias: Tensor | None
+    w2_weight_bias: Tensor | None
+    w13_input_scale: Tensor | None
+    w2_input_scale: Tensor | None
 
 
 def _stacks(info: Any) -> Any:
@@ -59,7 +71,8 @@ def _stacks(info: Any) -> Any:
         scale if scale.ndim == 3 else scale.reshape(len(scale), -1, 1)
         for scale in (info.w13_scale, info.w2_scale)
     )
-    return _Fp8Stacks(info.w13_weight, first, info.w2_weight, second)
+    others = info.b13, info.b2, info.a13_scale, info.a2_scale
+    return _Fp8Stacks(info.w13_weight, first, info.w2_weight, second, *others)
 
 
 def _may_get_lora() -> bool:
@@ -78,6 +91,8 @@ def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
         return "LoRA may adapt them"
     if method is not layer.quant_method and method is not getattr(layer, "scheme", None):
         return f"they run on {type(layer.quant_method).__name__}"
+    if layer.with_bias and not all(hasattr(layer, name) for name in _BIASES):
+        return "their method has no biases, and the model has"
     if (backend := getattr(layer.runner_backend, "value", None)) != runner:
         return f"SGLang has chosen {backend} for this model"
     config = layer.moe_runner_config
@@ -87,18 +102,33 @@ def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
     return None
 
 
+def _activation(config: Any) -> Activation | str:
+    name = config.activation if config.is_gated else f"{config.activation} without a gate"
+    match name, *(getattr(config, each) for each in _CLAMPS):
+        case (_, None, None, None, None) if name in _PLAIN_ACTIVATIONS:
+            return Activation(_PLAIN_ACTIVATIONS[name])
+        case ("silu", None, None, None, limit):
+            return Activation("swiglu", limit)
+        case ("silu", int() | float() as alpha, None | 1, int() | float() as limit, None):
+            return Activation("gpt-oss", limit, config.gate_up_interleaved, alpha)
+        case ("situ", beta, None, linear_beta, None):
+            return Activation("situ", beta=4.0 if beta is None else beta, linear_beta=linear_beta)
+        case (_, None, None, None, None):
+            return str(name)
+    return f"{name} with a limit or a factor of its own"
+
+
 def _describe(layer: Any, gate_up: Weights, down: Weights) -> Experts:
     config = layer.moe_runner_config
-    half = layer.intermediate_size_per_partition
+    parts = (layer.intermediate_size_per_partition,) * (1 + config.is_gated)
     return Experts(
-        dataclasses.replace(gate_up, parts=(half, half)),
+        dataclasses.replace(gate_up, parts=parts),
         down,
         config.params_dtype,
         "dynamic" if getattr(layer, "w13_input_scale", None) is None else "static",
         global_experts=config.num_experts,
-        activation=config.activation if config.is_gated else f"{config.activation} without a gate",
-        has_biases=layer.with_bias,
-        is_clamped=any(getattr(config, name) is not None for name in _CLAMPS),
+        activation=_activation(config),
+        biases=_BIASES if layer.with_bias else (None, None),
         weighs_input=config.apply_router_weight_on_input,
     )
 
@@ -151,6 +181,7 @@ def _load_nvfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decisio
         _settings_refusal(method, layer, "marlin")
         or _decision.layout_refusal()
         or (None if is_plain else "the model has its own layout for them")
+        or (layer.moe_runner_config.gemm1_alpha and "Marlin has its own order of gate and up")
         or description.refusal(layer)
     )
     if refusal:
@@ -166,8 +197,31 @@ def _load_nvfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decisio
     return Decision("nvfp4 expert", None, call)
 
 
+def _load_mxfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    gate_up, down = (
+        Weights(f"{stack}_weight", f"{stack}_weight_scale", packing="mxfp4")
+        for stack in ("w13", "w2")
+    )
+    description = _describe(layer, gate_up, down)
+    is_scaled = layer.moe_runner_config.routed_scaling_factor not in (None, 1)
+    refusal = (
+        _settings_refusal(method, layer, "marlin")
+        or _decision.layout_refusal()
+        or (None if type(layer) is FusedMoE else "the model has its own layout for them")
+        or ("SGLang moves their scaling factor to the router" if is_scaled else None)
+        or description.refusal(layer)
+    )
+    if refusal:
+        process()
+        return Decision("mxfp4 expert", refusal)
+    _decision.forbid_updates(layer)
+    return Decision("mxfp4 expert", None, description.prepare(layer))
+
+
 def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     """Take a layer, or say why not."""
+    if type(method).__name__ == "Mxfp4MoEMethod":
+        return _load_mxfp4(method, layer, process)
     load = _load_nvfp4 if "fp4" in type(method).__name__.lower() else _load_fp8
     return load(method, layer, process)
 
@@ -197,7 +251,7 @@ def run(
     """The hook on `MoeRunner.run`."""
     config = runner.config
     call = _decision.call_of(config.layer)
-    is_fp8 = call is not None and call.gate_up.format != "nvfp4"
+    is_fp8 = call is not None and call.gate_up.format.startswith("fp8")
     # Beside tokens that are already quantised, the 16-bit ones may be an empty placeholder.
     if call is None or (is_fp8 and dispatch_output.hidden_states_pre_quant is not None):
         return original(runner, dispatch_output, quant_info, *args, **kwargs)

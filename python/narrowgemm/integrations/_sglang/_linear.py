@@ -20,6 +20,12 @@ from narrowgemm.integrations._sglang._decision import Decision
 from narrowgemm.integrations._sglang._fusion import Activated, Normed
 from narrowgemm.integrations.backend import Linear, Weights
 
+_PACKINGS: dict[str, Any] = {
+    "CompressedTensorsW4A16Mxfp4": "mxfp4",
+    "CompressedTensorsWNA16": "compressed-tensors",
+}
+_INT4S = 8  # In a packed word.
+
 
 class _Untransposed(NamedTuple):
     """FP8 without blocks, whose codes SGLang turns to `[K, N]` once they are loaded."""
@@ -92,39 +98,47 @@ def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     return Decision(description.kind(tensors), refusal, call)
 
 
-def _load_nvfp4(layer: Any, process: Callable[[], None]) -> Decision:
-    is_modelopt = hasattr(layer, "weight_scale_2")
-    weights = Weights(
-        "weight" if is_modelopt else "weight_packed",
-        "weight_scale",
-        global_scale="weight_scale_2" if is_modelopt else "weight_global_scale",
-        global_scale_divides=not is_modelopt,
-    )
+def _4_bit_weights(method: Any, layer: Any) -> Weights:
+    if type(method).__name__ in _PACKINGS:
+        zero_point = "weight_zero_point" if hasattr(layer, "weight_zero_point") else None
+        packing = _PACKINGS[type(method).__name__]
+        return Weights("weight_packed", "weight_scale", packing=packing, zero_point=zero_point)
+    if hasattr(layer, "weight_scale_2"):
+        return Weights(
+            "weight", "weight_scale", global_scale="weight_scale_2", global_scale_divides=False
+        )
+    return Weights("weight_packed", "weight_scale", global_scale="weight_global_scale")
+
+
+def _load_4_bits(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    weights = _4_bit_weights(method, layer)
     description = Linear(weights, _dtype(layer), None)
     kind = description.kind(layer)
+    is_other = getattr(method, "pack_factor", _INT4S) != _INT4S or getattr(method, "has_g_idx", 0)
     refusal = (
         _decision.users_choice("fp4_gemm_runner_backend")
         or _decision.layout_refusal()
         or (None if isinstance(layer, LinearBase) else "SGLang reads the head's weights itself")
         or ("they scale their input for AWQ" if hasattr(layer, "pre_quant_scale") else None)
+        or ("they have 8 bits, or permute K" if is_other else None)
         or description.refusal(layer)
     )
     if refusal:
         process()
         return Decision(kind, refusal)
-    if not is_modelopt:  # Models look for the name that SGLang would give the codes.
-        layer.weight = layer.weight_packed
+    if weights.codes != "weight" and weights.format(layer) != "int4":
+        layer.weight = layer.weight_packed  # Models look for the name that SGLang would give it.
         del layer.weight_packed
+        weights = dataclasses.replace(weights, codes="weight")
     _decision.forbid_updates(layer)
-    renamed = dataclasses.replace(weights, codes="weight")
-    return Decision(kind, None, dataclasses.replace(description, weights=renamed).prepare(layer))
+    return Decision(kind, None, dataclasses.replace(description, weights=weights).prepare(layer))
 
 
 def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     """Take a layer, or say why not."""
-    if "Fp4" in type(method).__name__:
-        return _load_nvfp4(layer, process)
-    return _load_fp8(method, layer, process)
+    name = type(method).__name__
+    load = _load_4_bits if "Fp4" in name or name in _PACKINGS else _load_fp8
+    return load(method, layer, process)
 
 
 def _tensors(call: Any, layer: Any) -> Any:

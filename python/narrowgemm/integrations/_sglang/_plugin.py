@@ -35,10 +35,13 @@ _LINEAR = {
     f"{_MODELOPT}:ModelOptNvFp4A16LinearMethod": ("apply",),
     f"{_SCHEMES}:CompressedTensorsW8A8Fp8": ("apply_weights", "apply_weights_into"),
     f"{_SCHEMES}:CompressedTensorsW4A16Fp4": ("apply_weights",),
+    f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4": ("apply_weights",),
+    f"{_SCHEMES}:CompressedTensorsWNA16": ("apply_weights",),
 }
 _EXPERTS = (
     f"{_QUANTIZATION}.fp8:Fp8MoEMethod",
     f"{_QUANTIZATION}.w8a8_fp8:W8A8FP8MoEMethod",
+    f"{_QUANTIZATION}.mxfp4:Mxfp4MoEMethod",
     f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod",
     f"{_SCHEMES}:CompressedTensorsW8A8Fp8MoE",
     f"{_SCHEMES}:CompressedTensorsW4A16Nvfp4MoE",
@@ -99,7 +102,16 @@ _NEEDED = {
         "layer",
         "routed_scaling_factor",
     ),
-    f"{_RUNNER}.triton:TritonMoeQuantInfo": ("w13_weight", "w13_scale", "w2_weight", "w2_scale"),
+    f"{_RUNNER}.triton:TritonMoeQuantInfo": (
+        "a13_scale",
+        "a2_scale",
+        "b13",
+        "b2",
+        "w13_weight",
+        "w13_scale",
+        "w2_weight",
+        "w2_scale",
+    ),
 }
 
 

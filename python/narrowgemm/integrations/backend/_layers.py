@@ -26,6 +26,7 @@ from narrowgemm.integrations.backend._weights import Prepared, Store, Weights, s
 Activations = Literal["dynamic", "static"] | None
 
 _MOST_EXPERTS = 4096
+_SWIGLU = Activation("swiglu")
 
 
 def first_reason(*reasons: tuple[object, str]) -> str | None:
@@ -40,6 +41,15 @@ def _held(module: Module, name: str | None) -> Tensor | None:
 def _options(dependent_launch: DependentLaunch | None) -> Options:
     # An engine writes weights only between its steps, or behind an event of another stream.
     return Options(constant_weights=True, dependent_launch=dependent_launch)
+
+
+def _has_static_scale(weights: Prepared, activations: Activations) -> bool:
+    return activations == "static" and PLAIN not in formats_that_meet(weights.format)
+
+
+def _keep_largest(module: Module, name: str, store: Store) -> None:
+    """As in the engines, one static scale serves all parts and experts."""
+    store(module, name, getattr(module, name).data.max().float())
 
 
 def _require_served(
@@ -154,7 +164,7 @@ class Linear:
     Attributes:
         weights: Its `[N, K]` weights.
         dtype: Of its input and output.
-        activations: NVFP4 weights meet 16-bit activations whatever this is, as in the engines
+        activations: 4-bit weights meet 16-bit activations whatever this is, as in the engines
             on Hopper. Dynamic scales are for each token, or each 128 of a token.
         input_scale: The name of the static scales, one for each fused part or for all.
         dependent_launch: As in `Options`.
@@ -186,9 +196,9 @@ class Linear:
     def prepare(self, module: Module, store: Store = store_parameter) -> LinearCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
         weights, options = self.weights.prepare(module, store), _options(self.dependent_launch)
-        if self.activations != "static" or PLAIN in formats_that_meet(weights.format):
-            return LinearCall(weights, None, options, self.pow2_scales)
-        store(module, self.input_scale, getattr(module, self.input_scale).data.max().float())
+        if not _has_static_scale(weights, self.activations):
+            return LinearCall(weights, None, options, self.pow2_scales or weights.format == "mxfp8")
+        _keep_largest(module, self.input_scale, store)
         return LinearCall(weights, self.input_scale, options)
 
 
@@ -198,7 +208,8 @@ class ExpertsCall:
 
     gate_up: Prepared
     down: Prepared
-    global_experts: int | None
+    layer: "Experts"
+    input_scales: tuple[str, str] | tuple[None, None]
     options: Options
 
     def __call__(
@@ -214,15 +225,23 @@ class ExpertsCall:
     ) -> Tensor:
         """`moe` on the module's weights."""
         gate_up, down = self.gate_up.operand(module), self.down.operand(module)
-        expected_rows = 0
-        if self.global_experts and self.global_experts > len(gate_up):
-            expected_rows = math.ceil(expert_ids.numel() / self.global_experts)
+        layer, expected_rows = self.layer, 0
+        if layer.global_experts and layer.global_experts > len(gate_up):
+            expected_rows = math.ceil(expert_ids.numel() / layer.global_experts)
         return moe(
             x,
             expert_ids,
             expert_weights,
             gate_up,
             down,
+            activation=layer.activation,
+            gate_up_bias=_held(module, layer.biases[0]),
+            down_bias=_held(module, layer.biases[1]),
+            up_scale=self.gate_up.up_scale(module),
+            weigh_input=layer.weighs_input,
+            gate_up_input_scale=_held(module, self.input_scales[0]),
+            down_input_scale=_held(module, self.input_scales[1]),
+            pow2_scales=gate_up.format == "mxfp8",
             expert_map=expert_map,
             scale=scale,
             expected_rows=expected_rows,
@@ -236,15 +255,15 @@ class Experts:
     """One rank's shard of an expert layer. The methods are those of `Linear`.
 
     Attributes:
-        gate_up: `[E, 2 * I, H]`, the gate's rows first.
+        gate_up: As in `moe`.
         down: `[E, H, I]`.
         dtype: Of its input and output.
         activations: As for `Linear`.
         global_experts: The experts of all ranks together, if the engine gives local ids and
             no `expert_map`.
-        activation: The gate's function. A layer without a gate has another name than "silu".
-        has_biases: Whether the experts add biases.
-        is_clamped: Whether the activation has a limit, or a factor or an offset of its own.
+        activation: Or the engine's words for one that we lack.
+        biases: The names of those of gate and up, and of down, which every rank adds.
+        input_scales: Likewise those of the static scales.
         weighs_input: Whether the router's weights multiply the tokens, and not the results.
         dependent_launch: As in `Options`.
     """
@@ -254,9 +273,9 @@ class Experts:
     dtype: torch.dtype
     activations: Activations = "dynamic"
     global_experts: int | None = None
-    activation: str = "silu"
-    has_biases: bool = False
-    is_clamped: bool = False
+    activation: Activation | str = _SWIGLU
+    biases: tuple[str | None, str | None] = (None, None)
+    input_scales: tuple[str, str] = ("w13_input_scale", "w2_input_scale")
     weighs_input: bool = False
     dependent_launch: DependentLaunch | None = None
 
@@ -267,13 +286,10 @@ class Experts:
     def refusal(self, module: Module, device: Device | None = None) -> str | None:
         """Why the engine should keep this layer, if it should. The module stays as it is."""
         count = len(getattr(module, self.gate_up.codes))
-        is_fp8 = self.gate_up.global_scale is None
         if reason := first_reason(
-            (self.activation != "silu", f"the activation is {self.activation}"),
-            (self.is_clamped, "the activation is clamped or scaled"),
-            (self.has_biases, "the experts have biases"),
-            (self.weighs_input, "the router's weights multiply the input"),
-            (self.activations == "static" and is_fp8, "the activations have static scales"),
+            (isinstance(self.activation, str), f"the activation is {self.activation}"),
+            # The engines do not agree on whether those weights multiply the bias too.
+            (self.weighs_input and any(self.biases), "they weigh the input, and have biases"),
             (not 0 < count <= _MOST_EXPERTS, f"this rank has {count} experts"),
         ):
             return reason
@@ -287,4 +303,9 @@ class Experts:
     def prepare(self, module: Module, store: Store = store_parameter) -> ExpertsCall:
         """Take the layer, in place of the engine's own work on freshly loaded weights."""
         gate_up, down = self.gate_up.prepare(module, store), self.down.prepare(module, store)
-        return ExpertsCall(gate_up, down, self.global_experts, _options(self.dependent_launch))
+        options = _options(self.dependent_launch)
+        if not _has_static_scale(gate_up, self.activations):
+            return ExpertsCall(gate_up, down, self, (None, None), options)
+        for name in self.input_scales:
+            _keep_largest(module, name, store)
+        return ExpertsCall(gate_up, down, self, self.input_scales, options)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch.nn import Module, Parameter
 
 from narrowgemm._errors import UnsupportedError
 from narrowgemm._formats import FORMATS
-from narrowgemm._operand import Operand, assemble
+from narrowgemm._operand import Description, Operand, assemble, describe, tensors_of
+from narrowgemm._spellings import Int4, Microscaled, Packing
 
 _BLOCK = FORMATS["fp8-block"].extent
 _UNLOADED = torch.finfo(torch.float32).min  # What the engines fill scales with before loading.
@@ -39,18 +41,30 @@ def _read(module: Module, name: str) -> Tensor:
 class Prepared:
     """The names of a module's tensors, which are now just as an `Operand` keeps them."""
 
-    format: str
+    description: Description
     codes: str
     scale: str
-    global_scale: str | None
+    third: str | None = None
+    """NVFP4's global scales, or INT4's zero points."""
+    has_up_scale: bool = False
+    """The global scales are `[2, E]`: the gate's, and then `moe`'s `up_scale`."""
+
+    @property
+    def format(self) -> str:
+        """The format's name."""
+        return self.description.format
 
     def operand(self, module: Module) -> Operand:
         """Wrap the tensors that the module holds at this moment."""
         codes, scale = _read(module, self.codes), _read(module, self.scale)
-        if self.global_scale is None:
-            return assemble((self.format, None, (0, 0)), codes, scale)
-        global_scale = _read(module, self.global_scale)
-        return assemble((self.format, "128x4", (0, 0)), codes, scale, global_scale)
+        if self.third is None:
+            return assemble(self.description, codes, scale)
+        third = _read(module, self.third)
+        return assemble(self.description, codes, scale, third[0] if self.has_up_scale else third)
+
+    def up_scale(self, module: Module) -> Tensor | None:
+        """Likewise for `moe`."""
+        return _read(module, self.third)[1] if self.third and self.has_up_scale else None
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,8 @@ class Weights:
         parts: The rows of each matrix that the engine has fused into this one, if it has.
         global_scale: That of NVFP4's global scales: one for each part or matrix.
         global_scale_divides: True in compressed-tensors, and False in ModelOpt.
+        packing: A microscaled format, or how a checkpoint packs INT4.
+        zero_point: The name of INT4's zero points, unless all are 8.
     """
 
     codes: str
@@ -72,10 +88,14 @@ class Weights:
     parts: tuple[int, ...] = ()
     global_scale: str | None = None
     global_scale_divides: bool = True
+    packing: Literal["mxfp4", "mxfp8"] | Packing | None = None
+    zero_point: str | None = None
 
     def format(self, module: Module) -> str:
         """The format's name, which says nothing of whether we serve these weights."""
         codes = getattr(module, self.codes)
+        if self.packing is not None:
+            return self.packing if self.packing in FORMATS else "int4"
         if self.global_scale is not None:
             return "nvfp4"
         if codes.dtype != torch.float8_e4m3fn:
@@ -96,13 +116,29 @@ class Weights:
         return self._operand(module, torch.device("meta"))
 
     def prepare(self, module: Module, store: Store) -> Prepared:
-        """Rearrange the scales in the module as the kernels read them. The codes stay."""
+        """Rearrange the module's scales, and GPTQ's or AWQ's codes, as the kernels read them."""
         operand = self._operand(module, getattr(module, self.codes).device)
-        store(module, self.codes, operand.codes)
-        store(module, self.scale, operand.scale)
-        if self.global_scale is not None and operand.global_scale is not None:
-            store(module, self.global_scale, operand.global_scale)
-        return Prepared(operand.format, self.codes, self.scale, self.global_scale)
+        tensors, third = tensors_of(operand), self.global_scale or self.zero_point
+        has_up_scale = self._has_unequal_parts(module)
+        if has_up_scale:
+            divisors = self._divisors(module, operand.device)
+            tensors[2] = torch.stack([divisors[:, 0], divisors[:, 0] / divisors[:, 1]])
+        for name, tensor in zip((self.codes, self.scale, third), tensors, strict=False):
+            store(module, name, tensor)  # type: ignore[arg-type]
+        return Prepared(describe(operand), self.codes, self.scale, third, has_up_scale)
+
+    def _divisors(self, module: Module, device: torch.device) -> Tensor:
+        """NVFP4's global scales, with a last dimension for the parts."""
+        assert self.global_scale is not None
+        given: Tensor = getattr(module, self.global_scale).data.to(device, torch.float32)
+        given = given.reshape(*getattr(module, self.codes).shape[:-2], -1)
+        return given if self.global_scale_divides else given.reciprocal()
+
+    def _has_unequal_parts(self, module: Module) -> bool:
+        if self.global_scale is None:
+            return False
+        divisors = self._divisors(module, getattr(module, self.global_scale).device)
+        return bool((divisors != divisors[..., :1]).any())
 
     def _check(self, module: Module) -> None:
         format = self.format(module)
@@ -113,9 +149,8 @@ class Weights:
         if self.block is not None and any(rows % _BLOCK[0] for rows in self.parts[:-1]):
             raise UnsupportedError("a fused part ends inside a scale block")
         if self.global_scale is not None:
-            stack = getattr(module, self.codes).shape[:-2]
-            scales = getattr(module, self.global_scale).data.reshape(*stack, -1)
-            if (scales != scales[..., :1]).any():
+            is_gate_up = getattr(module, self.codes).ndim == 3 and len(self.parts) == 2
+            if not is_gate_up and self._has_unequal_parts(module):
                 raise UnsupportedError("the fused parts have different global scales")
             if (getattr(module, self.scale).data.view(torch.uint8) == _E4M3_NAN).any():
                 raise UnsupportedError("some scales are NaN")
@@ -123,10 +158,16 @@ class Weights:
     def _operand(self, module: Module, device: torch.device) -> Operand:
         codes, scale = (getattr(module, name).data.to(device) for name in (self.codes, self.scale))
         format, stack = self.format(module), codes.shape[:-2]
+        if self.packing in ("mxfp4", "mxfp8"):
+            return Microscaled(self.packing, "codes", "scale").read(
+                {"codes": codes, "scale": scale}
+            )
+        if self.packing is not None:
+            spelling, parts = Int4(self.packing, self.zero_point is None), [codes, scale]
+            parts += [getattr(module, self.zero_point).data.to(device)] if self.zero_point else []
+            return spelling.read(dict(zip(spelling.names, parts, strict=False)))
         if self.global_scale is not None:
-            given = getattr(module, self.global_scale).data.to(device, torch.float32)
-            first = given.reshape(*stack, -1)[..., 0].clone()
-            divisor = first if self.global_scale_divides else first.reciprocal()
+            divisor = self._divisors(module, device)[..., 0].clone()
             stored = Operand(codes, scale, format, global_scale=divisor, scale_layout="linear")
             return stored.to_layout("128x4")
         scale = scale.float()

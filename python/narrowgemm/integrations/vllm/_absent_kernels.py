@@ -13,14 +13,20 @@ _COMPRESSED = "compressed_tensors.{}.compressed_tensors_{}"
 _NAMES = (
     "fp8",
     "modelopt",
+    "mxfp4",
     _COMPRESSED.format("schemes", "w8a8_fp8"),
     _COMPRESSED.format("schemes", "w4a4_nvfp4"),
+    _COMPRESSED.format("schemes", "w4a4_mxfp4"),
+    _COMPRESSED.format("schemes", "w8a8_mxfp8"),
+    _COMPRESSED.format("compressed_tensors_moe", "moe_w8a8_mxfp8"),
+    _COMPRESSED.format("compressed_tensors_moe", "moe_wna16"),
     _COMPRESSED.format("compressed_tensors_moe", "moe_w8a8_fp8"),
     _COMPRESSED.format("compressed_tensors_moe", "moe_w4a4_nvfp4"),
 )
 MODULES = tuple(f"{_PACKAGE}.{name}" for name in _NAMES)
-_LINEAR_CHOOSERS = ("init_fp8_linear_kernel", "init_nvfp4_linear_kernel")
-_EXPERT_CHOOSERS = ("select_fp8_moe_backend", "select_nvfp4_moe_backend")
+_FORMATS = ("fp8", "nvfp4", "mxfp4", "mxfp8")
+_LINEAR_CHOOSERS = tuple(f"init_{format}_linear_kernel" for format in _FORMATS)
+_EXPERT_CHOOSERS = tuple(f"select_{format}_moe_backend" for format in (*_FORMATS, "wna16"))
 
 
 class Absent:

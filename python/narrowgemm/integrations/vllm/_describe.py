@@ -3,9 +3,12 @@
 Methods are known by their exact class, since a subclass may store or compute something else.
 """
 
+import dataclasses
+from collections.abc import Container
 from typing import Any
 
 from narrowgemm._settings import settings
+from narrowgemm._steps import Activation
 from narrowgemm.integrations.backend import Activations, Experts, Linear, Weights
 
 # As it is before vLLM turns on DeepGEMM's PDL, which is ours too under `narrowgemm run`.
@@ -31,6 +34,29 @@ _EXPERT_METHODS = (
     "ModelOptFp8MoEMethod",
     "ModelOptNvFp4FusedMoE",
 )
+# The methods whose formats say nothing in their tensors' dtypes, with `Weights.packing`.
+_PACKED_LINEAR_METHODS = {
+    "AutoAWQMarlinLinearMethod": "awq",
+    "AutoGPTQLinearMethod": "gptq",
+    "CompressedTensorsW4A4Mxfp4": "mxfp4",
+    "CompressedTensorsW8A8Mxfp8": "mxfp8",
+    "CompressedTensorsWNA16": "compressed-tensors",
+}
+_PACKED_EXPERT_METHODS = {
+    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
+    "CompressedTensorsWNA16MoEMethod": "compressed-tensors",
+    "GptOssMxfp4MoEMethod": "mxfp4",
+    "PackedMxfp4MoEMethod": "mxfp4",
+}
+_TUNINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
+_PLAIN_ACTIVATIONS = {
+    "silu": Activation("swiglu"),
+    "gelu": Activation("geglu"),
+    "gelu_tanh": Activation("geglu-tanh"),
+    "relu2_no_mul": Activation("relu2"),
+    "swigluoai": Activation("gpt-oss", interleaved=True),
+}
 
 
 def method_of(layer: Any) -> Any:
@@ -39,7 +65,8 @@ def method_of(layer: Any) -> Any:
     return layer.scheme if is_compressed else layer.quant_method
 
 
-def _is_one_of(value: object, names: tuple[str, ...]) -> bool:
+def is_one_of(value: object, names: Container[str]) -> bool:
+    """Whether its exact class is one of these of vLLM's."""
     return type(value).__name__ in names and type(value).__module__.startswith("vllm.")
 
 
@@ -59,6 +86,22 @@ def _weights(layer: Any, name: str, parts: tuple[int, ...], block: list[int] | N
     )
 
 
+def _packed(layer: Any, name: str, method: Any, packing: Any) -> Weights | None:
+    """None for other than 4 bits, for a permuted K, and for stacks that are stored transposed."""
+    config = getattr(method, "quant_config", None)
+    is_permuted = getattr(method, "has_g_idx", False) or getattr(config, "desc_act", False)
+    is_int8 = hasattr(method, "quant_type") and method.quant_type.size_bits != 4
+    is_stack = name != "weight" and packing == "compressed-tensors"
+    if is_permuted or is_int8 or (is_stack and getattr(method, "is_transposed", True)):
+        return None
+    if packing in ("gptq", "awq"):  # vLLM takes only symmetric GPTQ.
+        return Weights(
+            "qweight", "scales", packing=packing, zero_point=None if packing == "gptq" else "qzeros"
+        )
+    plain, zero_point = _weights(layer, name, (), None), _first(layer, f"{name}_zero_point")
+    return dataclasses.replace(plain, packing=packing, zero_point=zero_point)
+
+
 def _activations(layer: Any, scale: str) -> Activations:
     return "static" if _first(layer, scale) else "dynamic"
 
@@ -66,11 +109,14 @@ def _activations(layer: Any, scale: str) -> Activations:
 def describe_linear(layer: Any) -> Linear | None:
     """None for a method that we do not know."""
     method = method_of(layer)
-    if not _is_one_of(method, _LINEAR_METHODS):
+    if is_one_of(method, _PACKED_LINEAR_METHODS):
+        packed = _packed(layer, "weight", method, _PACKED_LINEAR_METHODS[type(method).__name__])
+        return packed and Linear(packed, layer.params_dtype, dependent_launch=_DEPENDENT_LAUNCH)
+    if not is_one_of(method, _LINEAR_METHODS):
         return None
     activations = _activations(layer, "input_scale")
     if type(method).__name__ == "ModelOptLinearMethod":
-        if not _is_one_of(method.fmt, _MODELOPT_VARIANTS):
+        if not is_one_of(method.fmt, _MODELOPT_VARIANTS):
             return None
         activations = None if method.spec.activation is None else activations
     block = getattr(layer, "weight_block_size", None)
@@ -78,22 +124,50 @@ def describe_linear(layer: Any) -> Linear | None:
     return Linear(weights, layer.params_dtype, activations, dependent_launch=_DEPENDENT_LAUNCH)
 
 
-def describe_experts(layer: Any) -> Experts | None:
-    """None for a method that we do not know."""
-    method, config = layer.quant_method, layer.moe_config
-    if not _is_one_of(method, _EXPERT_METHODS):
-        return None
+def _activation(layer: Any) -> Activation | str:
+    def setting(name: str) -> Any:
+        given = getattr(layer, name, None)
+        return getattr(layer.moe_config, name, None) if given is None else given
+
+    name, tuning = layer.activation.value, map(setting, _TUNINGS)
+    match name, *tuning:
+        case ("silu", int() | float() as limit, None | 1, None | 0):
+            return Activation("swiglu", limit)
+        case ("swigluoai_uninterleave", int() | float() as limit, int() | float() as alpha, 1):
+            return Activation("gpt-oss", limit, alpha=alpha)
+        case ("situ", None, None, None) if beta := setting("activation_situ_beta"):
+            return Activation("situ", beta=beta, linear_beta=setting("activation_situ_linear_beta"))
+        case (_, None, None, None):
+            return _PLAIN_ACTIVATIONS.get(name, name)
+    return f"{name} with a limit or a factor of its own"
+
+
+def _stacks(layer: Any) -> tuple[Weights | None, Weights | None]:
+    method, names = layer.quant_method, ("w13_weight", "w2_weight")
+    if is_one_of(method, _PACKED_EXPERT_METHODS):
+        packing = _PACKED_EXPERT_METHODS[type(method).__name__]
+        return _packed(layer, names[0], method, packing), _packed(layer, names[1], method, packing)
+    if not is_one_of(method, _EXPERT_METHODS):
+        return None, None
     # For a shard that cuts through blocks, vLLM repeats the scales over smaller ones.
     block = getattr(method, "scale_block_size", None) or getattr(layer, "weight_block_size", None)
-    tunings = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
+    parts = (layer.intermediate_size_per_partition,) * (1 + layer.activation.is_gated)
+    return _weights(layer, names[0], parts, block), _weights(layer, names[1], (), block)
+
+
+def describe_experts(layer: Any) -> Experts | None:
+    """None for a method that we do not know."""
+    gate_up, down = _stacks(layer)
+    biases = _first(layer, "w13_bias"), _first(layer, "w2_bias")
+    if gate_up is None or down is None or layer.moe_config.has_bias != all(biases):
+        return None
     return Experts(
-        gate_up=_weights(layer, "w13_weight", (layer.intermediate_size_per_partition,) * 2, block),
-        down=_weights(layer, "w2_weight", (), block),
-        dtype=config.in_dtype,
-        activations=_activations(layer, "w13_input_scale"),
-        activation=layer.activation.value,
-        has_biases=config.has_bias,
-        is_clamped=bool(_first(layer, *tunings) or _first(config, *tunings)),
+        gate_up,
+        down,
+        layer.moe_config.in_dtype,
+        _activations(layer, "w13_input_scale"),
+        activation=_activation(layer),
+        biases=biases,
         weighs_input=layer.apply_router_weight_on_input,
         dependent_launch=_DEPENDENT_LAUNCH,
     )

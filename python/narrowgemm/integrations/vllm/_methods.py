@@ -29,7 +29,8 @@ class NarrowgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         self._call = self._description.prepare(layer, replace_parameter)
         codes = self._description.weights.codes
-        if codes != "weight":  # Models look here for the device and the dtype.
+        # Models look here for the device and the dtype, in the formats for which vLLM has it.
+        if codes != "weight" and self._call.weights.format != "int4":
             layer.weight = getattr(layer, codes)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,10 +45,12 @@ class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, description: Experts, replaced: Any) -> None:
         super().__init__(replaced.moe)
         self._description = description
-        self.use_global_sf = getattr(replaced, "use_global_sf", False)  # For the weight loader.
+        # For the weight loaders.
+        self.use_global_sf = getattr(replaced, "use_global_sf", False)
+        self.weight_dtype = getattr(replaced, "weight_dtype", "")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._call = self._description.prepare(layer, replace_parameter)
+        self.call = self._description.prepare(layer, replace_parameter)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -64,7 +67,7 @@ class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts: object,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        return self._call(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map)
+        return self.call(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map)
 
 
 class NarrowgemmModelOptMoEMethod(NarrowgemmMoEMethod):

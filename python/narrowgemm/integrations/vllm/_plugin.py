@@ -80,7 +80,9 @@ def install() -> None:
     ) -> Any:
         _takeover.take_layers(ENGINE, model, target_device)
         _deep_gemm.give_back()  # Only the layers that we have left to vLLM still call it.
-        return process(model, model_config, target_device, *args, **kwargs)
+        result = process(model, model_config, target_device, *args, **kwargs)
+        _takeover.take_routers(ENGINE, model, target_device)
+        return result
 
     base_loader.process_weights_after_loading = take_and_process
     _graph_cache.install()

@@ -9,13 +9,13 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from narrowgemm.integrations.backend import Experts, Linear, first_reason
 
 # Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
-_CHOOSING_VARIABLES = {
+_CHOOSING_VARIABLES: dict[str, str | tuple[str, ...]] = {
     "VLLM_DISABLED_KERNELS": "linear",
     "VLLM_USE_DEEP_GEMM": "fp8-block",
     "VLLM_MOE_USE_DEEP_GEMM": "fp8-block expert",
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "fp8-block linear",
     "VLLM_TEST_FORCE_FP8_MARLIN": "fp8",
-    "VLLM_MARLIN_INPUT_DTYPE": "nvfp4",
+    "VLLM_MARLIN_INPUT_DTYPE": ("nvfp4", "mxfp4", "int4"),
 }
 # The models of `vllm.models` bring kernels of their own. These reach weights only through methods.
 _PLAIN_MODELS = ("common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5")
@@ -49,7 +49,7 @@ def of_layer(layer: Any, description: Linear | Experts, config: Any) -> str | No
     """A reason in the layer, or in `config`, which is the `VllmConfig`."""
     if isinstance(description, Linear):
         return _of_linear(layer, description, config)
-    return _of_experts(layer, config)
+    return _of_experts(layer, description, config)
 
 
 def _of_linear(layer: Any, description: Linear, config: Any) -> str | None:
@@ -70,12 +70,16 @@ def _of_linear(layer: Any, description: Linear, config: Any) -> str | None:
     )
 
 
-def _of_experts(layer: Any, config: Any) -> str | None:
+def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
     moe = layer.moe_config
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
     return first_reason(
         (moe.moe_backend != "auto", f"--moe-backend is {moe.moe_backend}"),
+        (
+            description.down.packing and getattr(config.model_config, "quantization_config", None),
+            "--quantization-config is set",
+        ),
         (moe.is_lora_enabled or config.lora_config, "LoRA needs vLLM's expert kernels"),
         (moe.moe_parallel_config.enable_eplb, "EPLB moves the experts"),
         (is_exchanged or config.parallel_config.enable_elastic_ep, "the ranks exchange tokens"),

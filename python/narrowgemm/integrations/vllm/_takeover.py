@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from narrowgemm.integrations import _environment, _report
 from narrowgemm.integrations.backend import Experts, Linear, Summary, first_fault, stand_aside
+from narrowgemm.integrations.backend._summary import counted, say
 from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _methods, _reasons
 from narrowgemm.integrations.vllm._describe import describe_experts, describe_linear, method_of
 
@@ -20,6 +21,16 @@ _FUSION_HOOKS = {
     "vllm.compilation.backends:VllmBackend": ("configure_post_pass",),
     "vllm.compilation.passes.inductor_pass:InductorPass": ("hash_source", "uuid"),
     "vllm.compilation.passes.pass_manager:PostGradPassManager": ("add",),
+}
+_MOE = "vllm.model_executor.layers.fused_moe"
+_ROUTING_HOOKS = {
+    f"{_MOE}.runner.moe_runner:MoERunner.__init__": ("gate", "router", "routed_experts"),
+    f"{_MOE}.router.base_router:BaseRouter._compute_routing": (
+        "hidden_states",
+        "router_logits",
+        "indices_type",
+        "input_ids",
+    ),
 }
 
 
@@ -106,3 +117,18 @@ def take_layers(engine: str, model: torch.nn.Module, device: torch.device) -> No
     passes = _add_passes(engine) if has_linear else []
     _graph_cache.note(taken + passes, config.compilation_config)
     summary.publish(is_first_rank=is_global_first_rank())
+
+
+def take_routers(engine: str, model: torch.nn.Module, device: torch.device) -> None:
+    """Those of the expert layers that are ours, once vLLM has processed the routers' weights."""
+    runners = {}
+    for module in model.modules():
+        method = getattr(getattr(module, "routed_experts", None), "quant_method", None)
+        if isinstance(method, _methods.NarrowgemmMoEMethod):
+            runners[module] = method.call.options
+    if not runners or not _environment.fuses() or first_fault(_ROUTING_HOOKS):
+        return
+    from narrowgemm.integrations.vllm import _router
+
+    if count := sum(_router.take(*each, device) for each in runners.items()):
+        say(f"{engine}: took {counted(count, 'router')}", is_first_rank=is_global_first_rank())

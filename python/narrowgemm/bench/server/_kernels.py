@@ -12,11 +12,11 @@ _KINDS = {
     "attention": r"flash::|flash_fwd|attn|attention|fmha|\bmla|_mla|reshape_and_cache",
     "quantised GEMM": (
         r"deep_gemm|fp8_gemm|fused_moe_kernel|marlin|humming|matmul_ogs|scaled_mm|w8a8"
-        r"|cutlass.*(e4m3|fp8|e2m1)|^ng::.*(tile_|stream_|dense_|ragged|gemm|add_parts)"
-        r"|^narrowgemm::\w*(linear|moe|matmul|gemm)"
+        r"|cutlass.*(e4m3|fp8|e2m1)|^ng::.*(tile_|stream_|dense_|ragged|layer_|gemm|add_parts)"
+        r"|^narrowgemm::\w*(linear|mlp|moe|matmul|gemm)"
     ),
     "16-bit GEMM": r"nvjet|gemm|gemv|splitk|cublas|aten::(add)?mm|^ng::.*skinny",
-    "routing": r"topk|moe_align|count_and_sort|moe_sum|permute|^ng::.*(list_|combine|rout|sort_)",
+    "routing": r"topk|moe_align|count_and_sort|moe_sum|permute|^(ng|narrowgemm)::.*(list_|combine|rout|sort_)",
     "norm and RoPE": r"norm|rsqrt|rotary|rope",
     "activation": r"silu|gelu|swiglu|act_and_mul|^ng::.*activate",
     "quantiser": r"quant|scale_1x128|^ng::.*(amax|encode|widen|unpack_scales)",

@@ -107,7 +107,7 @@ NormMemory::NormMemory(const ng_tensor& given_x, const ng_norm& norm)
 
 Status read_activation(const ng_activation& given, Activation& activation) {
   if (given.function < NG_FUNCTION_NONE || given.function > NG_FUNCTION_RELU2) {
-    return invalid_argument("the activation is %d; it should be an ng_function, up to %d",
+    return invalid_argument("activation.function is %d; it should be an ng_function, up to %d",
                             given.function, NG_FUNCTION_RELU2);
   }
   if (given.function == NG_FUNCTION_NONE) return {};

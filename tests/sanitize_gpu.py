@@ -39,7 +39,16 @@ MEMCHECK_OPTIONS = ["--report-api-errors", "no", "--padding", "256"]
 SYNCCHECK_OPTIONS = ["--num-cuda-barriers", "128"]
 CLEAN = re.compile(r"=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards displayed.*)")
 
-COMPILED_PARAMETERS = ("tokens", "rows", "columns", "depth", "chunks", "vector", "blocks")
+COMPILED_PARAMETERS = (
+    "tokens",
+    "rows",
+    "columns",
+    "depth",
+    "chunks",
+    "vector",
+    "blocks",
+    "experts",
+)
 COMPILED_CHOICES = ("dtype", "out", "granularity", "k", "scaling", "interleaved")
 PLAIN = {"n": 200, "k": 528, "rank": 40, "groups": 3, "segments": 3, "batch": (), "heads": ()}
 PLAIN |= {"out": torch.bfloat16, "k_offset": 0, "all_tokens": True, "first_expert": 0}

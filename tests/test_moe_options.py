@@ -118,6 +118,7 @@ class Layer:
         self.ids = torch.randint(-1, experts + 3, (tokens, top_k), generator=self.generator).to(
             device
         )
+        self.ids = self.ids.to(option("index", torch.int32, torch.int64))
         self.weights = self.normal(tokens, top_k).to(draw.choice((FP32, BF16))).sigmoid()
 
         self.options = options = {"activation": activation, "weigh_input": option("weigh_input")}
@@ -155,7 +156,7 @@ class Layer:
     def local_ids(self):
         places = self.options.get("expert_map", torch.arange(self.experts, device=self.device))
         known = (self.ids >= 0) & (self.ids < len(places))
-        ids = places[self.ids.where(known, 0)].where(known, -1)
+        ids = places[self.ids.long().where(known, 0)].where(known, -1)
         return ids.where(ids < self.experts, -1)
 
     def seen(self, ids):
@@ -305,7 +306,11 @@ def test_wrong_options_are_named():
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", BF16, "nvfp4"], ids=str)
 @pytest.mark.parametrize("tokens", [1, 16, 17, 128, 2500])
 def test_a_replay_follows_routing_from_one_expert_to_none(format, tokens):
-    layer = Layer(6, "cuda", **PLAIN | {"format": format, "tokens": tokens, "experts": 12})
+    layer = Layer(
+        6,
+        "cuda",
+        **PLAIN | {"index": torch.int32, "format": format, "tokens": tokens, "experts": 12},
+    )
     out = layer.run()
     replay = capture(lambda: layer.run(out=out), "cuda")
     even = layer.ids.clone()

@@ -16,24 +16,38 @@ namespace ng {
 
 inline constexpr const char* kRoute = "route";
 
-// A value and its index, as one number that is greater for the better of two. It is never 0, which
-// stands for none.
-using RankKey = uint64_t;
+// A value as a number that is greater for the better of two. It is never 0, which stands for none.
+using Order = uint32_t;
 
-NG_HOST_DEVICE RankKey rank_key(float value, int index) {
-  constexpr uint32_t kSign = 0x80000000;
+NG_HOST_DEVICE Order order_of(float value) {
+  constexpr uint32_t kZero = 0x80000000;
   const uint32_t magnitude = magnitude_bits(value);
-  uint32_t order = value < 0 ? kSign - magnitude : kSign + magnitude;
-  if (magnitude > detail::kInfinity) order = UINT32_MAX;
-  return RankKey{order} << 32 | ~static_cast<uint32_t>(index);
+  if (magnitude > detail::kInfinity) return kZero + detail::kQuietNan;
+  return value < 0 ? kZero - magnitude : kZero + magnitude;
 }
 
-NG_HOST_DEVICE int index_of(RankKey key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
+NG_HOST_DEVICE float value_of(Order order) {
+  constexpr uint32_t kZero = 0x80000000;
+  return order < kZero ? -bits_to_float(kZero - order) : bits_to_float(order - kZero);
+}
 
-NG_HOST_DEVICE float value_of(RankKey key) {
-  constexpr uint32_t kSign = 0x80000000;
-  const auto order = static_cast<uint32_t>(key >> 32);
-  return order < kSign ? -bits_to_float(kSign - order) : bits_to_float(order - kSign);
+// Likewise with an index below 2^16, of which the lower wins a tie.
+using RankKey = uint64_t;
+
+NG_HOST_DEVICE RankKey rank_key(Order order, int index) {
+  return RankKey{order} << 16 | (0xFFFF - index);
+}
+NG_HOST_DEVICE Order order_in(RankKey key) { return static_cast<Order>(key >> 16); }
+NG_HOST_DEVICE int index_of(RankKey key) { return 0xFFFF - static_cast<int>(key & 0xFFFF); }
+
+// A GPU's exact division would be a good part of routing's time. This one is within 2 ulp, and 0
+// for a divisor above 2^126.
+NG_HOST_DEVICE float near_quotient(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
 }
 
 // A softmax's score is exp(logit - shift) / total.
@@ -75,18 +89,19 @@ struct RouteProblem {
            (!renormalize || selection_bias.present() || table.present());
   }
 
-  NG_HOST_DEVICE static float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+  NG_HOST_DEVICE static float sigmoid(float logit) { return near_quotient(1, 1 + expf(-logit)); }
 
   NG_HOST_DEVICE float score(float logit, const Softmax& softmax) const {
-    if (scoring == NG_SCORING_SOFTMAX) return expf(logit - softmax.shift) / softmax.total;
+    if (scoring == NG_SCORING_SOFTMAX)
+      return near_quotient(expf(logit - softmax.shift), softmax.total);
     if (scoring == NG_SCORING_SIGMOID) return sigmoid(logit);
     return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
   }
 
   // From a group's best two experts, of which the second may be none.
-  NG_HOST_DEVICE RankKey group_key(RankKey best, RankKey second, int group) const {
+  NG_HOST_DEVICE RankKey group_key(Order best, Order second, int group) const {
     const bool adds = selection_bias.present() && second != 0;
-    return rank_key(value_of(best) + (adds ? value_of(second) : 0), group);
+    return rank_key(order_of(value_of(best) + (adds ? value_of(second) : 0)), group);
   }
 
   // An expert, or kNoGroup.
@@ -98,7 +113,7 @@ struct RouteProblem {
   // `sum` is that of the token's chosen scores. `expert` may be kNoGroup.
   NG_HOST_DEVICE void write_choice(int token, int choice, int expert, float score,
                                    float sum) const {
-    float weight = (renormalize ? score / (sum + 1e-20F) : score) * scale;
+    float weight = (renormalize ? near_quotient(score, sum + 1e-20F) : score) * scale;
     if (expert == kNoGroup) {
       weight = 0;
     } else if (expert_scale.present()) {
@@ -107,9 +122,14 @@ struct RouteProblem {
     write(token, choice, expert, weight);
   }
 
-  NG_HOST_DEVICE void write_shared(int token, int index, const float* token_logits) const {
+  NG_HOST_DEVICE void write_shared(int token, int index) const {
     const int expert = experts + index;
-    write(token, top_k + index, expert, shared_gates ? sigmoid(token_logits[expert]) : 1);
+    float weight = 1;
+    if (shared_gates) {
+      const float term = bias.present() ? load_float(bias, 0, 0, expert) : 0;
+      weight = sigmoid(load_float(logits, 0, token, expert) + term);
+    }
+    write(token, top_k + index, expert, weight);
   }
 
   NG_HOST_DEVICE void write_padding(int token, int col) const { write(token, col, kNoGroup, 0); }
@@ -122,7 +142,7 @@ struct RouteProblem {
 };
 
 inline void add_to_key(PlanKey& key, const RouteProblem& problem) {
-  key.add(problem.tokens, problem.experts, problem.cols(), problem.top_k);
+  key.add(problem.tokens, problem.experts);
 }
 
 inline std::string describe(const RouteProblem& problem) {

@@ -13,9 +13,9 @@ namespace {
 constexpr int kTaskTokens = 32;
 
 std::vector<float> read_logits(const RouteProblem& problem, int token) {
-  std::vector<float> logits(problem.cols());
-  load_run(problem.logits, {0, token, 0, problem.cols()}, logits.data());
-  for (int col = 0; problem.bias.present() && col < problem.cols(); ++col) {
+  std::vector<float> logits(problem.experts);
+  load_run(problem.logits, {0, token, 0, problem.experts}, logits.data());
+  for (int col = 0; problem.bias.present() && col < problem.experts; ++col) {
     logits[col] += load_float(problem.bias, 0, 0, col);
   }
   return logits;
@@ -40,7 +40,8 @@ void keep_best_groups(const RouteProblem& problem, std::span<RankKey> keys) {
   for (int group = 0; group < problem.groups; ++group) {
     const auto members = keys.subspan(group * size, size);
     put_best_first(members, size > 1 ? 2 : 1);
-    groups.push_back(problem.group_key(members[0], size > 1 ? members[1] : 0, group));
+    groups.push_back(
+        problem.group_key(order_in(members[0]), size > 1 ? order_in(members[1]) : 0, group));
   }
   put_best_first(groups, problem.top_groups);
   for (const RankKey group : std::span(groups).subspan(problem.top_groups)) {
@@ -61,7 +62,7 @@ std::vector<int> choose(const RouteProblem& problem, int token, std::span<const 
     if (problem.selection_bias.present()) {
       value = problem.score(value, softmax) + load_float(problem.selection_bias, 0, 0, expert);
     }
-    keys[expert] = rank_key(value, expert);
+    keys[expert] = rank_key(order_of(value), expert);
   }
   if (problem.top_groups < problem.groups) keep_best_groups(problem, keys);
   put_best_first(keys, problem.top_k);
@@ -77,8 +78,7 @@ void route_token(const RouteProblem& problem, int token) {
   }
   const std::vector<float> logits = read_logits(problem, token);
   Softmax softmax;
-  if (problem.needs_whole_softmax())
-    softmax = whole_softmax(std::span(logits).first(problem.experts));
+  if (problem.needs_whole_softmax()) softmax = whole_softmax(logits);
   const std::vector<int> chosen = choose(problem, token, logits, softmax);
   if (!problem.needs_whole_softmax() && chosen[0] != kNoGroup) softmax.shift = logits[chosen[0]];
 
@@ -90,7 +90,7 @@ void route_token(const RouteProblem& problem, int token) {
   for (int i = 0; i < problem.top_k; ++i) {
     problem.write_choice(token, i, chosen[i], score_of(chosen[i]), sum);
   }
-  for (int i = 0; i < problem.shared_experts; ++i) problem.write_shared(token, i, logits.data());
+  for (int i = 0; i < problem.shared_experts; ++i) problem.write_shared(token, i);
 }
 
 Status run_reference(const RouteProblem& problem, const Config& /*config*/, const Launch& launch) {

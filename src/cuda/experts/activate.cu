@@ -50,29 +50,30 @@ __global__ void __launch_bounds__(kScaling == Scaling::kRow ? kMaxRowThreads : k
         return activated<kType, kPlainSwiglu>(problem, {row, col}, down.k, expert);
       };
       quantize_row(down, static_cast<int>(blockDim.x), load,
-                   [&](const auto& converted, int col) { converted.store(row, col); });
+                   [&](const auto& converted) { converted.store(row); });
     }
   } else {
-    Walk<kGroupTeam> walk(down.k);
+    Walk<kScaleBlock> walk(down.k);
     ptx::follow_earlier_grid(successor);
 #pragma unroll 1
     for (Spot at = walk.next(); __any_sync(kWholeWarp, at.row < rows); at = walk.next()) {
       const int cols = at.row < rows ? down.k : 0;
       const int expert = expert_of(at.row);
       const float scale = kScaling == Scaling::kGiven ? down.given_scale.or_one(expert) : 1;
-      const Converted<kScaling> converted(
-          down, activated<kType, kPlainSwiglu>(problem, at, cols, expert), scale);
-      if (at.col < cols) converted.store(at.row, at.col);
+      const Chunk<kType> values[] = {activated<kType, kPlainSwiglu>(problem, at, cols, expert)};
+      const Converted<kScaling, 1> converted(down, values, at.col, scale);
+      if (at.col < cols) converted.store(at.row);
     }
   }
 }
 
 cuda::Grid grid_for(const ExpertsProblem& problem, const Target& target) {
   if (problem.down.scaling != Scaling::kRow) {
-    return Walk<kGroupTeam>::grid(problem.slots(), problem.intermediate(), target);
+    return Walk<kScaleBlock>::grid(problem.slots(), problem.intermediate(), target);
   }
   constexpr int kMaxBlocksPerSm = 32;
-  const int threads = std::min<int>(Walk<32>::width(problem.intermediate()), kMaxRowThreads);
+  const int threads =
+      std::min<int>(Walk<32 * kChunk>::width(problem.intermediate()), kMaxRowThreads);
   return {cuda::blocks_for(std::min(problem.slots(), kMaxBlocksPerSm * target.sms()), target),
           threads};
 }

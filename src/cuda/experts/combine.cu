@@ -2,7 +2,7 @@
 //
 // A warp takes 256 columns of a token, and adds eight slots in a round. Its lanes look up their
 // rows a round ahead, so a round waits for memory once.
-#include "cuda/common/pending.cuh"
+#include "cuda/common/any_float.cuh"
 #include "cuda/experts/rows.cuh"
 
 namespace ng::portable {
@@ -25,15 +25,18 @@ __device__ __forceinline__ void add_round(const ExpertsProblem& problem, Spot at
   const auto* column =
       static_cast<const uint16_t*>(results.data) + (at.col < problem.hidden() ? at.col : 0);
   const auto pitch = static_cast<uint32_t>(results.row_stride);
-  const Pending given(problem.weights, at.row, first + threadIdx.x % kRound, own_row != kNoRow);
+  AnyFloat given;
+  given.load(problem.weights, float_address(problem.weights, at.row, first + threadIdx.x % kRound),
+             own_row != kNoRow);
   const unsigned used = __ballot_sync(kWholeWarp, own_row != kNoRow);
   Chunk<kRowType> values[kRound];
 #pragma unroll
   for (int i = 0; i < kRound; ++i) {
     const uint32_t row = __shfl_sync(kWholeWarp, max(own_row, 0), i);
-    values[i].load_whole(column + uint64_t{row} * pitch);
+    values[i] = std::bit_cast<Chunk<kRowType>>(
+        __ldcs(reinterpret_cast<const uint4*>(column + uint64_t{row} * pitch)));
   }
-  const float own_weight = problem.weighs_input ? 1 : given.value();
+  const float own_weight = problem.weighs_input ? 1 : given.value(problem.weights);
 #pragma unroll
   for (int i = 0; i < kRound; ++i) {
     const float weight = __shfl_sync(kWholeWarp, own_weight, i);
@@ -75,7 +78,7 @@ __device__ __forceinline__ void finish(const ExpertsProblem& problem, Spot at,
 template <ng_dtype kType, ng_dtype kRowType, bool kWhole>
 __global__ void __launch_bounds__(kStepThreads, kWhole ? 6 : 4)
     combine_kernel(const __grid_constant__ ExpertsProblem problem, const ptx::Successor successor) {
-  Walk<32> walk(problem.hidden());
+  Walk<32 * kChunk> walk(problem.hidden());
   Spot next = walk.next();
   int next_row = lane_row(problem, next.row, 0);
   ptx::follow_earlier_grid(successor);
@@ -99,7 +102,7 @@ __global__ void __launch_bounds__(kStepThreads, kWhole ? 6 : 4)
 
 Status combine_rows(const ExpertsProblem& problem, const Launch& launch) {
   const int cols = problem.hidden();
-  const cuda::Grid grid = Walk<32>::grid(problem.tokens, cols, launch.target);
+  const cuda::Grid grid = Walk<32 * kChunk>::grid(problem.tokens, cols, launch.target);
   const Matrix& addend = problem.addend;
   const bool whole =
       has_whole_chunks(problem.out, cols) &&

@@ -1,7 +1,9 @@
 // Sorts the slots by expert, and converts the tokens into the first GEMM's input.
 //
 // CTAs need no communication: each counts all slots for itself, which tells it the rows of its own
-// run of tokens. The last one also writes the experts' ends and both GEMMs' tiles.
+// run of tokens. The last two also list the tiles of one GEMM each.
+//
+// At every size the count of instructions sets the time, and not memory.
 #include "core/divisor.hpp"
 #include "cuda/experts/rows.cuh"
 
@@ -23,9 +25,20 @@ struct Sorting {
   int tokens_per_block;
   int row_team;  // The threads that share a unit under Scaling::kRow.
   bool whole_chunks;
+  bool has_plain_ids;  // Whole vectors of INT32, in the order of the slots, and no map.
 
   __device__ int64_t id_of(int slot) const {
     return load_index(problem.ids, slot / top_k, slot % top_k);
+  }
+
+  __device__ int plain_expert(int32_t id) const {
+    const uint32_t expert = static_cast<uint32_t>(id) - problem.first_expert;
+    return id >= 0 && expert < problem.experts ? static_cast<int>(expert) : kNoGroup;
+  }
+
+  __device__ int expert_at(int slot) const {
+    if (has_plain_ids) return plain_expert(static_cast<const int32_t*>(problem.ids.data)[slot]);
+    return problem.expert_of(id_of(slot));
   }
 
   template <ng_dtype kType>
@@ -44,12 +57,12 @@ struct Sorting {
 
   __device__ float given_scale(int unit) const {
     const GroupFactors& scales = problem.gate_up.given_scale;
-    return scales.or_one(scales.stride == 0 ? 0 : max(problem.expert_of(id_of(unit)), 0));
+    return scales.or_one(scales.stride == 0 ? 0 : max(expert_at(unit), 0));
   }
 
-  template <Scaling kScaling>
-  __device__ void store(const Converted<kScaling>& converted, int unit, int col) const {
-    if (problem.sources != nullptr) return converted.store(unit, col);
+  template <class Chunks>
+  __device__ void store(const Chunks& converted, int unit) const {
+    if (problem.sources != nullptr) return converted.store(unit);
     const int32_t* own = problem.rows + unit * rows_per_unit;
 #pragma unroll 1
     for (int first = 0; first < rows_per_unit; first += kRowsInFlight) {
@@ -60,7 +73,7 @@ struct Sorting {
       }
 #pragma unroll
       for (const int row : rows) {
-        if (row != kNoRow) converted.store(row, col);
+        if (row != kNoRow) converted.store(row);
       }
     }
   }
@@ -90,6 +103,35 @@ __device__ __forceinline__ void count_slots(const Sorting& job, int first_slot, 
   }
 }
 
+// Where `has_plain_ids`, the four from slot `first` on, if there are any.
+struct FourIds {
+  uint32_t ids[4] = {};
+
+  __device__ void load(const Sorting& job, unsigned first) {
+    ptx::ld_global_if(job.has_plain_ids && first < job.problem.slots(), ids,
+                      static_cast<const int32_t*>(job.problem.ids.data) + first);
+  }
+};
+
+// The same count where `has_plain_ids`. `next` has the thread's first.
+__device__ __forceinline__ void count_plain_slots(const Sorting& job, FourIds next, int first_slot,
+                                                  int* earlier, int* later) {
+  const unsigned slots = job.problem.slots();
+  const unsigned step = 4 * blockDim.x;
+#pragma unroll 1
+  for (unsigned first = 4 * threadIdx.x; first < slots; first += step) {
+    int experts[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) experts[i] = job.plain_expert(next.ids[i]);
+    next.load(job, first + step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (experts[i] != kNoGroup)
+        atomicAdd((first + i < first_slot ? earlier : later) + experts[i], 1);
+    }
+  }
+}
+
 __device__ __forceinline__ void list_tiles(const ExpertProduct& product, const TokenTile& rows,
                                            BlockScan<Sum>& tiles) {
   if (product.tile_tokens == 0) return;
@@ -111,10 +153,13 @@ __device__ __forceinline__ void place_experts(const ExpertsProblem& problem, int
     const int count = exists ? cursors[expert] + later[expert] : 0;
     const int start = rows.before(count);
     if (exists) cursors[expert] += start;
-    if (blockIdx.x != gridDim.x - 1) continue;
-    if (exists) problem.ends[expert] = start + count;
-    list_tiles(problem.gate_up, {expert, start, count}, gate_up_tiles);
-    list_tiles(problem.down, {expert, start, count}, down_tiles);
+    if (blockIdx.x + 2 < gridDim.x) continue;
+    if (blockIdx.x == gridDim.x - 1)
+      list_tiles(problem.gate_up, {expert, start, count}, gate_up_tiles);
+    if (blockIdx.x == gridDim.x - 2 || gridDim.x == 1) {
+      if (exists) problem.ends[expert] = start + count;
+      list_tiles(problem.down, {expert, start, count}, down_tiles);
+    }
   }
 }
 
@@ -122,61 +167,60 @@ __device__ __forceinline__ void assign_rows(const Sorting& job, int first_slot, 
                                             int* cursors) {
 #pragma unroll 1
   for (int slot = first_slot + threadIdx.x; slot < end_slot; slot += blockDim.x) {
-    const int expert = job.problem.expert_of(job.id_of(slot));
+    const int expert = job.expert_at(slot);
     const int row = expert == kNoGroup ? kNoRow : atomicAdd(cursors + expert, 1);
     job.problem.rows[slot] = row;
     if (row != kNoRow) job.problem.record_row(row, slot / job.top_k, expert);
   }
 }
 
-// The whole CTA calls it, with zeros in `counters`, and may then read its own slots' rows.
-__device__ __forceinline__ void sort(const Sorting& job, int first_token, int end_token,
-                                     int* counters) {
+// The whole CTA calls it, with zeros in `counters`, and unless the GEMM gathers may then read its
+// own slots' rows.
+__device__ __forceinline__ void sort(const Sorting& job, const FourIds& ids, int first_token,
+                                     int end_token, int* counters) {
   const ExpertsProblem& problem = job.problem;
   int* later = counters + problem.experts;
-  count_slots(job, first_token * problem.top_k, counters, later);
+  if (job.has_plain_ids) {
+    count_plain_slots(job, ids, first_token * problem.top_k, counters, later);
+  } else {
+    count_slots(job, first_token * problem.top_k, counters, later);
+  }
   __syncthreads();
   place_experts(problem, counters, later);
+  if (first_token == end_token) return;
   __syncthreads();
   assign_rows(job, first_token * problem.top_k, end_token * problem.top_k, counters);
-  __syncthreads();
+  if (problem.sources == nullptr) __syncthreads();
 }
 
-// A turn's chunks, which are loaded while the turn before is converted, or the slots are sorted.
-template <ng_dtype kType>
+// A thread's two chunks of one turn.
+template <ng_dtype kType, Scaling kScaling>
 struct Turn {
-  static constexpr int kChunks = kType == NG_FLOAT32 ? 1 : 2;
+  using Result = Converted<kScaling, 2>;
 
-  Spot spots[kChunks];
-  Chunk<kType> chunks[kChunks];
+  Spot at;
+  bool exists;
+  Chunk<kType> chunks[2];
 
-  __device__ Turn(const Sorting& job, Walk<kGroupTeam>& walk, unsigned end_unit) {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      spots[i] = walk.next();
-      chunks[i] = job.load<kType>(spots[i], spots[i].row < end_unit);
-    }
+  __device__ Turn(const Sorting& job, Walk<kScaleBlock, 2>& walk, unsigned end_unit)
+      : at(walk.next()), exists(at.row < end_unit) {
+    if (Result::kStep != kChunk) at.col -= at.col % kScaleBlock / 2;
+    chunks[0] = job.load<kType>(at, exists);
+    chunks[1] = job.load<kType>({at.row, at.col + Result::kStep}, exists);
   }
 
-  // Whole warps call it. Returns false once the warp has nothing left.
-  template <Scaling kScaling>
-  __device__ bool convert(const Sorting& job, unsigned end_unit) const {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const auto [unit, col] = spots[i];
-      const bool exists = unit < end_unit;
-      if (!__any_sync(kWholeWarp, exists)) return false;
-      const Converted<kScaling> converted(
-          job.problem.gate_up, job.weighted(chunks[i], exists ? unit : 0),
-          kScaling == Scaling::kGiven ? job.given_scale(exists ? unit : 0) : 1);
-      if (exists && col < job.problem.hidden()) job.store(converted, unit, col);
-    }
-    return true;
+  // Whole warps call it.
+  __device__ void convert(const Sorting& job) const {
+    const int unit = exists ? at.row : 0;
+    const Chunk<kType> values[] = {job.weighted(chunks[0], unit), job.weighted(chunks[1], unit)};
+    const Result converted(job.problem.gate_up, values, at.col,
+                           kScaling == Scaling::kGiven ? job.given_scale(unit) : 1);
+    if (exists && at.col < job.problem.hidden()) job.store(converted, unit);
   }
 };
 
 template <ng_dtype kType, Scaling kScaling>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     sort_kernel(const __grid_constant__ Sorting job, const ptx::Successor successor) {
   extern __shared__ int counters[];
   const ExpertsProblem& problem = job.problem;
@@ -191,41 +235,54 @@ __global__ void __launch_bounds__(kMaxThreads)
       problem.gate_up.codes.present() ? end_token * job.units_per_token.value() : 0;
   __syncthreads();
 
+  FourIds ids;
   if constexpr (kScaling == Scaling::kRow) {
     const int teams = blockDim.x / job.row_team;
     int unit = first_unit + threadIdx.x / job.row_team;
     ptx::follow_earlier_grid(successor);
-    sort(job, first_token, end_token, counters);
+    ids.load(job, 4 * threadIdx.x);
+    sort(job, ids, first_token, end_token, counters);
 #pragma unroll 1
     for (; unit < end_unit; unit += teams) {
       const auto load = [&](int col) {
         return job.weighted(job.load<kType>({static_cast<unsigned>(unit), col}, true), unit);
       };
       quantize_row(problem.gate_up, job.row_team, load,
-                   [&](const auto& converted, int col) { job.store(converted, unit, col); });
+                   [&](const auto& converted) { job.store(converted, unit); });
     }
   } else {
-    Walk<kGroupTeam> walk(first_unit, problem.hidden(), threadIdx.x, blockDim.x);
+    // A turn is loaded while the slots are sorted, or the turn before is converted. FP32 has too
+    // few registers for the latter.
+    Walk<kScaleBlock, 2> walk(first_unit, problem.hidden(), threadIdx.x, blockDim.x);
     ptx::follow_earlier_grid(successor);
-    Turn<kType> next(job, walk, end_unit);
-    sort(job, first_token, end_token, counters);
+    ids.load(job, 4 * threadIdx.x);
+    Turn<kType, kScaling> next(job, walk, end_unit);
+    sort(job, ids, first_token, end_token, counters);
 #pragma unroll 1
-    while (true) {
-      const Turn<kType> turn = next;
-      next = Turn<kType>(job, walk, end_unit);
-      if (!turn.template convert<kScaling>(job, end_unit)) break;
+    while (__any_sync(kWholeWarp, next.exists)) {
+      const auto turn = next;
+      if constexpr (kType != NG_FLOAT32) next = {job, walk, static_cast<unsigned>(end_unit)};
+      turn.convert(job);
+      if constexpr (kType == NG_FLOAT32) next = {job, walk, static_cast<unsigned>(end_unit)};
     }
   }
+}
+
+bool has_plain_ids(const ExpertsProblem& problem) {
+  const Matrix& ids = problem.ids;
+  return ids.dtype == NG_INT32 && !problem.map.present() && ids.col_stride == 1 &&
+         (ids.row_stride == problem.top_k || problem.tokens == 1) && problem.slots() % 4 == 0 &&
+         is_aligned(ids.data, 16);
 }
 
 }  // namespace
 
 Status sort_slots(const ExpertsProblem& problem, const Launch& launch) {
-  // Unless it is alone, the last CTA has no tokens, since listing the tiles takes it as long.
+  // Given enough SMs, the last two CTAs have no tokens, since listing the tiles takes them as long.
   const int sms = launch.target.sms();
-  const int tokens_per_block = ceil_div(problem.tokens, std::max(sms - 1, 1));
+  const int tokens_per_block = ceil_div(problem.tokens, std::max(sms - 2, 1));
   const int threads = problem.slots() > kIdsInFlight * kThreads ? kMaxThreads : kThreads;
-  const cuda::Grid grid{std::min(ceil_div(problem.tokens, tokens_per_block) + 1, sms), threads,
+  const cuda::Grid grid{std::min(ceil_div(problem.tokens, tokens_per_block) + 2, sms), threads,
                         2 * problem.experts * static_cast<int>(sizeof(int))};
   const int units_per_token = problem.converts_each_slot() ? problem.top_k : 1;
   constexpr int kUnitsForWarps = 8;
@@ -235,7 +292,8 @@ Status sort_slots(const ExpertsProblem& problem, const Launch& launch) {
                     problem.top_k / units_per_token,
                     tokens_per_block,
                     tokens_per_block * units_per_token < kUnitsForWarps ? threads : 32,
-                    has_whole_chunks(problem.x, problem.hidden())};
+                    has_whole_chunks(problem.x, problem.hidden()),
+                    has_plain_ids(problem)};
   return with_value_type(problem.x.dtype, [&](auto type) {
     return with_scaling(problem.gate_up.scaling, [&](auto scaling) {
       return cuda::launch_kernel<sort_kernel<decltype(type)::value, scaling()>>(grid, launch, job);

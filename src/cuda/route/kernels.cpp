@@ -1,19 +1,20 @@
 #include "cuda/route/kernels.hpp"
 
-#include <algorithm>
+#include <cmath>
 
 namespace ng::portable {
 namespace {
 
-// All warps score, and one chooses. So wide CTAs suit few tokens, and single warps many.
+// A token takes its longest thread's instructions, or its share of an SM's.
 const char* configure(const RouteProblem& problem, const Target& target,
                       std::vector<Config>& configs) {
-  for (int threads = 32; threads <= kMaxRouteThreads; threads *= 2) {
-    const int resident = target.sms() * (target.limits_sms() ? 1 : kMaxRouteThreads / threads);
-    const int64_t turns = ceil_div(int64_t{problem.tokens}, resident);
-    const double token_us = 1 + 0.4 * ceil_div(problem.cols(), threads);
-    configs.push_back({{threads}, 1 + static_cast<double>(turns) * token_us});
-    if (threads >= problem.cols()) break;
+  const double turns = std::ceil(problem.tokens / static_cast<double>(target.sms()));
+  for (const int each : {1, 2, 4}) {
+    const int threads = route_threads(problem, each);
+    if (threads > kMaxRouteThreads) continue;
+    const double shared_us = turns * threads / 32 * (0.03 + 0.01 * each);
+    configs.push_back({{each}, 1.6 + 0.1 * each + shared_us});
+    if (threads == 32) break;
   }
   return nullptr;
 }
@@ -29,7 +30,7 @@ std::vector<Kernel<RouteProblem>> route_kernels() {
                  .tags = "portable batch_invariant",
                  .min_capability = 80,
                  .max_capability = kAnyLaterCapability,
-                 .parameters = {"threads"}};
+                 .parameters = {"experts"}};
   kernel.configure = configure;
 #ifdef NG_WITH_CUDA
   kernel.launch = launch_route;

@@ -5,10 +5,15 @@ import torch
 
 import narrowgemm as ng
 from front_support import assert_product, product
-from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference, decode_blocks
+from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference, decode_blocks, decode_mxfp4
 from narrowgemm.compat import deep_gemm
 from narrowgemm.compat.deep_gemm.testing import calc_diff
-from narrowgemm.compat.deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
+from narrowgemm.compat.deep_gemm.utils import (
+    per_block_cast_to_fp8,
+    per_token_cast_to_fp4,
+    per_token_cast_to_fp8,
+    transpose_packed_fp4,
+)
 from narrowgemm.compat.tokenspeed import deep_gemm_mm_fp8_blockscale
 from operands import OUT_DTYPES, ones, pack_ue8m0, random_codes
 
@@ -131,13 +136,57 @@ def test_a_bad_call_leaves_d_alone(rows, options, message):
     assert not d.any()
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float4_e2m1fn_x2])
-def test_fp4_operands_are_refused(dtype):
-    x, x_scale, w, w_scale = product("cpu")
-    with pytest.raises(RuntimeError, match="FP4"):
-        deep_gemm.fp8_fp4_gemm_nt(
-            (x, x_scale), (w[:, :192].view(dtype), w_scale), torch.zeros(5, 192)
-        )
+def in_fp4(rows, k, depth, device, packed=False):
+    """Codes and scales as DeepGEMM's tests make them, and their values."""
+    x = torch.randn(rows, k, generator=torch.Generator().manual_seed(rows))
+    codes, scale = per_token_cast_to_fp4(x, True, depth)
+    ones = torch.full((rows, k // 32), 127)
+    values = decode_mxfp4(codes.view(torch.uint8), ones) * scale.repeat_interleave(depth, 1)[:, :k]
+    scale = per_token_cast_to_fp4(x, True, depth, True)[1] if packed else scale
+    return (codes.to(device), scale.to(device)), values.to(device)
+
+
+@pytest.mark.parametrize(
+    ("a_is_fp4", "depths", "packed", "layout"),
+    [
+        (False, (128, 32), False, "nt"),
+        (False, (128, 32), True, "nn"),
+        (False, (32, 32), True, "nt"),
+        (False, (128, 128), False, "nn"),
+        (True, (32, 32), False, "nt"),
+    ],
+)
+def test_fp4_operands(device, a_is_fp4, depths, packed, layout):
+    (codes, scale), weights = in_fp4(40, 352, depths[1], device, packed)
+    if a_is_fp4:
+        a, tokens = in_fp4(5, 352, depths[0], device)
+    else:
+        a = per_token_cast_to_fp8(torch.randn(5, 352, device=device), False, depths[0])
+        tokens = decode_blocks(*a, (1, depths[0]))
+    b = (codes, scale) if layout == "nt" else (transpose_packed_fp4(codes), scale.T)
+    d, recipes = torch.ones(5, 40, device=device), [(1, depth) for depth in depths]
+    reference = Reference(tokens, weights, addend=d.clone())
+    getattr(deep_gemm, f"fp8_fp4_gemm_{layout}")(a, b, d, d, None, *recipes)
+    verdict = reference.check(d, FP8_TENSOR_CORES)
+    assert verdict.passed, verdict
+
+
+def test_fp4_experts(device):
+    (codes, scale), weights = in_fp4(48, 96, 32, device)
+    a, d = per_token_cast_to_fp8(torch.randn(6, 96, device=device), True), torch.zeros(6, 24)
+    b, d = (codes.view(2, 24, 48), scale.view(2, 24, 3)), d.to(device)
+    groups = torch.tensor([1, 1, 0, 0, 0, 1], dtype=torch.int32, device=device)
+    deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(a, b, d, groups, None, (1, 128), (1, 32))
+    tokens = decode_blocks(*a).unsqueeze(1)
+    verdict = Reference(tokens, weights.view(2, 24, 96)[groups]).check(d[:, None], FP32_SUMS)
+    assert verdict.passed, verdict
+
+
+def test_fp4_scales_are_never_rounded():
+    (codes, scale), _ = in_fp4(8, 64, 32, "cpu")
+    a = per_token_cast_to_fp8(torch.ones(2, 64), True, 32)
+    with pytest.raises(RuntimeError, match="power of two"):
+        deep_gemm.fp8_fp4_gemm_nt(a, (codes, scale * 1.5), torch.zeros(2, 8), recipe=(1, 1, 32))
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 128), (4, 0, 128), (4, 8, 0)])

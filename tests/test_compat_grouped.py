@@ -148,7 +148,7 @@ def test_contiguous_refusals():
         ((a, b, d, index), {"recipe": (1, 128, 32)}, "recipe is"),
         ((a, b, d, index[:5]), {}, "indices has shape.*is grouped_layout"),
         ((a, (b[0][:0], b[1][:0]), d, index), {}, "none of G, N and K"),
-        ((a, (b[0].view(torch.int8), b[1]), d, index), {}, "FP4 operands"),
+        ((a, (b[0].view(torch.int8), b[1]), d, index), {}, "with the K of w"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             call(*operands, **keywords)

@@ -5,6 +5,7 @@ from torch import Tensor
 import narrowgemm as ng
 from narrowgemm._errors import REFUSALS
 from narrowgemm._gemm import run_fp8_block_gemm
+from narrowgemm.compat.deep_gemm._fp4 import as_fp8, is_fp4
 from narrowgemm.compat.deep_gemm._operands import (
     BLOCK,
     Operand,
@@ -13,6 +14,7 @@ from narrowgemm.compat.deep_gemm._operands import (
     check_b_scale_rows,
     in_peer_terms,
     in_small_blocks,
+    mxfp4_operands,
     not_pairs,
     transposed,
     unread_scales,
@@ -37,6 +39,12 @@ def fp8_gemm_nt(
         (x, x_scale), (w, w_scale) = a, b
     except (TypeError, ValueError):
         raise not_pairs("a and b") from None
+    if is_fp4(x) or is_fp4(w):
+        x = as_fp8(x)
+        if pair := mxfp4_operands((x, x_scale), b, (recipe, recipe_a, recipe_b), (2, 2)):
+            ng.matmul(*pair, addend=c, out=d)
+            return
+        w = as_fp8(w)
     rows, depth = b_scale_block(recipe, recipe_a, recipe_b)
     if x.numel() == 0 or w.numel() == 0:
         x_scale, w_scale, depth = unread_scales(x), unread_scales(w), BLOCK
@@ -49,7 +57,7 @@ def fp8_gemm_nt(
             tokens = in_small_blocks("a", x, x_scale, 1, 2)
             ng.matmul(tokens, in_small_blocks("b", w, w_scale, rows, 2), addend=c, out=d)
     except REFUSALS as error:
-        raise in_peer_terms(error, x, w, _NAMES) from None
+        raise in_peer_terms(error, _NAMES) from None
 
 
 def fp8_gemm_nn(

@@ -5,6 +5,7 @@ from torch import Tensor
 import narrowgemm as ng
 from narrowgemm._errors import REFUSALS, InvalidArgumentError
 from narrowgemm._experts import run_fp8_grouped_gemm
+from narrowgemm.compat.deep_gemm._fp4 import as_fp8, is_fp4
 from narrowgemm.compat.deep_gemm._operands import (
     BLOCK,
     Operand,
@@ -13,6 +14,7 @@ from narrowgemm.compat.deep_gemm._operands import (
     check_b_scale_rows,
     in_peer_terms,
     in_small_blocks,
+    mxfp4_operands,
     not_pairs,
     transposed,
     unread_scales,
@@ -60,6 +62,13 @@ def _multiply(
         (x, x_scale), (w, w_scale) = a, b
     except (TypeError, ValueError):
         raise not_pairs("a and b") from None
+    ranks = 2 if groups[1] is None else 3, 3
+    if is_fp4(x) or is_fp4(w):
+        x = as_fp8(x)
+        if pair := mxfp4_operands((x, x_scale), b, recipes, ranks):
+            _multiply_small_blocks(*pair, d, groups, expected_m)
+            return
+        w = as_fp8(w)
     rows, depth = b_scale_block(*recipes)
     if w.numel() == 0:
         raise InvalidArgumentError(f"b has shape {list(w.shape)}; none of G, N and K should be 0")
@@ -73,11 +82,11 @@ def _multiply(
                 x, x_scale, w, w_scale, *groups, d, alignment, zero_gaps, expected_m, None
             )
         else:
-            tokens = in_small_blocks("a", x, x_scale, 1, 2 if groups[1] is None else 3)
+            tokens = in_small_blocks("a", x, x_scale, 1, ranks[0])
             weights = in_small_blocks("b", w, w_scale, rows, 3)
             _multiply_small_blocks(tokens, weights, d, groups, expected_m)
     except REFUSALS as error:
-        raise in_peer_terms(error, x, w, _NAMES) from None
+        raise in_peer_terms(error, _NAMES) from None
 
 
 def m_grouped_fp8_gemm_nt_contiguous(

@@ -7,14 +7,13 @@ from torch import Tensor
 
 import narrowgemm as ng
 from narrowgemm._errors import InvalidArgumentError
+from narrowgemm.compat.deep_gemm._fp4 import as_mxfp4, is_fp4
 
 Operand = Sequence[Tensor]  # Codes and their scales.
 Recipe = Sequence[int] | None
 
 BLOCK = 128  # The K to a scale in the default recipe.
 SCALE_BLOCKS = ((128, 128), (1, 128), (32, 32), (1, 32))  # The rows and the K to a scale.
-
-_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
 
 def not_pairs(names: str) -> InvalidArgumentError:
@@ -43,6 +42,28 @@ def b_scale_block(recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[i
             f"recipe_b is {recipe_b}; with that recipe_a it should be ({k}, {k}) or (1, {k})"
         )
     return recipe_b[0], k
+
+
+def mxfp4_operands(
+    a: Operand, b: Operand, recipes: tuple[Recipe, Recipe, Recipe], ranks: tuple[int, int]
+) -> tuple[ng.Operand, ng.Operand] | None:
+    """Return A and B if B is FP4 with a scale for each 32 of a row, which needs no copy."""
+    (x, x_scale), (w, w_scale), (recipe, recipe_a, recipe_b) = a, b, recipes
+    if not is_fp4(w):
+        return None
+    if recipe is not None and tuple(recipe) == (1, 1, 32) and recipe_a is recipe_b is None:
+        depth = 32
+    elif recipe is None and recipe_b is not None and tuple(recipe_b) == (1, 32):
+        _, depth = b_scale_block(None, recipe_a, recipe_a)
+    else:
+        return None
+    _require_rank("a", x, ranks[0])
+    _require_rank("b", w, ranks[1])
+    if x.numel() == 0 or w.numel() == 0:
+        x_scale, depth = unread_scales(x), BLOCK
+        w_scale = w.new_empty((*w.shape[:-1], w.shape[-1] // 16), dtype=torch.uint8)
+    tokens = ng.Operand(x, x_scale, "fp8-group" if depth == BLOCK else "fp8-group32")
+    return tokens, as_mxfp4(w, w_scale)
 
 
 def check_b_scale_rows(w: Tensor, w_scale: Tensor, rows: int, depth: int) -> None:
@@ -90,8 +111,6 @@ def transposed(name: str, operand: Operand, ndim: int = 2) -> Operand:
     return codes.mT, scale.mT if scale.ndim == ndim else scale
 
 
-def in_peer_terms(error: RuntimeError, x: Tensor, w: Tensor, names: str) -> RuntimeError:
+def in_peer_terms(error: RuntimeError, names: str) -> RuntimeError:
     """Add to the library's refusal what DeepGEMM calls the arguments that it names."""
-    fp4 = x.dtype in _FP4_DTYPES or w.dtype in _FP4_DTYPES
-    note = "FP4 operands are not supported; " if fp4 else ""
-    return type(error)(f"{error} ({note}{names})")
+    return type(error)(f"{error} ({names})")

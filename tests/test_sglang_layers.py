@@ -237,7 +237,7 @@ def test_experts_that_weigh_their_input(read, device):
     assert_experts(out, x[:, None] * weights[..., None], ones, source)
 
 
-@pytest.mark.parametrize("spelling", ["fp8 static", "compressed static"])
+@pytest.mark.parametrize("spelling", STATIC)
 def test_experts_with_static_scales(read, report, device, spelling):
     source, x, topk = read(spelling), tokens(9, HIDDEN, device), support.routing(9, device)
     with server(device):

@@ -103,7 +103,7 @@ def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
 
 
 def _activation(config: Any) -> Activation | str:
-    name = config.activation if config.is_gated else f"{config.activation} without a gate"
+    name: Any = config.activation if config.is_gated else f"{config.activation} without a gate"
     match name, *(getattr(config, each) for each in _CLAMPS):
         case (_, None, None, None, None) if name in _PLAIN_ACTIVATIONS:
             return Activation(_PLAIN_ACTIVATIONS[name])

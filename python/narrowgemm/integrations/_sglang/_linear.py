@@ -151,7 +151,7 @@ def _run_mlp(down: Any, tensors: Any, step: Activated, bias: Tensor | None) -> T
     gate_up = _decision.call_of(layer)
     modules, biases = (_tensors(gate_up, layer), tensors), (layer.bias, bias)
     run = functools.partial(gate_up.then, down, modules, biases, step.activation)
-    return x.finish(run(x.x, x.norm, x.residual)) if isinstance(x, Normed) else run(x)  # type: ignore[no-any-return]
+    return x.finish(run(x.x, x.norm, x.residual)) if isinstance(x, Normed) else run(x)
 
 
 def _run(call: Any, layer: Any, x: Any, bias: Tensor | None, out: Tensor | None) -> Tensor:

@@ -42,6 +42,7 @@ _EXPERTS = (
     f"{_QUANTIZATION}.fp8:Fp8MoEMethod",
     f"{_QUANTIZATION}.w8a8_fp8:W8A8FP8MoEMethod",
     f"{_QUANTIZATION}.mxfp4:Mxfp4MoEMethod",
+    f"{_MODELOPT}:ModelOptFp8MoEMethod",
     f"{_MODELOPT}:ModelOptNvFp4FusedMoEMethod",
     f"{_SCHEMES}:CompressedTensorsW8A8Fp8MoE",
     f"{_SCHEMES}:CompressedTensorsW4A16Nvfp4MoE",

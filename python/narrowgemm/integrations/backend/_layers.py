@@ -35,7 +35,7 @@ def first_reason(*reasons: tuple[object, str]) -> str | None:
 
 
 def _held(module: Module, name: str | None) -> Tensor | None:
-    return None if name is None else getattr(module, name)  # type: ignore[no-any-return]
+    return None if name is None else getattr(module, name)
 
 
 def _options(dependent_launch: DependentLaunch | None) -> Options:

@@ -111,7 +111,9 @@ def describe_linear(layer: Any) -> Linear | None:
     method = method_of(layer)
     if is_one_of(method, _PACKED_LINEAR_METHODS):
         packed = _packed(layer, "weight", method, _PACKED_LINEAR_METHODS[type(method).__name__])
-        return packed and Linear(packed, layer.params_dtype, dependent_launch=_DEPENDENT_LAUNCH)
+        if packed is None:
+            return None
+        return Linear(packed, layer.params_dtype, dependent_launch=_DEPENDENT_LAUNCH)
     if not is_one_of(method, _LINEAR_METHODS):
         return None
     activations = _activations(layer, "input_scale")

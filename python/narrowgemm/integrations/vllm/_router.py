@@ -101,7 +101,8 @@ def take(runner: Any, options: Options, device: torch.device) -> bool:
     rule, router = _rule(runner.router), runner.router
     if rule is None:
         return False
-    gate, run = _plain_gate(runner), functools.partial(route, **rule, options=options)
+    gate = _plain_gate(runner)
+    run: Callable[..., tuple[Tensor, Tensor]] = functools.partial(route, **rule, options=options)
     logits = torch.zeros(1, router.global_num_experts, device=device)
     is_biased = getattr(router, "e_score_correction_bias", None) is not None
     try:

@@ -96,25 +96,31 @@ def test_a_default_that_transformers_cannot_read_is_refused(run):
     assert re.search("gpt2 is not written .* transformers cannot read .* --for narrowgemm$", said)
 
 
-def test_a_refusal_names_the_options_that_lift_it(run):
-    _, _, said = run(tiny.build("moe", 1), "--format", "nvfp4")
-    assert "transformers cannot read NVFP4 experts" in said
-    options = said[said.index("--for") :].split()
-    assert options == ["--for", "vllm", "--for", "sglang"]
-    tensors, _, said = run(tiny.build("moe", 1), "--format", "nvfp4", *options)
+def options_in(said):
+    return re.search("To quantise them, pass (.*)", said)[1].split()
+
+
+def test_misread_experts_stay_wide_and_the_warning_says_how_to_get_them(tmp_path, run):
+    wide = families.build("qwen3_moe")
+    tensors, _, said = run(wide, "--format", "nvfp4")
+    assert "stay wide: transformers cannot read NVFP4 experts" in said
+    assert leaves(narrow(tensors)) == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert_both_read(tmp_path / "out", wide, bound=0.35)
+    assert options_in(said) == ["--for", "vllm", "--for", "sglang"]
+    tensors, _, _ = run(wide, "--format", "nvfp4", "--overwrite", *options_in(said))
     assert "model.layers.0.mlp.experts.3.down_proj" in narrow(tensors)
 
 
-def test_a_refusal_offers_no_reader_that_would_be_refused_next(run):
+def test_the_warning_offers_no_reader_that_would_misread_them_too(run):
     wide = families.build("gpt_oss")
     _, _, said = run(wide, "--format", "fp8-block")
-    tensors, _, _ = run(wide, "--format", "fp8-block", *said[said.index("--for") :].split())
+    tensors, _, _ = run(wide, "--format", "fp8-block", "--overwrite", *options_in(said))
     assert "model.layers.0.mlp.experts.down_proj_scale_inv" in tensors
 
 
-def test_a_refusal_keeps_the_other_readers_that_were_asked_for(run):
+def test_the_warning_keeps_the_other_readers_that_were_asked_for(run):
     _, _, said = run(tiny.build("moe", 1), "--format=nvfp4", "--for=transformers", "--for=vllm")
-    assert said.endswith("other readers with --for vllm\n")
+    assert options_in(said) == ["--for", "vllm"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -234,11 +240,11 @@ def test_experts_that_stay_wide_get_a_warning(run, family, format):
         ng.quantize_(wide, format)
 
 
-def test_gemma_4s_experts_are_refused_or_left_wide(tmp_path, run):
+def test_gemma_4s_experts_are_left_wide(tmp_path, run):
     sizes = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
     wide = families.build("gemma4_text", enable_moe_block=True, **sizes)
-    assert "transformers cannot read this family's" in run(wide, "--format", "fp8-channel")[2]
-    assert re.search(r"the experts in \S+ and 1 more stay wide", run(wide)[2])
+    said = run(wide, "--format", "fp8-channel")[2]
+    assert re.search(r"the experts in \S+ and 1 more stay wide: transformers cannot read", said)
     assert_both_read(tmp_path / "out", wide, bound=0.25)  # Its norms amplify each branch's error.
 
 

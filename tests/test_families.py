@@ -18,6 +18,7 @@ import families
 import narrowgemm as ng
 import tiny_models as tiny
 from narrowgemm.cli import main
+from narrowgemm.nn._convert import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -38,16 +39,17 @@ SAMPLE = {
     ("dbrx", None): False,
     ("sarvam_moe", None): False,
     ("falcon", None): False,
-    ("llama4_text", "fp8-block"): True,
+    ("llama4_text", "fp8-block"): False,
     ("llama4_text", "nvfp4"): False,
     ("gemma4_text", "nvfp4"): False,
-    ("gpt_oss", "fp8-block"): True,
-    ("gpt_oss", "fp8-channel"): True,
+    ("gpt_oss", "fp8-channel"): False,
     ("gpt2", "fp8-channel"): True,
-    ("mixtral", "nvfp4"): True,
-    ("mamba2", "nvfp4"): True,
-    ("nemotron_h", "nvfp4"): True,
+    ("granitemoe", "fp8-block"): False,
+    ("falcon", "fp8-block"): False,
+    ("mamba", "nvfp4"): False,
+    ("nemotron_h", "nvfp4"): False,
 }
+FOUR_BITS = ("nvfp4", "mxfp4", "int4")
 _OURS = (ng.nn.QuantizedLinear, ng.nn.GroupedExperts)
 
 
@@ -55,7 +57,7 @@ def pytest_generate_tests(metafunc):
     cases = list(SAMPLE)
     if metafunc.config.getoption("--all-families"):
         names = families.causal_families()
-        cases = [(name, format) for name in names for format in (None, *tiny.FORMATS)]
+        cases = [(name, format) for name in names for format in (None, *FORMATS)]
     metafunc.parametrize(("name", "format"), cases)
 
 
@@ -127,6 +129,8 @@ def test_a_family_is_right_in_both_or_refused(
             raise
         count("not built")
         return
+    check_for_us_alone(tmp_path, wide, format)
+    count("right for narrowgemm alone")
     out, options = tmp_path / "out", ["--format", format] if format else []
     capsys.readouterr()
     status = main(["quantize", str(tmp_path / "wide"), str(out), *options])
@@ -138,7 +142,7 @@ def test_a_family_is_right_in_both_or_refused(
         count("refused")
         return
 
-    is_four_bit = format == "nvfp4"
+    is_four_bit = format in FOUR_BITS
     bound = tolerance(wide, is_four_bit)
     settings = json.loads((out / "config.json").read_text())["quantization_config"]
     is_warned = format == "fp8-block" and "transformers cannot read block FP8 with a size" in said
@@ -148,6 +152,22 @@ def test_a_family_is_right_in_both_or_refused(
             check_transformers_on_a_gpu(out, wide, monkeypatch)
     model = ng.from_pretrained(out, dtype=torch.bfloat16)
     check_ours(model, wide, is_four_bit, bound)
-    in_memory = ng.quantize_(wide, format)
-    assert torch.equal(families.logits(in_memory), families.logits(model))
-    count("written with the warning of sizes" if is_warned else "right in both")
+    if "To quantise them" not in said:
+        in_memory = ng.quantize_(copy.deepcopy(wide), format)
+        assert torch.equal(families.logits(in_memory), families.logits(model))
+    outcome = "right in both, with wide experts" if "experts in" in said else "right in both"
+    count("written with the warning of sizes" if is_warned else outcome)
+
+
+def check_for_us_alone(folder, wide, format):
+    """The command, `quantize_`, quantising while loading, and saving all give the same model."""
+    options = ["--for", "narrowgemm", *(["--format", format] if format else [])]
+    assert main(["quantize", str(folder / "wide"), str(folder / "ours"), *options]) == 0
+    model = ng.from_pretrained(folder / "ours", dtype=torch.bfloat16)
+    check_ours(model, wide, format in FOUR_BITS, tolerance(wide, format in FOUR_BITS))
+    in_memory = ng.quantize_(copy.deepcopy(wide), format, readers=["narrowgemm"])
+    in_memory.save_pretrained(folder / "saved")
+    settings = ng.NarrowGemmConfig(format, readers=["narrowgemm"])
+    loaded = type(wide).from_pretrained(folder / "wide", quantization_config=settings)
+    for other in (in_memory, loaded, ng.from_pretrained(folder / "saved")):
+        assert torch.equal(families.logits(other), families.logits(model))

@@ -15,7 +15,7 @@ from torch.nn import Module
 from narrowgemm._formats import find_format
 from narrowgemm.conversion._engines import fused_groups
 from narrowgemm.conversion._install import can_become_ours
-from narrowgemm.conversion._readers import ENGINES, READERS, Obstacle
+from narrowgemm.conversion._readers import ENGINES, READERS, Obstacle, options_without
 from narrowgemm.conversion._weight_reads import read_layers
 from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import FORMATS, Format
@@ -85,6 +85,7 @@ def choose(
     skip: Sequence[str],
     readers: Collection[str] = READERS,
     aliases: Mapping[str, Iterable[str]] | None = None,
+    is_written: bool = False,
 ) -> Choice:
     """Decide what becomes of a model. It may be on the meta device, and is not changed.
 
@@ -97,11 +98,12 @@ def choose(
         skip: Patterns of modules to keep wide.
         readers: The programs that should be able to read the result.
         aliases: More names of modules, to which `skip` applies too.
+        is_written: The result is a checkpoint, so experts that a reader would misread stay wide.
     """
     require_options(format, readers)
     survey = _Survey(model, skip, set(readers) - {"narrowgemm"}, aliases or {})
     if format is not None:
-        return survey.choice(format, {})
+        return survey.choice(format, survey.misread_experts(format) if is_written else {})
 
     block, channel = survey.readable("fp8-block"), survey.readable("fp8-channel")
     if _size(block) < _NEARLY_ALL * _size(channel):
@@ -226,6 +228,17 @@ class _Survey:
         """Keep wide whatever meets an obstacle."""
         obstacles = self.choice(format, {}).obstacles.items()
         return self.choice(format, {name: str(o) for o, names in obstacles for name in names})
+
+    def misread_experts(self, format: Format) -> dict[str, str]:
+        """Return the experts that a reader cannot take, with reasons that say how to get them."""
+        fatal = {o: names for o, names in self.choice(format, {}).obstacles.items() if o.is_fatal}
+        options = options_without(self._readers, fatal)
+        return {
+            name: f"{obstacle}. To quantise them, pass {options}"
+            for obstacle, names in reversed(fatal.items())
+            for name in names
+            if name in self._experts
+        }
 
     def choice(self, format: Format, more: dict[str, str]) -> Choice:
         """Apply a format to all but `more`, and the layers that must stay wide in it."""

@@ -30,12 +30,6 @@ def is_built_singly(experts: Module, format: Format) -> bool:
     return format != "fp8-block" and "compressed-tensors" in patch.get("quantization_methods", ())
 
 
-def needs_widening(module: Module, format: Format) -> bool:
-    """Whether transformers must be told to decode a checkpoint, for a quantised module's sake."""
-    # It has no FP8 form of other classes, and on a GPU would keep their codes.
-    return format == "fp8-block" and _wide.is_linear(module) and type(module) is not torch.nn.Linear
-
-
 class Family:
     """A transformers model, whose modules' names begin with `prefix` in the model that holds it."""
 

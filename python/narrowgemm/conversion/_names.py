@@ -53,6 +53,10 @@ class StoredNames:
             name = rule.rename_source_key(name)[0]
         return name
 
+    def rearranges(self) -> bool:
+        """Whether transformers joins, splits or permutes any of the model's stored tensors."""
+        return bool(self._converters)
+
     def splits_weights(self) -> bool:
         """Whether transformers makes several tensors of one stored `weight`."""
         return any(

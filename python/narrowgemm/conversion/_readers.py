@@ -1,6 +1,6 @@
 """The programs that read our checkpoints."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -28,3 +28,10 @@ class Obstacle:
         *others, last = (_TITLES.get(reader, reader) for reader in self.readers)
         who = f"{', '.join(others)} and {last}" if others else last
         return f"{who} cannot read {self.cause}"
+
+
+def options_without(readers: Collection[str], obstacles: Iterable[Obstacle]) -> str:
+    """Return the command's options for the readers that none of these obstacles concerns."""
+    dropped = {"narrowgemm", *(name for each in obstacles for name in each.readers)}
+    rest = [name for name in READERS if name in readers and name not in dropped]
+    return " ".join(f"--for {name}" for name in rest or ["narrowgemm"])

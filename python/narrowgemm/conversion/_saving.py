@@ -19,7 +19,8 @@ from narrowgemm._errors import UnsupportedError
 from narrowgemm._formats import PLAIN
 from narrowgemm.checkpoints._describe import describe, group_of
 from narrowgemm.conversion._engines import spellings
-from narrowgemm.conversion._family import Family, is_built_singly, needs_widening
+from narrowgemm.conversion._family import Family, is_built_singly
+from narrowgemm.conversion._hints import add_hints
 from narrowgemm.conversion._readers import READERS, Obstacle
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, GroupedExperts, QuantizedLinear, _wide
 from narrowgemm.nn._block_linear import BLOCK
@@ -47,6 +48,9 @@ class Saver(HfQuantizer):  # type: ignore[misc]
             return None, {}
         if getattr(model, "_device_mesh", None) is not None:
             raise UnsupportedError("a quantised model is saved from one process, not from shards")
+        if model.config.model_type != type(model.config).model_type:
+            # transformers saves the type of the class, whose tensors have the model's own names.
+            model._weight_conversions = []
         export = _Export(model, self.quantization_config.readers)
         model.config.quantization_config = export.settings
         return export.tensors, {}
@@ -203,8 +207,7 @@ class _Export:
             settings["format"] = packings.pop() if len(packings) == 1 else "mixed-precision"
             if any(pow2_scales for pow2_scales, _ in self._extras):
                 _log.warning("compressed-tensors cannot ask for activation scales in powers of two")
-        if any(needs_widening(self._wide[x], self._format) for x in self._ours):
-            settings["dequantize"] = True
+        add_hints(settings, self._skeleton, self._ours, self._format)
         if (
             is_misread
         ):  # transformers passes over a method that it does not know, but not over none.

@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.modules import module as hooks
 
 from narrowgemm._mlp import mlp
-from narrowgemm._operand import Operand
+from narrowgemm._operand import Operand, tensors_of
 from narrowgemm._steps import Activation
 from narrowgemm.nn import _operands, _wide
 from narrowgemm.nn._activations import identify
@@ -39,6 +39,10 @@ class _Call:
                 return False
             if "forward" in child.__dict__:
                 return False
+        return self.holds_the_same()
+
+    def holds_the_same(self) -> bool:
+        """Whether the layers still have these tensors."""
         for holder, name, tensor in self.tensors:  # noqa: SIM110 (A generator costs more.)
             if holder[name] is not tensor:
                 return False
@@ -61,9 +65,7 @@ class _Fused(Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
-        # A captured graph holds the addresses, so nothing moves without need.
-        held = self._call.tensors if self._call else ()
-        if not held or any(holder[name] is not tensor for holder, name, tensor in held):
+        if self._call is None or not self._call.holds_the_same():
             _prepare(self)
         return self
 
@@ -132,13 +134,21 @@ class _Trial:
 @torch.no_grad()
 def _prepare(block: Any, *_: object) -> None:
     """Join the gate and the up projection, and leave each a view of its half."""
-    block._call = None
-    *firsts, down = layers = [block._modules[name] for name in block._layer_names]
+    # PEFT wraps a layer for as long as it has an adapter.
+    members = {name: getattr(x, "base_layer", x) for name, x in block._modules.items() if x is not None}
+    *firsts, down = layers = [members[name] for name in block._layer_names]
+    old, block._call = block._call, None
     if not all(map(_is_fusable, layers)) or len({x.weight_codes.device for x in layers}) > 1:
         return
     treatments = {(x.activations, x.pow2_scales, x.input_scale is None) for x in layers}
     whole = None if down.weight_codes.is_meta or len(treatments) > 1 else joined(firsts)
     if whole is None:
+        return
+    if old and old.holds_the_same() and whole is not firsts[0]:
+        # New values were loaded in place. A captured graph holds the addresses, so they stay.
+        for own, new in zip(tensors_of(old.gate_up), tensors_of(whole.operand), strict=True):
+            own.copy_(new)
+        block._call = old
         return
     if len(firsts) > 1:
         for name in ("weight_codes", "weight_scales", "weight_third"):
@@ -154,8 +164,7 @@ def _prepare(block: Any, *_: object) -> None:
     }
     holders = [holder for x in layers for holder in (x._buffers, x._parameters)]
     tensors = [(holder, name, tensor) for holder in holders for name, tensor in holder.items()]
-    children = [(name, child) for name, child in block._modules.items() if child is not None]
-    block._call = _Call(whole.operand, down.operand, options, children, tensors)
+    block._call = _Call(whole.operand, down.operand, options, list(members.items()), tensors)
 
 
 def _share(whole: Module, parts: list[Any], name: str) -> None:

@@ -6,16 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from narrowgemm.checkpoints import _stored
 from narrowgemm.checkpoints._describe import describe
 from narrowgemm.checkpoints._files import CONFIG, Checkpoint
 from narrowgemm.conversion._choice import choose
 from narrowgemm.conversion._engines import spellings
-from narrowgemm.conversion._family import is_built_singly, needs_widening
-from narrowgemm.conversion._readers import READERS, Obstacle
-from narrowgemm.integrations.transformers._config import empty_model
+from narrowgemm.conversion._family import is_built_singly
+from narrowgemm.conversion._hints import add_hints
+from narrowgemm.conversion._readers import Obstacle, options_without
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import Format
@@ -62,13 +60,12 @@ class Plan:
             for name in place.modules:
                 self._stored[name].append(layer)
 
-        self.choice = choose(self._outline.model, format, skip, readers, self._stored)
+        self.choice = choose(
+            self._outline.model, format, skip, readers, self._stored, is_written=True
+        )
         if not self.choice.modules:
             raise ValueError(f"{checkpoint.folder} {self.choice.why_empty()}")
         obstacles = self.choice.obstacles
-        is_nvfp4_for_transformers = format == "nvfp4" and "transformers" in readers
-        if is_nvfp4_for_transformers:
-            obstacles = obstacles or self._against_nvfp4()
         for obstacle, names in obstacles.items():
             if obstacle.is_fatal or (format is None and "transformers" in obstacle.readers):
                 raise ValueError(self._refusal(obstacle, names, readers))
@@ -81,29 +78,8 @@ class Plan:
         # compressed-tensors decodes these to BF16, which a model of another dtype cannot multiply.
         self.needs_bfloat16 = format in ("nvfp4", "mxfp4", "mxfp8") and "transformers" in readers
 
-    def _against_nvfp4(self) -> dict[Obstacle, list[str]]:
-        """transformers' loader counts on each layer's `weight`, which packed layers lack."""
-        found = ((key, self._outline.find(key)) for key in self._keys.values())
-        if lost := [key for key, match in found if match and match[2] and key.endswith(".weight")]:
-            return {Obstacle(("transformers",), "NVFP4 beside weights that it rearranges"): lost}
-        model = empty_model(self._checkpoint)
-        for name, module in model.named_modules():
-            module._is_hf_initialized = False
-            if name in self.choice.modules and _wide.is_linear(module):
-                del module.weight
-        try:
-            with torch.device("meta"):
-                model.initialize_weights()
-        except AttributeError:
-            cause = "NVFP4 in a family whose initialisation reads the weights"
-            return {Obstacle(("transformers",), cause): list(self.choice.modules)}
-        return {}
-
     def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
-        obstacles = (obstacle, *self.choice.obstacles)
-        dropped = {"narrowgemm", *(name for each in obstacles for name in each.readers)}
-        rest = [name for name in READERS if name in readers and name not in dropped]
-        options = " ".join(f"--for {name}" for name in rest or ["narrowgemm"])
+        options = options_without(readers, [obstacle, *self.choice.obstacles])
         return (
             f"{self._outline.config.model_type} is not written as {self.choice.format}: "
             f"{obstacle}, as in {_wide.some(names)}. "
@@ -188,8 +164,7 @@ class Plan:
         }
         names = {x for name in wide for x in self._spellings(name)}
         settings = describe(self.choice.format, names, experts, self.choice.group_size)
-        if any(needs_widening(x, self.choice.format) for x in self.choice.modules.values()):
-            settings["dequantize"] = True
+        add_hints(settings, self._outline.model, self.choice.modules, self.choice.format)
         return settings
 
     def _spellings(self, name: str) -> set[str]:

@@ -244,6 +244,8 @@ def _reveal(model: Any, name: str, module: Any) -> tuple[torch.device, torch.dev
     place = places[max((x for x in places if f"{name}.".startswith(x and f"{x}.")), key=len)]
     if place not in _OFF_DEVICE:
         return torch.device(place), torch.device(place)
+    if state.pop("_hf_hook", None):  # It would look for the tensors among those that were loaded.
+        del state["forward"], state["_old_forward"]
     main = next((x for x in places.values() if x not in _OFF_DEVICE), "cpu")
     return torch.device("cpu"), torch.device(main)
 

@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowgemm._errors import UnsupportedError
 from narrowgemm._formats import PLAIN
+from narrowgemm._spellings import GPT_OSS
 from narrowgemm.checkpoints._describe import describe, group_of
 from narrowgemm.conversion._engines import spellings
 from narrowgemm.conversion._family import Family, is_built_singly
@@ -51,6 +52,16 @@ class Saver(HfQuantizer):  # type: ignore[misc]
         if model.config.model_type != type(model.config).model_type:
             # transformers saves the type of the class, whose tensors have the model's own names.
             model._weight_conversions = []
+        ours = dict(_outermost(model))
+        if all(
+            module.spelling == GPT_OSS for module in ours.values()
+        ):  # It has a method of its own.
+            wide = [name for name, module in model.named_modules() if _wide.is_linear(module)]
+            model.config.quantization_config = {
+                "quant_method": "mxfp4",
+                "modules_to_not_convert": wide,
+            }
+            return model.state_dict(), {}
         export = _Export(model, self.quantization_config.readers)
         model.config.quantization_config = export.settings
         return export.tensors, {}

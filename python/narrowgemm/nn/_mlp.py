@@ -135,7 +135,9 @@ class _Trial:
 def _prepare(block: Any, *_: object) -> None:
     """Join the gate and the up projection, and leave each a view of its half."""
     # PEFT wraps a layer for as long as it has an adapter.
-    members = {name: getattr(x, "base_layer", x) for name, x in block._modules.items() if x is not None}
+    members = {
+        name: getattr(x, "base_layer", x) for name, x in block._modules.items() if x is not None
+    }
     *firsts, down = layers = [members[name] for name in block._layer_names]
     old, block._call = block._call, None
     if not all(map(_is_fusable, layers)) or len({x.weight_codes.device for x in layers}) > 1:

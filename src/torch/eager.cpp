@@ -218,12 +218,11 @@ bool run(const Operation& operation, Values values, const Leading* leading) {
   for (const Parameter& parameter : operation.parameters) {
     if (!read_value(parameter, *value++, grad_enabled, leading, arguments)) return false;
   }
-  const char* kernel = nullptr;
-  if (*value != Py_None && (kernel = PyUnicode_AsUTF8AndSize(*value, nullptr)) == nullptr) {
-    return false;
-  }
+  PyObject* label = *value++;
+  const char* kernel = label == Py_None ? nullptr : PyUnicode_AsUTF8AndSize(label, nullptr);
+  if (label != Py_None && kernel == nullptr) return false;
   int64_t options = 0;
-  if (++value != values.end() && !read_options(*value, options)) return false;
+  if (value != values.end() && !read_options(*value, options)) return false;
   const bool batch_invariant = is_true(PyObject_CallNoArgs(front.is_deterministic));
   const WithoutGil unlocked;
   arguments.execute(kernel, batch_invariant, options);

@@ -11,7 +11,7 @@ from torch import Tensor
 _DAMPING, _DAMPING_PER_COLUMN_PER_TOKEN = 0.01, 0.4
 # In medians. A text's first token can be thousands of times the rest, and all their accuracy would
 # be spent on its error.
-_LARGEST_NORM = 32
+_LARGEST_NORM = 128
 # Shares of each column's own moment, tried in turn until float32 can factor the result.
 _SAFETY = (0.001, 0.01, 0.1, 1.0)
 

@@ -15,6 +15,7 @@ import transformers
 
 import narrowgemm as ng
 import tiny_models as tiny
+from narrowgemm.calibration._tokens import read_tokens
 from narrowgemm.checkpoints import _origin
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli import main
@@ -251,7 +252,7 @@ def test_pieces_give_the_tokens_of_the_whole_text(kind):
         whole = tokenizer(text).input_ids
         for limit in (None, 32, len(whole) // 2):
             file = io.StringIO(text)
-            assert _text.read_tokens(tokenizer, file, limit).tolist() == whole[:limit]
+            assert read_tokens(tokenizer, file, limit).tolist() == whole[:limit]
             assert limit != 32 or file.tell() < 40_000
 
 

@@ -1,7 +1,7 @@
 """Writes `quantization_config`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from narrowgemm._operand import Operand
@@ -40,6 +40,14 @@ def _group(format: str, group_size: int | None, symmetric: bool = True) -> dict[
         "weights": weights,
         "input_activations": inputs,
     }
+
+
+def make_static(groups: Iterable[dict[str, Any]]) -> None:
+    """Have groups of FP8 or NVFP4 weights declare a static scale for each layer's activations."""
+    for group in groups:
+        is_nvfp4 = group["weights"]["num_bits"] == 4
+        change = {"dynamic": "local"} if is_nvfp4 else {"strategy": "tensor"}
+        group["input_activations"] = group["weights"] | change
 
 
 def describe(

@@ -1,5 +1,6 @@
 """What a quantised checkpoint says about its original, and whether another checkpoint is that."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from narrowgemm.checkpoints import _stored
-from narrowgemm.checkpoints._files import CONFIG, Checkpoint
+from narrowgemm.checkpoints._files import CONFIG, Checkpoint, open_tensors
 from narrowgemm.checkpoints._schemes import Scheme, Schemes
 from narrowgemm.checkpoints._stored import Stored
 
 KEY = "_name_or_path"
+_FINGERPRINT = "original_sha256"
 
 # transformers adds and drops these when it saves a model again.
 _PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -30,6 +32,21 @@ def record(checkpoint: Checkpoint, source: str) -> dict[str, Any]:
     """Return entries for a quantised copy's configuration. They name a repository, never a path."""
     is_local = checkpoint.folder == Path(source).expanduser()
     return {KEY: "" if is_local else source}
+
+
+def fingerprint(wide: Checkpoint) -> dict[str, str]:
+    """Return metadata for a quantised copy's files, whatever the original's names and shards."""
+    digests = []
+    for key in (key for key, shape in wide.shapes.items() if len(shape) > 1):
+        digests.append(hashlib.sha256(wide.tensor(key).view(torch.uint8).numpy().data).digest())
+        wide.release()
+    return {_FINGERPRINT: hashlib.sha256(b"".join(sorted(digests))).hexdigest()}
+
+
+def _has_fingerprint(quantized: Checkpoint, wide: Checkpoint) -> bool:
+    notes = (open_tensors(path).metadata() or {} for path in set(quantized.files.values()))
+    recorded = {note.get(_FINGERPRINT) for note in notes}
+    return None not in recorded and recorded == {*fingerprint(wide).values()}
 
 
 def candidates(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
@@ -51,7 +68,7 @@ def candidates(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:
 
 
 def differing_tensor(quantized: Checkpoint, wide: Checkpoint) -> str | None:
-    """Name a tensor that is neither `wide`'s own nor its nearest rounding, if there is one."""
+    """Name a tensor that is neither `wide`'s own nor a rounding of it, if there is one."""
     schemes, keys = Schemes(quantized), {_PREFIXES.sub("", key): key for key in wide.files}
 
     def counterpart(*names: str) -> Tensor | None:
@@ -79,6 +96,8 @@ def differing_tensor(quantized: Checkpoint, wide: Checkpoint) -> str | None:
                 options = counterparts(layer) if theirs is None else [theirs]
                 if not any(torch.equal(ours, option.to(ours.dtype)) for option in options):
                     return key
+        if _has_fingerprint(quantized, wide):
+            return None
         for layer, roles in narrow.items():
             weights = counterparts(layer)
             try:

@@ -20,7 +20,7 @@ from narrowgemm.cli._selftest import selftest
 
 __all__ = ["main"]
 
-_MODEL_PACKAGES = ("transformers", "huggingface_hub", "filelock", "regex")
+_MODEL_PACKAGES = ("transformers", "huggingface_hub", "filelock", "greenlet", "regex")
 _INTERRUPTED = 130
 
 _app = typer.Typer(help="Low-precision matrix products for LLM inference.", add_completion=False)

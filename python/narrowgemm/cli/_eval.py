@@ -1,7 +1,6 @@
 """`narrowgemm eval`."""
 
-import io
-import json
+import enum
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,14 +11,21 @@ import typer
 import narrowgemm as ng
 from narrowgemm.bench._environment import pick_device
 from narrowgemm.bench._tables import MISSING, Table
+from narrowgemm.calibration._tokens import longest_context, open_text, read_tokens
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli._output import DeviceOption, FormatName, ModelArgument, show
 from narrowgemm.cli._plain import plain, say
 from narrowgemm.integrations.transformers._divergence import Divergence
-from narrowgemm.integrations.transformers._text import longest_context, perplexity, read_tokens
+from narrowgemm.integrations.transformers._text import perplexity
 
-_WIDE = "unquantised (BF16)"
 _USUAL = (FormatName.FP8_BLOCK, FormatName.FP8_CHANNEL, FormatName.NVFP4)
+
+
+class DtypeName(enum.Enum):
+    """The types of the activations, as choices."""
+
+    BF16 = "bfloat16"
+    FP32 = "float32"
 
 
 def evaluate(
@@ -34,6 +40,9 @@ def evaluate(
     ] = None,
     context: Annotated[int, typer.Option(min=1, help="Tokens in each window.")] = 1024,
     tokens: Annotated[int | None, typer.Option(min=2, help="Use only the first so many.")] = None,
+    dtype: Annotated[
+        DtypeName, typer.Option(help="Of the activations. float32 is faster on most CPUs.")
+    ] = DtypeName.BF16,
     device: DeviceOption = None,
 ) -> None:
     """Report a quantised model's perplexity on a text, and its KL divergence from the original."""
@@ -41,22 +50,17 @@ def evaluate(
     from narrowgemm.integrations.transformers._config import load_tokenizer
     from narrowgemm.integrations.transformers._load import load_model
 
-    with text.open("rb") as file:
+    with open_text(text) as file:
         place, checkpoint = pick_device(device), Checkpoint(model)
         tokenizer = load_tokenizer(checkpoint)
-        # A byte-order mark or zero bytes reveal UTF-16 and 32, as they do for JSON.
-        words = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
-        try:
-            ids = read_tokens(tokenizer, words, tokens)
-        except UnicodeError as error:
-            raise ValueError(f"{text} is not Unicode text; save it as UTF-8 ({error})") from None
+        ids = read_tokens(tokenizer, file, tokens)
     if len(ids) < 2:
         raise ValueError(f"{text} gives {len(ids)} tokens; it should give 2 or more")
 
     def measure(
         source: Checkpoint, format: FormatName | None, divergence: Divergence | None
     ) -> tuple[int, float, float | None]:
-        network: Any = load_model(source, place, torch.bfloat16)
+        network: Any = load_model(source, place, getattr(torch, dtype.value))
         if not network.can_generate() or network.config.is_encoder_decoder:
             raise ValueError(f"{source.folder} holds no causal language model")
         if ids.max() >= network.get_input_embeddings().num_embeddings:
@@ -68,21 +72,21 @@ def evaluate(
         value = perplexity(network, ids, longest_context(network, context), observe)
         return size, value, divergence.finish() if divergence else None
 
-    note = None
+    note, wide = None, f"unquantised ({dtype.name})"
     runs: dict[str, tuple[Checkpoint, FormatName | None]]
     if not _baseline.is_quantized(checkpoint):
         if baseline is not None:
             raise ValueError(f"{model} is not quantised, so it is its own --baseline")
-        runs = {_WIDE: (checkpoint, None)}
+        runs = {wide: (checkpoint, None)}
         runs |= {name.value: (checkpoint, name) for name in format or _USUAL}
     elif format:
         raise ValueError(f"{model} is already quantised, so --format does not apply")
     else:
         original, note = _baseline.choose(checkpoint, baseline, tokenizer, ids)
-        runs = {_WIDE: (original, None)} if original else {}
+        runs = {wide: (original, None)} if original else {}
         runs["quantised"] = (checkpoint, None)
     with tempfile.TemporaryFile() as logits:
-        divergence = Divergence(logits, len(ids) - 1) if _WIDE in runs else None
+        divergence = Divergence(logits, len(ids) - 1) if wide in runs else None
         results = {name: measure(*run, divergence) for name, run in runs.items()}
     first = next(iter(results.values()))[1]
     rows = [

@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from narrowgemm.integrations.transformers._text import load_with_tokenizer, longest_context
+from narrowgemm.calibration._tokens import longest_context
+from narrowgemm.integrations.transformers._text import load_with_tokenizer
 from narrowgemm.nn import _wide
 
 _TEXT = (

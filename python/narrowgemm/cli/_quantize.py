@@ -1,15 +1,17 @@
 """`narrowgemm quantize`."""
 
+import contextlib
 import enum
 import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
+from narrowgemm.bench._environment import pick_device
 from narrowgemm.bench._tables import Table
+from narrowgemm.calibration._samples import DEFAULT_TOKENS, FEWEST_TOKENS
+from narrowgemm.calibration._tokens import open_text
 from narrowgemm.cli._output import FormatName, ModelArgument, show
 from narrowgemm.cli._plain import say
 from narrowgemm.nn._wide import some
@@ -46,21 +48,47 @@ def quantize(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that OUT holds.")
     ] = False,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT", help="Round the weights by the model's run on a text file."),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=FEWEST_TOKENS, help=f"Use the text's first so many. By default {DEFAULT_TOKENS}."
+        ),
+    ] = None,
+    static_activations: Annotated[
+        bool,
+        typer.Option(
+            "--static-activations",
+            help="Calibrate a scale for each layer's input, in fp8-channel or nvfp4 (W4A4).",
+        ),
+    ] = False,
+    device: Annotated[
+        str | None,
+        typer.Option(help="Where to calibrate: cpu, cuda or cuda:N. By default a GPU, if any."),
+    ] = None,
 ) -> None:
     """Write a quantised copy of a model, in a format that other programs read too."""
     from narrowgemm.integrations.transformers._quantize import Quantizer
 
+    if calibrate is None and (static_activations or calibration_tokens or device):
+        raise typer.BadParameter(
+            "--static-activations, --calibration-tokens and --device need --calibrate"
+        )
     names = [reader.value for reader in readers or ReaderName]
-    quantizer = Quantizer(
-        model, out, format.value if format else None, skip or (), names, overwrite
-    )
-    stderr = Console(stderr=True)
+    with open_text(calibrate) if calibrate else contextlib.nullcontext() as text:
+        quantizer = Quantizer(
+            model, out, format.value if format else None, skip or (), names, overwrite
+        )
+        if text:
+            tokens = calibration_tokens or DEFAULT_TOKENS
+            quantizer.calibrate(text, tokens, static_activations, pick_device(device))
     # Being ended by `timeout` or a scheduler should remove the draft, as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-            task = progress.add_task("Quantising", total=quantizer.steps)
-            report = quantizer.run(lambda: progress.advance(task))
+        report = quantizer.run()
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -70,6 +98,8 @@ def quantize(
         f"{report.bytes_written / 1e6:,.1f} MB for {report.bytes_read / 1e6:,.1f} MB, "
         f"which saves {saved / 1e6:,.1f} MB ({saved / report.bytes_read:.0%})."
     )
+    if report.tokens:
+        say(f"Calibrated on {report.tokens:,} tokens, for the least error in each layer's output.")
     worst = sorted(report.errors.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
     rows = [[name, f"{error:.2%}"] for name, error in worst]
     show(Table("The largest errors, as shares of a weight's norm", ("layer", "error"), rows))

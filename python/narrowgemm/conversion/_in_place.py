@@ -5,15 +5,18 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from logging import getLogger
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._log import PerformanceWarning
+from narrowgemm.calibration._model import Calibration
+from narrowgemm.calibration._samples import DEFAULT_TOKENS, Batch, Data, batches_of
+from narrowgemm.calibration._static import check_static
 from narrowgemm.conversion._choice import Choice, choose
 from narrowgemm.conversion._install import fuse_blocks, successor
-from narrowgemm.conversion._readers import READERS, Reader
+from narrowgemm.conversion._readers import ENGINES, READERS, Reader
 from narrowgemm.nn import QuantizedLinear, _wide
 from narrowgemm.nn._convert import Format, largest_magnitude, quantize_weight
 from narrowgemm.nn._experts import Expert, replace_experts
@@ -30,6 +33,10 @@ def quantize_(
     *,
     skip: Sequence[str] = (),
     readers: Collection[Reader] = READERS,
+    calibrate: Data | None = None,
+    tokenizer: Any = None,
+    calibration_tokens: int = DEFAULT_TOKENS,
+    static_activations: bool = False,
 ) -> M:
     """Replace a model's linear layers and experts with quantised ones, on their own devices.
 
@@ -43,6 +50,13 @@ def quantize_(
         skip: More modules to keep wide, with all that they hold. A pattern is a run of whole parts
             of a dotted name, with shell wildcards: "down_proj", "layers.0", "layers.*.self_attn".
         readers: The programs whose needs count. `["narrowgemm"]` quantises all that we can run.
+        calibrate: Sample inputs, by which weights are rounded for the least error in each layer's
+            output: the path of a text file, a list of texts, or batches for the model, each a
+            tensor or a dictionary of its keyword arguments.
+        tokenizer: The model's, for text.
+        calibration_tokens: How many of a text's first tokens are used.
+        static_activations: Gives each layer one scale for all its activations, from the largest in
+            calibration. It is for "fp8-channel", and for "nvfp4", whose activations it quantises.
 
     Returns:
         `model`.
@@ -58,7 +72,15 @@ def quantize_(
     if not choice.modules:
         done = any(isinstance(module, QuantizedModule) for module in model.modules())
         raise ValueError(f"the model {'is already quantised' if done else choice.why_empty()}")
-    convert(model, choice)
+    if calibrate is not None:
+        if static_activations:
+            check_static(choice.format, choice.modules, {*readers} & {*ENGINES})
+        batches = batches_of(model, calibrate, tokenizer, calibration_tokens)
+        convert(model, choice, _calibrated(model, choice, batches, static_activations))
+    elif static_activations:
+        raise ValueError("static_activations needs calibrate")
+    else:
+        convert(model, choice)
     report(choice)
     if any(hasattr(module, "save_pretrained") for module in model.modules()):
         from narrowgemm.conversion._saving import make_savable
@@ -81,14 +103,26 @@ def rounding(choice: Choice) -> Make:
     return lambda _name, _expert, _part, w, amax, bias: quantize_weight(w, format, amax, bias, size)
 
 
+def _calibrated(model: Module, choice: Choice, batches: Sequence[Batch], is_static: bool) -> Make:
+    calibration = Calibration(choice.format, choice.group_size, is_static, {})
+    for line in calibration.run(model, choice.modules, batches, _amaxes(choice)):
+        getLogger("narrowgemm").warning("%s", line)
+    return lambda name, expert, part, *rest: calibration.layer([(name, expert, part)], *rest)
+
+
+def _amaxes(choice: Choice) -> dict[str, float]:
+    """Return the largest magnitude among the weights that share each module's global scale."""
+    amaxes: dict[str, float] = defaultdict(float)
+    for name, module in choice.modules.items():
+        own = (largest_magnitude(name, w) for w in _wide.weights_of(module))
+        amaxes[choice.scale_groups[name]] = max(amaxes[choice.scale_groups[name]], *own)
+    return {name: amaxes[choice.scale_groups[name]] for name in choice.modules}
+
+
 def convert(model: Module, choice: Choice, make: Make | None = None) -> None:
     """Replace the chosen modules. `choice` lets go of each, so that its weight is freed at once."""
     make, names = make or rounding(choice), list(choice.modules)
-    amaxes: dict[str, float] = defaultdict(float)
-    for name in names:
-        own = (largest_magnitude(name, w) for w in _wide.weights_of(choice.modules[name]))
-        amaxes[choice.scale_groups[name]] = max(amaxes[choice.scale_groups[name]], *own)
-
+    amaxes = _amaxes(choice)
     places = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         places[id(module)].append(name)
@@ -96,7 +130,7 @@ def convert(model: Module, choice: Choice, make: Make | None = None) -> None:
         wide = choice.modules.pop(name)
         ours: Module
         if _wide.is_linear(wide):
-            amax, bias = amaxes[choice.scale_groups[name]], getattr(wide, "bias", None)
+            amax, bias = amaxes[name], getattr(wide, "bias", None)
             ours = make(name, None, "", _wide.weight_of(wide), amax, bias)
         else:
             ours = replace_experts(wide, _experts(name, wide, make), _wide.count_of(wide))

@@ -17,24 +17,23 @@ def round_plainly(
     if format in ("fp8-block", "mxfp8"):
         return quantize(weight, format)
     if format == "fp8-channel":
-        return Operand(*_quantize_channels(weight), format)
-    global_scale = _global_scale(amax) if format == "nvfp4" else None
+        scale = fp8_scale(weight.abs().amax(dim=1, keepdim=True).float(), weight.dtype)
+        return Operand((weight / scale).to(torch.float8_e4m3fn), scale, format)
+    global_scale = global_scale_for(amax) if format == "nvfp4" else None
     return quantize(
         weight, format, global_scale=global_scale, scale_layout="linear", group_size=group_size
     )
 
 
-def _global_scale(amax: float) -> float:
+def global_scale_for(amax: float) -> float:
     """Return the factor that brings a magnitude to NVFP4's largest."""
     return min(_E4M3_MAX * _E2M1_MAX / amax, torch.finfo(torch.float32).max) if amax else 1.0
 
 
-def _quantize_channels(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """compressed-tensors keeps scales in the model's dtype, so they are rounded up to it first."""
-    amax = weight.abs().amax(dim=1, keepdim=True).float()
+def fp8_scale(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """compressed-tensors keeps scales in the model's dtype, so they are rounded up to it."""
     # On CUDA, torch divides by a plain number through its reciprocal, which gives other bits.
     exact = amax / amax.new_tensor(_E4M3_MAX)
-    scale = exact.to(weight.dtype)
+    scale = exact.to(dtype)
     scale = torch.where(scale < exact, scale.nextafter(scale.new_tensor(torch.inf)), scale)
-    scale = torch.where(exact == 0, 1, scale.float())
-    return (weight / scale).to(torch.float8_e4m3fn), scale
+    return torch.where(exact == 0, 1, scale.float())

@@ -64,7 +64,7 @@ def load_model(
     # Given a folder, transformers would apply any adapter that lies in it.
     tensors = {key: checkpoint.unread(key) for key in checkpoint.files}
     checkpoint.release()
-    with _quiet():
+    with quiet():
         model, report = kind.from_pretrained(
             None,
             config=config,
@@ -111,7 +111,7 @@ def _changes(options: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Its bar would cover only the wide tensors, and its report is given in one line."""
     logging = transformers.utils.logging
     had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()

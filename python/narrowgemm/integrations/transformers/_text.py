@@ -1,18 +1,15 @@
 """Runs a language model on text."""
 
-import array
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowgemm.calibration._tokens import longest_context
 from narrowgemm.checkpoints._files import Checkpoint
 
-# A tokenizer takes some 200 bytes for each character that it is given at once.
-_PIECE_CHARACTERS = 2**14
-_OVERLAP_CHARACTERS = 2**11
 _LOGITS_AT_ONCE = 2**23
 
 
@@ -23,55 +20,6 @@ def load_with_tokenizer(source: str, device: torch.device, dtype: torch.dtype) -
 
     checkpoint = Checkpoint(source)
     return load_model(checkpoint, device, dtype), load_tokenizer(checkpoint)
-
-
-def read_tokens(tokenizer: Any, file: TextIO, limit: int | None) -> Tensor:
-    """Return the tokens of a whole text, or its first `limit`, reading little more than those."""
-    tokens = array.array("q")
-    for some in _settled_tokens(tokenizer, file):
-        tokens.extend(some)
-        if limit is not None and len(tokens) >= limit:
-            break
-    return torch.tensor(tokens[:limit], dtype=torch.int64)
-
-
-def _settled_tokens(tokenizer: Any, file: TextIO) -> Iterator[list[int]]:
-    """Tokenise overlapping pieces, and join each to the next where both give the same tokens.
-
-    No place is safe to cut for every tokenizer, but a cut changes only the tokens near it.
-    """
-
-    def encode(text: str) -> list[int]:
-        return list(tokenizer(text, verbose=False).input_ids)
-
-    def shared(first: list[int], second: list[int]) -> int:
-        pairs = enumerate(zip(first, second, strict=False))
-        return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-    piece = file.read(size := _PIECE_CHARACTERS)
-    tokens, given = encode(piece), 0
-    while more := file.read(size):
-        overlap = piece[-_OVERLAP_CHARACTERS:]
-        alone, following = encode(overlap), encode(overlap + more)
-        join = shared(alone, following)
-        agreed = join + shared(alone[::-1], tokens[::-1]) - len(alone)
-        if agreed > len(alone) // 2:
-            yield tokens[given : len(tokens) - len(alone) + join]
-            piece, tokens, given, size = overlap + more, following, join, _PIECE_CHARACTERS
-        else:
-            # Within a long run, as of digits, tokens depend on where it began. The piece grows.
-            piece += more
-            longer = encode(piece)
-            settled = max(given, shared(tokens, longer) // 2)
-            yield tokens[given:settled]
-            tokens, given, size = longer, settled, len(piece)
-    yield tokens[given:]
-
-
-def longest_context(model: Any, wanted: int) -> int:
-    """Return `wanted`, or the model's limit on positions if that is lower."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(wanted, limit) if isinstance(limit, int) and limit > 0 else wanted
 
 
 @torch.inference_mode()

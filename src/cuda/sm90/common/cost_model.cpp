@@ -10,7 +10,7 @@
 #include "cuda/sm90/common/limits.hpp"
 #include "cuda/sm90/common/planning.hpp"
 #include "cuda/sm90/ragged/costs.hpp"
-#include "cuda/sm90/ragged/layout.hpp"
+#include "cuda/sm90/ragged/order.hpp"
 #include "cuda/sm90/stream/costs.hpp"
 #include "cuda/sm90/tile/costs.hpp"
 
@@ -168,10 +168,13 @@ double estimate_ragged_us(const GemmProblem& problem, int cluster_size, const Ta
   const auto n = static_cast<double>(problem.n);
   const auto stages = static_cast<double>(problem.x_scale_cols());
 
+  // In a run of tiles, only the first waits for its ticket.
+  const double per_tile =
+      kRaggedCosts.tile * (0.55 + 0.45 / ragged::run_length(static_cast<int>(stages)));
   const auto tile_us = [&](double slabs) {
     return stages * std::max(kRaggedCosts.least_stage, slabs * kRaggedCosts.stage_per_slab) *
                (cluster_size > 1 ? kRaggedCosts.paired_stage : 1) +
-           kRaggedCosts.tile + slabs * kRaggedCosts.tile_per_slab;
+           per_tile + slabs * kRaggedCosts.tile_per_slab;
   };
   const double cols = std::ceil(n / (kVariant.rows * cluster_size));
   const double rounds = groups * work.tiles * cols / resident_clusters(cluster_size, 1, target);

@@ -50,7 +50,15 @@ __global__ void __launch_bounds__(kVariant.threads(), 1)
 }
 
 // Weights make way in L2 for tokens and an output of up to this size. For larger ones it is slower.
-constexpr int64_t kKeptBytes = 16 << 20;
+constexpr int64_t kKeptBytes = 24 << 20;
+
+bool keeps_tokens(const GemmProblem& problem) {
+  const int64_t rows = expected_groups(problem) * expected_rows(problem);
+  const int64_t read = problem.gather.present() ? problem.gather.count : rows;
+  const int64_t row_bytes = problem.out_cols() * element_bytes(problem.epilogue.out.dtype);
+  return expected_rows(problem) <= kVariant.tokens && read <= kKeptBytes / problem.k &&
+         rows <= (kKeptBytes - read * problem.k) / row_bytes;
+}
 
 Status encode_maps(Params& params) {
   const GemmProblem& problem = params.problem;
@@ -97,9 +105,7 @@ Status make_params(const GemmProblem& problem, int cluster_size, const Launch& l
   params.item_cols = Divisor(ceil_div(params.n, kVariant.rows * cluster_size));
   params.band_tiles = static_cast<int>(band_tokens(params.k_blocks) / kVariant.tokens);
   params.run = run_length(params.k_blocks);
-  params.evict_weights =
-      expected_rows(problem) <= kVariant.tokens &&
-      expected_groups(problem) * expected_rows(problem) <= kKeptBytes / (problem.k + 2 * problem.n);
+  params.evict_weights = keeps_tokens(problem);
   params.zeroes_rows = can_zero_rows(problem);
   params.problem = problem;
   NG_TRY(prepare_inputs(params.problem, kVariant.tokens, !params.zeroes_rows, launch));

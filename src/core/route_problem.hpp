@@ -142,7 +142,8 @@ struct RouteProblem {
 };
 
 inline void add_to_key(PlanKey& key, const RouteProblem& problem) {
-  key.add(problem.tokens, problem.experts);
+  key.add(problem.tokens, problem.experts, problem.selection_bias.present(),
+          problem.top_groups < problem.groups);
 }
 
 inline std::string describe(const RouteProblem& problem) {

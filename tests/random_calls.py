@@ -381,9 +381,11 @@ def _operand(draw, name, kind, shape, times=1):
         codes, scale, values = _block_operand(draw, name[0], shape, times=times)
         parts |= {"scale": scale, "format": 2 if scale.shape[-2] == rows else 3}
     elif kind == "block32":
-        height = 1 if name == "x" else draw.choice((1, 32))
+        height = 1 if name == "x" else draw.option("height", (1, 32))
         codes = draw.integers(FP8, *shape)
         scale = draw.scales(*stack, ceil_div(rows, height), ceil_div(k, 32))
+        if draw.rarely(f"{name[0]}_ue8m0"):
+            scale = draw.pick(torch.tensor([126, 127, 128], dtype=torch.uint8), scale.shape)
         parts |= {"scale": scale, "format": 5 if height == 1 else 6}
         values = decode_blocks(codes, scale, (height, 32))
     elif kind == "row":

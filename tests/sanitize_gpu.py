@@ -68,6 +68,7 @@ _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 _GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
 _BY_32 = ("mxfp4_bf16", "mxfp4_fp16", "int4_bf16", "int4_fp16")
 _INT4 = {"group_size": (32,), "scale_dtype": HALVES[1:], "zero_points": (True,)}
+_DENSE = {"grouping": ("dense",), "expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
 _SWIGLU = {"function": ("swiglu",), "limit": (False,)}
 _EXPERTS = {"dtype": (torch.bfloat16,), "top_k": (2,), "mapped": (False,), "expected_rows": (0,)}
@@ -82,6 +83,8 @@ EVERY_VARIANT = [
     *_grid("nvfp4_gemm", _TOKENS, dtype=(torch.uint8, *HALVES), **_NVFP4),
     *_grid("matmul", _TOKENS, pair=("w4_bf16", "nvfp4"), grouping=("offsets",), **_GROUPED_NVFP4),
     *_grid("matmul", _TOKENS, pair=_BY_32, grouping=("dense",), **_GROUPED_NVFP4, **_INT4),
+    *_grid("matmul", _TOKENS, pair=("block32",), height=(1, 32), k=(1184,), **_DENSE),
+    *_grid("matmul", _TOKENS, pair=("block32",), height=(1,), k=(1152,), w_ue8m0=(True,), **_DENSE),
     *_grid("quantize_fp8", (5,), dtype=OUT_DTYPES, granularity=("row",), k=(528, 33000)),
     *_grid("quantize_fp8", (13,), dtype=OUT_DTYPES, granularity=("tensor",)),
     *_grid("quantize_fp8", (130,), dtype=HALVES[:1], granularity=("block", "group")),

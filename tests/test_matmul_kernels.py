@@ -122,8 +122,8 @@ def test_scales_per_32_in_any_layout(family, pair, layout, n, k):
         assert_right(family, pair, groups, n=n, k=k, layouts=(layout, layout))
 
 
-@on_each_family("block32", "group32")
-@pytest.mark.parametrize("k", [8, 40, 100, 128, 1185])
+@on_each_family("block32", "group32", "mxfp8")
+@pytest.mark.parametrize("k", [8, 40, 48, 100, 128, 1185, 1200, 2304])
 @pytest.mark.parametrize("strides", ["packed", "strided"])
 def test_small_blocks_may_end_anywhere(family, pair, k, strides):
     for m in (3, 70):

@@ -99,6 +99,22 @@ def test_a_block_far_below_its_row_is_not_rounded_again(family, pair, small, wan
         assert out.item() == wanted, label
 
 
+@on_each_family("mxfp8")
+@pytest.mark.parametrize("tokens", [5, 70])
+def test_every_mxfp8_scale_is_multiplied(family, pair, tokens):
+    """Row e has scale e in block e % 4, and x has a scale for each token and block."""
+    rows, ones = torch.arange(256), torch.ones(256, 128).to(torch.float8_e4m3fn)
+    codes = (torch.arange(128) == 32 * (rows[:, None] % 4)).to(ones.dtype)
+    scale = torch.full((256, 4), 127, dtype=torch.uint8)
+    scale[rows, rows % 4] = rows.byte()
+    x = ng.Operand(
+        ones[:tokens], 0.5 ** (torch.arange(4.0 * tokens) % 7).view(-1, 4), "fp8-group32"
+    )
+    wanted = (x.dequantize().double() @ decode_blocks(codes, scale, (1, 32)).T).float()
+    for label, out in results(family, x, ng.Operand(codes, scale, "mxfp8").to(family.device)):
+        torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True, msg=label)
+
+
 @on_each_family("mx_bf16")
 def test_k_may_end_inside_a_word_of_scales(family, pair):
     codes, scale = hexadecimal("22", 1440).repeat(9, 1), hexadecimal("7f", 90).repeat(9, 1)

@@ -6,6 +6,9 @@
 namespace ng::sm90 {
 namespace {
 
+constexpr double kUnpackLaunchUs = 2;
+constexpr double kUnpackUsPerByte = 2e-6;
+
 // A tuning's fields in the order of the kernel's parameters.
 auto parameter_fields(const Variant& variant) {
   using Fields = std::array<int Tuning::*, 4>;
@@ -17,11 +20,20 @@ auto parameter_fields(const Variant& variant) {
 const char* configure(const GemmProblem& problem, const Variant& variant, const Target& target,
                       std::vector<Config>& configs) {
   if (const char* reason = recipe_refusal(problem, variant.recipe())) return reason;
+  if (variant.recipe().reads_words && !has_scale_words(problem)) {
+    return "it is for UE8M0 scales whose rows are whole words";
+  }
+  const GemmProblem loaded = as_loaded(problem, variant.recipe());
+  // The GEMM waits for a copy of the weights' scales, which with one for each 32 of a row is large.
+  const bool unpacks = variant.recipe().w == formats::kFp8Group32 && is_packed(loaded.w.scales);
+  const ScratchLayout scratch = scratch_layout(loaded, variant.tokens);
+  const double unpack_us =
+      unpacks ? kUnpackLaunchUs + kUnpackUsPerByte * static_cast<double>(scratch.total) : 0;
   const auto fields = parameter_fields(variant);
   for (const Tuning& tuning : tunings_for(problem, variant, target)) {
     if (tiling_of(problem, variant, tuning).items() > kMaxItems) continue;
-    Config config{.estimated_us = estimate_us(problem, variant, tuning, target),
-                  .scratch_bytes = scratch_layout(problem, variant.tokens).total,
+    Config config{.estimated_us = estimate_us(problem, variant, tuning, target) + unpack_us,
+                  .scratch_bytes = scratch.total,
                   .tile_tokens = variant.tokens,
                   .split = tuning.split};
     for (size_t i = 0; i < fields.size() && fields[i] != nullptr; ++i) {

@@ -45,10 +45,13 @@ struct Math {
   double total;
 };
 
+// Of a stage. A shard's second is within the error of the costs.
+double promotions(const Variant& variant) { return variant.recipe().x_scales(); }
+
 Math stage_math(const StreamCosts& costs, const Variant& variant, double /*tokens*/,
                 double sharing) {
   const double math = (costs.per_warpgroup + costs.per_token * variant.tokens) *
-                      (variant.scales_stages() ? 1 : costs.unscaled);
+                      (variant.scales_stages() ? 1 : costs.unscaled) * promotions(variant);
   return {costs.chain + math, sharing * variant.consumers * math};
 }
 
@@ -56,7 +59,8 @@ Math stage_math(const TileCosts& costs, const Variant& variant, double tokens, d
   const double slab = kSlab * variant.rows;
   const double promotion =
       slab * costs.chain_per_output * (variant.scales_stages() ? 1 : costs.unscaled);
-  const double chain = std::ceil(tokens / kSlab / variant.consumers) * (costs.chain + promotion);
+  const double chain = std::ceil(tokens / kSlab / variant.consumers) * (costs.chain + promotion) *
+                       promotions(variant);
   const double tensor = tokens / kSlab * (slab * costs.tensor_per_output + costs.tensor_per_slab) *
                         (1 + (variant.consumers == 3 ? costs.three_consumers : 0) +
                          (variant.rows % 64 != 0 ? costs.unaligned_scales : 0));

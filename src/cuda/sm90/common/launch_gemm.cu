@@ -1,6 +1,6 @@
 #include "cuda/sm90/common/plan.hpp"
 
-#include "core/formats.hpp"
+#include "core/block_scales.hpp"
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kUnpackThreads)
   for (int64_t i = int64_t{blockIdx.x} * kUnpackThreads + threadIdx.x; i < count;
        i += int64_t{gridDim.x} * kUnpackThreads) {
     const int64_t column = i / extents.rows;
-    scales[i] = load_scale(packed, column / extents.cols, i % extents.rows, column % extents.cols);
+    scales[i] =
+        load_span_scale(packed, column / extents.cols, i % extents.rows, column % extents.cols);
   }
 }
 
@@ -57,13 +58,12 @@ Status encode_maps(const Variant& variant, Params& params) {
 Status prepare_inputs(GemmProblem& problem, int tile_tokens, bool zeroes_rows,
                       const Launch& launch) {
   const ScratchLayout scratch = scratch_layout(problem, tile_tokens);
-  NG_TRY(unpack_scales(problem.x.scales,
-                       {layers_of(problem.x.scales, problem), problem.m, problem.x_scale_cols()},
+  const auto [x_cols, w_cols] = scale_cols(problem);
+  NG_TRY(unpack_scales(problem.x.scales, {layers_of(problem.x.scales, problem), problem.m, x_cols},
                        scratch.x_scale, launch));
-  NG_TRY(unpack_scales(
-      problem.w.scales,
-      {layers_of(problem.w.scales, problem), problem.w_scale_rows(), problem.w_scale_cols()},
-      scratch.w_scale, launch));
+  NG_TRY(unpack_scales(problem.w.scales,
+                       {layers_of(problem.w.scales, problem), problem.w_scale_rows(), w_cols},
+                       scratch.w_scale, launch));
   TokenTileList list;
   NG_TRY(portable::prepare_token_tiles(problem, tile_tokens, launch.scratch, launch, list,
                                        zeroes_rows));
@@ -77,7 +77,7 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   const Options& options = launch.target.options;
 
   Params params{};
-  params.problem = problem;
+  params.problem = as_loaded(problem, variant.recipe());
   params.schedule =
       make_schedule(problem, variant, tuning, cluster_capacity(variant, tuning, launch.target));
   params.layout = shared_layout(variant, tuning);

@@ -57,9 +57,10 @@ constexpr int first_scale_slot(const Variant& variant) {
   return kStageBarriers + max_stages(variant) * kPairBytes;
 }
 
-// One stage's scales are those of the tokens, and then each part's for the weights.
+// One stage's scales are those of the tokens, and then those of the weights, each by part.
 constexpr int stage_scale_bytes(const Variant& variant) {
-  return 4 * (variant.tokens + variant.recipe().parts * variant.w_scales_per_part());
+  const Recipe recipe = variant.recipe();
+  return 4 * (recipe.x_scales() * variant.tokens + recipe.w_scales() * variant.w_scales_per_part());
 }
 
 // A stage of the ring is a tile of tokens followed by one of weights.

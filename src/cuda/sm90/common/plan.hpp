@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "core/gemm_problem.hpp"
@@ -38,7 +39,34 @@ struct ScratchLayout {
   size_t total = 0;
 };
 
-constexpr bool is_packed(const Matrix& scales) { return scales.dtype == NG_INT32; }
+constexpr bool is_packed(const Matrix& scales) {
+  return scales.dtype == NG_INT32 || scales.dtype == NG_UINT8;
+}
+
+// Of x's scales, and of w's.
+constexpr std::pair<int64_t, int64_t> scale_cols(const GemmProblem& problem) {
+  if (!problem.w.format.has_small_blocks()) return {problem.x_scale_cols(), problem.w_scale_cols()};
+  return {ceil_div(problem.k, kSmallBlock), ceil_div(problem.k, kSmallBlock)};
+}
+
+// Whether each stage's UE8M0 scales of a weight row are one whole, aligned word.
+inline bool has_scale_words(const GemmProblem& problem) {
+  const Matrix& scales = problem.w.scales;
+  return is_packed(scales) && problem.k % kStageRowBytes == 0 &&
+         (scales.dtype == NG_INT32 || has_aligned_rows(scales, 4));
+}
+
+// The problem as a recipe's loader sees it. It copies words of scales as if they were FP32.
+constexpr GemmProblem as_loaded(GemmProblem problem, const Recipe& recipe) {
+  if (!recipe.reads_words) return problem;
+  Matrix& scales = problem.w.scales;
+  if (scales.dtype == NG_UINT8) {
+    scales.group_stride /= 4;
+    scales.row_stride /= 4;
+  }
+  scales.dtype = NG_FLOAT32;
+  return problem;
+}
 
 // The number of separate matrices in an operand.
 constexpr int64_t layers_of(const Matrix& matrix, const GemmProblem& problem) {
@@ -49,11 +77,11 @@ constexpr ScratchLayout scratch_layout(const GemmProblem& problem, int tile_toke
   const auto bytes = [&](const Matrix& scales, int64_t count) {
     return is_packed(scales) ? round_up(sizeof(float) * count * layers_of(scales, problem), 16) : 0;
   };
+  const auto [x_cols, w_cols] = scale_cols(problem);
   ScratchLayout layout;
   layout.x_scale = tile_list_bytes(problem, tile_tokens);
-  layout.w_scale = layout.x_scale + bytes(problem.x.scales, problem.m * problem.x_scale_cols());
-  layout.total =
-      layout.w_scale + bytes(problem.w.scales, problem.w_scale_rows() * problem.w_scale_cols());
+  layout.w_scale = layout.x_scale + bytes(problem.x.scales, problem.m * x_cols);
+  layout.total = layout.w_scale + bytes(problem.w.scales, problem.w_scale_rows() * w_cols);
   return layout;
 }
 

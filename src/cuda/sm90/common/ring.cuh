@@ -281,12 +281,20 @@ __device__ __forceinline__ T read_shared(int offset) {
   return *reinterpret_cast<const T*>(shared_memory + offset);
 }
 
+// Offset, from a stage's scales, of those for the tokens in one part.
+template <Variant kVariant>
+__device__ __forceinline__ int x_scale_offset(int part) {
+  constexpr int kCount = kVariant.recipe().x_scales();
+  return 4 * (part % kCount) * kVariant.tokens;
+}
+
 // Offset, from a stage's scales, of the one for weight row `row` of the tile.
 template <Variant kVariant>
 __device__ __forceinline__ int w_scale_offset(int part, unsigned row) {
   constexpr int kPerPart = kVariant.w_scales_per_part();
   constexpr unsigned kStep = kVariant.w_scale_step();
-  return 4 * (kVariant.tokens + part * kPerPart + row / kStep);
+  constexpr int kOfTokens = kVariant.recipe().x_scales() * kVariant.tokens;
+  return 4 * (kOfTokens + part * kPerPart + row / kStep);
 }
 
 }  // namespace ng::sm90

@@ -57,21 +57,65 @@ class TileScales {
   __device__ TileScales(const Params& params, const Tile& tile, int block)
       : problem_(params.problem), tile_(tile) {
     const Matrix& scales = problem_.x.scales;
-    x_ = scales.at<float>(tile.tokens.group, tile.tokens.row, block);
+    x_ = scales.at<float>(tile.tokens.group, tile.tokens.row, block * kXScales);
     if (kVariant.tokens > 16 && scales.row_stride == 1) {
       const bool aligned = (reinterpret_cast<uintptr_t>(x_) / 4 | scales.col_stride) % 4 == 0;
       order_ = aligned ? kVectors : kWords;
     }
-    with_token_copy(
-        [&](auto copy) { x_ += scales.offset(0, copy.first_index(), copy.first_stage()); });
+    with_token_copy([&](auto copy) {
+      x_ += scales.offset(0, copy.first_index(), copy.first_stage() * kXScales);
+    });
 
     rows_ = ceil_div(min(params.schedule.tuning.rows, params.schedule.n - tile.col), kStep);
-    w_ = run_scale(Rows::first_index(), block + Rows::first_stage());
+    w_ = run_scale(Rows::first_index(), (block + Rows::first_stage()) * kWStride);
     asm volatile("" : "+l"(x_), "+l"(w_));
   }
 
   // Starts the copies of the next `stages`, the first of which is `block` along K.
   __device__ __forceinline__ void start(uint32_t slot, int block, int stages) {
+    if constexpr (kXScales > 1) {
+      start_small(slot, block, stages);
+    } else {
+      start_large(slot, block, stages);
+    }
+    w_ += kStages * kWStride * problem_.w.scales.col_stride;
+    x_ += kStages * kXScales * problem_.x.scales.col_stride;
+  }
+
+ private:
+  // Where each part has scales of its own. Those past K are zeros.
+  __device__ __forceinline__ void start_small(uint32_t slot, int block, int stages) {
+    const Matrix& w_scale = problem_.w.scales;
+    const Matrix& x_scale = problem_.x.scales;
+    const int left = static_cast<int>(ceil_div(problem_.k, kSmallBlock)) - block * kXScales;
+#pragma unroll 1
+    for (int part = 0; part < kXScales; ++part) {
+      const int within = min(stages, ceil_div(left - part, kXScales));
+      const uint32_t tokens = slot + x_scale_offset<kVariant>(part);
+      const uint32_t rows = slot + w_scale_offset<kVariant>(part, 0);
+      if (part < kWStride) {
+        Rows::start(rows, w_ + part * w_scale.col_stride, w_scale.row_stride,
+                    kWStride * w_scale.col_stride, rows_, within);
+      }
+      with_token_copy([&](auto copy) {
+        copy.start(tokens, x_ + part * x_scale.col_stride,
+                   order_ == kAlongK ? x_scale.row_stride : 1, kXScales * x_scale.col_stride,
+                   tile_.tokens.count, within);
+      });
+      if (within == stages) continue;
+      clear(tokens + within * ScaleSlot<kVariant>::kStageBytes, tile_.tokens.count);
+      if (part < kWStride) clear(rows + within * ScaleSlot<kVariant>::kStageBytes, rows_);
+    }
+  }
+
+  __device__ __forceinline__ void clear(uint32_t first, int count) const {
+#pragma unroll 1
+    for (int i = lane_index(); i < count; i += 32) {
+      ptx::cp_async_4(first + 4 * i, problem_.x.scales.data, 0);
+    }
+  }
+
+  __device__ __forceinline__ void start_large(uint32_t slot, int block, int stages) {
     const Matrix& w_scale = problem_.w.scales;
     const Matrix& x_scale = problem_.x.scales;
 #pragma unroll
@@ -94,11 +138,11 @@ class TileScales {
       copy.start(slot, x_, order_ == kAlongK ? x_scale.row_stride : 1, x_scale.col_stride,
                  tile_.tokens.count, stages);
     });
-    w_ += kStages * w_scale.col_stride;
-    x_ += kStages * x_scale.col_stride;
   }
 
- private:
+  // The columns of scales that a stage moves on by.
+  static constexpr int kXScales = kVariant.recipe().x_scales();
+  static constexpr int kWStride = kXScales > 1 ? kVariant.recipe().w_scales() : 1;
   static constexpr int kStep = kVariant.w_scale_step();
   static constexpr int kStages = ScaleSlot<kVariant>::kStages;
   static constexpr int kRuns = kVariant.rows / kStep;
@@ -109,8 +153,9 @@ class TileScales {
 
   __device__ const float* run_scale(int run, int block) const {
     const int row = tile_.col + run * kStep;
+    constexpr int kBlockRows = kXScales > 1 ? kSmallBlock : kScaleBlock;
     return problem_.w.scales.at<float>(
-        tile_.tokens.group, kStep == 1 ? row : (row + problem_.w.row_offset) / kScaleBlock, block);
+        tile_.tokens.group, kStep == 1 ? row : (row + problem_.w.row_offset) / kBlockRows, block);
   }
 
   template <class Use>

@@ -19,8 +19,13 @@ struct Recipe {
   const char* name;
   const char* formats;
   Format w;
-  int parts = 1;  // 2 where the weight's scale changes half-way through each stage.
+  int parts = 1;  // 2 where the weight's scale changes half-way through each stage, and 4 per 32.
   bool fast_accumulation = false;
+  bool reads_words = false;  // A row's four UE8M0 scales of a stage stay in their word.
+
+  // The scales of a stage, for each token and for each run of weight rows.
+  constexpr int x_scales() const { return w.has_small_blocks() ? parts : 1; }
+  constexpr int w_scales() const { return reads_words ? 1 : parts; }
 };
 
 enum RecipeId : uint8_t {
@@ -31,7 +36,10 @@ enum RecipeId : uint8_t {
   kChannel,
   kChannelFast,
   kBf16,
-  kFp16
+  kFp16,
+  kBlock32,
+  kRows32,
+  kMxfp8
 };
 
 inline constexpr std::array kRecipes{
@@ -45,6 +53,9 @@ inline constexpr std::array kRecipes{
            1, true},
     Recipe{"bf16", "BF16", formats::kBf16},
     Recipe{"fp16", "FP16", formats::kF16},
+    Recipe{"block32", "E4M3, weight scales per 32x32", formats::kFp8Block32, 4},
+    Recipe{"rows32", "E4M3, weight scales per 1x32", formats::kFp8Group32, 4},
+    Recipe{"mxfp8", "E4M3, UE8M0 weight scales per 1x32", formats::kFp8Group32, 4, false, true},
 };
 
 enum class Loop : uint8_t { kStream, kTile };
@@ -76,7 +87,7 @@ struct Variant {
   // multiples of it, so a run never straddles two scale blocks.
   constexpr int w_scale_step() const {
     if (scales_each_row()) return 1;
-    return streams() ? kWarpRows : std::gcd(rows, 64);
+    return streams() ? kWarpRows : std::gcd(rows, recipe().w.has_small_blocks() ? kSmallBlock : 64);
   }
   constexpr int w_scales_per_part() const { return round_up(rows / w_scale_step(), 4); }
 
@@ -84,7 +95,10 @@ struct Variant {
   constexpr int scale_slots() const {
     return !scales_stages() ? int{scales_tiles()} : streams() ? 3 : 2;
   }
-  constexpr int stages_per_slot() const { return scales_tiles() ? 1 : scales_each_row() ? 4 : 8; }
+  constexpr int stages_per_slot() const {
+    if (scales_tiles()) return 1;
+    return scales_each_row() || recipe().w.has_small_blocks() ? 4 : 8;
+  }
 
   // The tile loop has a buffer for each slab's output, this many columns wide. It is cut into
   // boxes.
@@ -135,6 +149,10 @@ inline constexpr std::array kVariants{
 
     stream(kBf16, 16, 64), stream(kBf16, 64, 64), stream(kBf16, 16, 128), tile(kBf16, 128, 128),
     stream(kFp16, 16, 64), stream(kFp16, 64, 64), tile(kFp16, 128, 128),
+
+    stream(kBlock32, 16, 64), stream(kBlock32, 64, 64), tile(kBlock32, 128, 128),
+    stream(kMxfp8, 16, 64), stream(kMxfp8, 64, 64),
+    stream(kRows32, 16, 64), tile(kRows32, 128, 128),
 };
 // clang-format on
 

@@ -7,8 +7,7 @@
 // (ring.cuh).
 //
 // FP8 tensor cores keep about 14 bits of a sum and truncate the rest. So each stage is summed
-// alone, or each half where a shard starts half-way into a scale block, and promoted to an FP32
-// total.
+// alone, or each of its parts where a scale changes within it, and promoted to an FP32 total.
 //
 // Unsplit, a block walks many tiles, and adds the same terms in the same order as the tile loop.
 // Split, a cluster has one tile and each block a run of K (split.cuh).
@@ -65,16 +64,20 @@ class StreamConsumer {
 
   __device__ __forceinline__ Scales read_scales(uint32_t first, int part) const {
     constexpr bool kPerRow = kVariant.w_scale_step() == 1;
+    constexpr bool kReadsWords = kVariant.recipe().reads_words;
     const int row = warp_ * kWarpRows + (kPerRow ? lane_index() / 4 : 0);
     Scales scales;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int offset = w_scale_offset<kVariant>(part, row + (kPerRow ? 8 * i : 0));
-      scales.rows[i] = shared_at<float>(first + offset);
+      const int offset =
+          w_scale_offset<kVariant>(kReadsWords ? 0 : part, row + (kPerRow ? 8 * i : 0));
+      scales.rows[i] = kReadsWords ? ue8m0_to_float(shared_at<uint8_t>(first + offset + part))
+                                   : shared_at<float>(first + offset);
     }
 #pragma unroll
     for (int i = 0; i < kSums / 4; ++i) {
-      scales.tokens[i] = shared_at<float2>(first + i * 32 + lane_index() % 4 * 8);
+      scales.tokens[i] =
+          shared_at<float2>(first + x_scale_offset<kVariant>(part) + i * 32 + lane_index() % 4 * 8);
     }
     return scales;
   }

@@ -66,16 +66,19 @@ class TileConsumer {
   static constexpr int kSlabStride = kSlab * kVariant.consumers;
   static constexpr int kSums = kVariant.rows / 2;
   static constexpr int kParts = kVariant.recipe().parts;
+  static constexpr int kXScales = kVariant.recipe().x_scales();
   static constexpr int kStep = kVariant.w_scale_step();
   static_assert(kSlabs <= (kVariant.recipe().fast_accumulation ? 1 : 2));
 
   // A stage's scales. Those per weight row are too many for registers, and stay at `address`.
   struct Scales {
-    float x[kSlabs][2];
+    float x[kXScales][kSlabs][2];
     float w[kParts][kStep == 1 ? 1 : kVariant.rows / kStep];
     uint32_t address;
 
-    __device__ float of_token(int slab, int i) const { return x[slab][i / 2 % 2]; }
+    __device__ float of_token(int part, int slab, int i) const {
+      return x[part % kXScales][slab][i / 2 % 2];
+    }
     __device__ float of_row(int part, int i) const {
       if constexpr (kStep > 1) return w[part][TileFragment::col(i) / kStep];
       const int col = TileFragment::first_col(lane_index()) + i / 4 * 8;
@@ -89,8 +92,11 @@ class TileConsumer {
     scales.address = address;
     const uint32_t first = address + 4 * (warp_ * kWarpRows + lane_index() / 4);
 #pragma unroll
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      scales.x[i / 2][i % 2] = shared_at<float>(first + 4 * (i / 2 * kSlabStride + i % 2 * 8));
+    for (int turn = 0; turn < 2 * kSlabs * kXScales; ++turn) {
+      const int i = turn % (2 * kSlabs);
+      const int part = turn / (2 * kSlabs);
+      scales.x[part][i / 2][i % 2] = shared_at<float>(first + x_scale_offset<kVariant>(part) +
+                                                      4 * (i / 2 * kSlabStride + i % 2 * 8));
     }
     if constexpr (kStep > 1) {
       // threadIdx.y is 0. Without it ptxas moves these to uniform registers, and stalls to do so.
@@ -266,8 +272,8 @@ class TileConsumer {
     for (int i = 0; i < kSums; ++i) {
       const float before = first ? 0 : total[i];
       if constexpr (kVariant.scales_stages()) {
-        total[i] =
-            fmaf(__fmul_rn(scales.of_token(slab, i), scales.of_row(part, i)), partial[i], before);
+        total[i] = fmaf(__fmul_rn(scales.of_token(part, slab, i), scales.of_row(part, i)),
+                        partial[i], before);
       } else {
         total[i] = before + partial[i];
       }
@@ -282,7 +288,7 @@ class TileConsumer {
     for (int i = 0; i < kSums; ++i) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        total_[slab][i] = scaled(total_[slab][i], scales.of_row(0, i), scales.of_token(slab, i));
+        total_[slab][i] = scaled(total_[slab][i], scales.of_row(0, i), scales.of_token(0, slab, i));
       }
     }
     scales_.release(1, true);

@@ -159,7 +159,7 @@ class Problem(sweep.Problem):
         return Reference(wide, weights, alpha=self.alpha, bias=bias, addend=addend)
 
     def sum_error(self, label):
-        is_fp8 = isinstance(self.w, ng.Operand) and self.w.format.startswith("fp8")
+        is_fp8 = isinstance(self.x, ng.Operand) and "fp8" in self.x.format
         return sweep.sum_error_of(label) if is_fp8 else FP32_SUMS
 
     def keywords(self, out):

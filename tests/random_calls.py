@@ -425,6 +425,7 @@ PAIRS = {
     **{kind: (kind, kind) for kind in ("row", "block", "block32", "nvfp4")},
     "w4_bf16": (torch.bfloat16, "nvfp4"),
     "w4_fp16": (torch.float16, "nvfp4"),
+    "mxfp4_fp8": ("block", "mxfp4"),
     **{
         f"{w}_{x}": (dtype, w)
         for w in ("mxfp4", "int4")
@@ -479,8 +480,8 @@ def linear(draw, alike=False):
     x[:, ::16] = 6 if x_kind == "nvfp4" else 7
     activations, scale, pow2 = 0, torch.tensor(2.0) if x_kind == "nvfp4" else None, False
     if not is_wide and x_kind != "nvfp4":
-        activations = draw.option("activations", (0, 0, 3, 4))
-        if activations != 3 and draw.rarely("static"):
+        activations = draw.option("activations", (2, 3, 4) if w_kind == "mxfp4" else (0, 0, 3, 4))
+        if activations not in (2, 3) and draw.rarely("static"):
             scale = torch.tensor(0.25)
         pow2 = scale is None and draw.rarely("pow2")
     w, weights = _operand(draw, "w", w_kind, (n, k))

@@ -66,7 +66,7 @@ def _grid(operator, tokens, **axes):
 _TOKENS, _BOTH = (13, 37, 77, 141, 270), (False, True)
 _NVFP4 = {"k": (1056,), "x_layout": ("128x4",), "w_layout": ("128x4",)}
 _GROUPED_NVFP4 = _NVFP4 | {"expected_rows": (0,)}
-_BY_32 = ("mxfp4_bf16", "mxfp4_fp16", "int4_bf16", "int4_fp16")
+_BY_32 = ("mxfp4_bf16", "mxfp4_fp16", "int4_bf16", "int4_fp16", "mxfp4_fp8")
 _INT4 = {"group_size": (32,), "scale_dtype": HALVES[1:], "zero_points": (True,)}
 _DENSE = {"grouping": ("dense",), "expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}

@@ -178,7 +178,7 @@ def test_fp4_experts(device):
     groups = torch.tensor([1, 1, 0, 0, 0, 1], dtype=torch.int32, device=device)
     deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(a, b, d, groups, None, (1, 128), (1, 32))
     tokens = decode_blocks(*a).unsqueeze(1)
-    verdict = Reference(tokens, weights.view(2, 24, 96)[groups]).check(d[:, None], FP32_SUMS)
+    verdict = Reference(tokens, weights.view(2, 24, 96)[groups]).check(d[:, None], FP8_TENSOR_CORES)
     assert verdict.passed, verdict
 
 

@@ -63,7 +63,7 @@ def test_bias_alpha_and_addend(family, pair, grouping, epilogue):
     assert_right(family, pair, groups_of(grouping, (70, 0, 5, 13)), few=True, **epilogue)
 
 
-@on_each_family(*NVFP4_PAIRS, "mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16")
+@on_each_family(*NVFP4_PAIRS, "mx_bf16", "mx_fp16", "mx_fp8", "int4_bf16", "int4_fp16")
 @pytest.mark.parametrize("kind", GROUPED)
 def test_ragged_4_bit_groups(family, pair, kind):
     assert_right(family, pair, of_sizes(kind, RAGGED), n=264, k=352)
@@ -114,7 +114,7 @@ def test_shapes_types_and_strides(family, pair, kind, name):
     assert_right(family, pair, of_sizes(kind, (7, 0, 70, 1, 18)), few=few, **SHAPES[name])
 
 
-@on_each_family("mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16")
+@on_each_family("mx_bf16", "mx_fp16", "mx_fp8", "int4_bf16", "int4_fp16")
 @pytest.mark.parametrize("layout", ["128x4", "8x4", "linear"])
 @pytest.mark.parametrize(("n", "k"), [(72, 2336), (8, 32), (131, 1536)])
 def test_scales_per_32_in_any_layout(family, pair, layout, n, k):
@@ -178,7 +178,7 @@ def test_both_of_hoppers_4_bit_loops_take_ragged_groups():
 
 def test_mxfp4_and_int4_reach_every_tuned_kernel():
     reached = set()
-    for pair in ("mx_bf16", "mx_fp16", "int4_bf16", "int4_fp16"):
+    for pair in ("mx_bf16", "mx_fp16", "mx_fp8", "int4_bf16", "int4_fp16"):
         problem = build("cpu", pair, of_sizes("offsets", RAGGED), n=264, k=352)
         assert problem.explain("h100").kernel.startswith("sm90")
         assert problem.explain("a100").kernel == "portable_sm80"

@@ -9,7 +9,14 @@ from torch.utils import _pytree as pytree
 
 import narrowgemm as ng
 from matmul_cases import BF16, FP16, FP32, Int4, build, groups_of, on_each_family
-from narrowgemm._checker import FP32_SUMS, Reference, decode_blocks, decode_int4, decode_mxfp4
+from narrowgemm._checker import (
+    FP8_TENSOR_CORES,
+    FP32_SUMS,
+    Reference,
+    decode_blocks,
+    decode_int4,
+    decode_mxfp4,
+)
 from nvfp4_reference import LAYOUTS, nearest_code, pack, tile
 from sweep import best_and_worst
 
@@ -71,17 +78,18 @@ def test_every_mxfp4_code_and_scale_is_dequantised():
     )
 
 
-@on_each_family("mx_bf16", "mx_fp16")
+@on_each_family("mx_bf16", "mx_fp16", "mx_fp8")
 @pytest.mark.parametrize("tokens", [8, 40])
 def test_every_mxfp4_code_and_scale_is_multiplied(family, pair, tokens):
     """Row e has scale e in its second block, between blocks of zeros under extreme scales."""
     codes = pack(torch.cat([torch.zeros(32), torch.arange(32) % 16, torch.full([32], 8)]).byte())
     scale = torch.tensor([[254, e, 0] for e in range(256)], dtype=torch.uint8)
     w = mxfp4(codes.repeat(256, 1), scale, family.device)
-    x = torch.zeros(tokens, 96, dtype=BF16 if pair == "mx_bf16" else FP16)
-    x[:, :32] = x[:, 64:] = 1000
+    x = torch.zeros(tokens, 96, dtype=FP16 if pair == "mx_fp16" else BF16)
+    x[:, :32] = x[:, 64:] = 1024
     x[range(tokens), [32 + 7 * token % 32 for token in range(tokens)]] = 1
     wanted = (x.double() @ decode_mxfp4(codes.repeat(256, 1), scale).T).float()
+    x = ng.quantize(x, "fp8-group", pow2_scales=True) if pair == "mx_fp8" else x
     rows = [*range(253), 255]  # Above these, some weights are beyond float32.
     for label, out in results(family, x, w):
         torch.testing.assert_close(
@@ -255,7 +263,7 @@ def test_a_layer_meets_the_weights_in_16_bits(device, kind):
 def test_mxfp4_meets_fp8_where_the_caller_asks(device, activations):
     x, w = values(5, 288).to(device), ng.quantize(values(40, 288).to(device), "mxfp4")
     reference = Reference(ng.quantize(x, activations).dequantize(), w.dequantize())
-    verdict = reference.check(ng.linear(x, w, activations=activations), FP32_SUMS)
+    verdict = reference.check(ng.linear(x, w, activations=activations), FP8_TENSOR_CORES)
     assert verdict.passed, verdict
 
 

@@ -119,6 +119,24 @@ TEST(Decode, EveryMxfp4CodeAndScaleIsExactApart) {
   expect_exact_unscaled_mxfp4<NG_FLOAT16>();
 }
 
+TEST(Decode, EveryMxfp4CodeIsExactInE4m3JustWhereTheWindowHoldsItsScale) {
+  using Mxfp4 = Decoder<NG_FORMAT_MXFP4, NG_FLOAT8_E4M3>;
+  for (uint32_t turn = 0; turn < 0x10000; ++turn) {
+    const uint32_t own = turn % 256;
+    const uint32_t others = turn / 256;
+    const uint32_t shift = turn / 5 % 4 * 8;
+    const Mxfp4::Window window = Mxfp4::window(others * 0x01010101 ^ (others ^ own) << shift);
+    ASSERT_EQ(window.top, std::max(own, others));
+    ASSERT_EQ(window.holds_all(), window.top - std::min(own, others) <= 11);
+    for (uint32_t code = 0; code < 16 && window.holds_all() && others != 255; ++code) {
+      const int place = static_cast<int>((code + turn) % 4);
+      const uint32_t four = Mxfp4::four(word_with(code, place), window.drops >> shift & 0xFF);
+      const double found = e4m3_to_float(static_cast<uint8_t>(four >> 8 * place));
+      ASSERT_NO_FATAL_FAILURE(expect_mxfp4(found * Mxfp4::scale(window.top), code, own));
+    }
+  }
+}
+
 template <ng_dtype kType>
 void expect_exact_int4() {
   using Int4 = Decoder<NG_FORMAT_INT4, kType>;

@@ -24,7 +24,7 @@ struct Kind {
   GroupLayout layout = GroupLayout::kDense;
 };
 
-constexpr std::array<Kind, 12> kFormats{{
+constexpr std::array<Kind, 13> kFormats{{
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block},
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kMasked},
     {"fp8_block_gemm", formats::kFp8Group, formats::kFp8Block, GroupLayout::kEnds},
@@ -36,6 +36,7 @@ constexpr std::array<Kind, 12> kFormats{{
     {"nvfp4_gemm", formats::kBf16, formats::kNvfp4},
     {"nvfp4_gemm", formats::kF16, formats::kNvfp4},
     {"w4_gemm", formats::kBf16, formats::kMxfp4},
+    {"w4_gemm", formats::kFp8Group, formats::kMxfp4},
     {"w4_gemm", formats::kF16, formats::kMxfp4, GroupLayout::kEnds},
 }};
 

@@ -130,6 +130,17 @@ def _scaled_by_32(device: torch.device, m: int) -> Iterator[Case]:
             yield Case("w4_gemm", name, bind(device, ng.matmul, x, w), check)
 
 
+def _micro_scaled_fp8(device: torch.device, m: int) -> Iterator[Case]:
+    for x_format, w_format, operation in (
+        ("fp8-group", "mxfp4", "w4_gemm"),
+        ("fp8-group32", "mxfp8", "fp8_block_gemm"),
+        ("fp8-group32", "fp8-block32", "fp8_block_gemm"),
+    ):
+        x, w = ng.quantize(gaussian(m, 640), x_format), ng.quantize(gaussian(_N, 640), w_format)
+        check = within_bound(Reference(x.dequantize(), w.dequantize()), _checker.FP8_TENSOR_CORES)
+        yield Case(operation, f"M = {m}, {w_format}", bind(device, ng.matmul, x, w), check)
+
+
 def _narrow_expert_layer(device: torch.device, tokens: int) -> Case:
     experts, hidden, inner = 4, 256, 128
     x = gaussian(tokens, hidden).bfloat16()
@@ -162,7 +173,16 @@ def _expert_layer(device: torch.device, tokens: int) -> Case:
 def cases(device: torch.device) -> Iterator[Case]:
     """Return each kind of product at each number of tokens."""
     for m in _TOKENS:
-        for kind in (_block, _grouped, _scaled, _wide, _narrow, _narrow_groups, _scaled_by_32):
+        for kind in (
+            _block,
+            _grouped,
+            _scaled,
+            _wide,
+            _narrow,
+            _narrow_groups,
+            _scaled_by_32,
+            _micro_scaled_fp8,
+        ):
             yield from kind(device, m)
     for tokens in (3, 300):
         yield _expert_layer(device, tokens)

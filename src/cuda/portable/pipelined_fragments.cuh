@@ -159,7 +159,7 @@ struct Fragments {
                                                   int k) {
     if constexpr (kVariant.blocks()) {
       constexpr ng_dtype kType = kVariant.bf16() ? NG_BFLOAT16 : NG_FLOAT16;
-      return params.problem.w.format.element == Element::kE2m1
+      return kVariant.scales_tokens() || params.problem.w.format.element == Element::kE2m1
                  ? widen_blocks<decode::UnscaledMxfp4<kType>>(params.groups, codes, k)
                  : widen_blocks<decode::Decoder<NG_FORMAT_INT4, kType>>(params.groups, codes, k);
     } else {
@@ -203,10 +203,16 @@ struct Fragments {
                                                  const float* x_scales, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < 2 * kLaneRows; ++i) {
-      const float scale = kVariant.fp8()      ? x_scales[i % 2] * w_scales[i / 2]
-                          : kVariant.blocks() ? w_scales[i / 2]
-                                              : 1;
-      sums.at(i / 2, i % 2) = fmaf(scale, products.at(i / 2, i % 2), sums.at(i / 2, i % 2));
+      float product = products.at(i / 2, i % 2);
+      float scale = kVariant.fp8() || kVariant.blocks() ? w_scales[i / 2] : 1;
+      if constexpr (kVariant.fp8()) {
+        scale *= x_scales[i % 2];
+      } else if constexpr (kVariant.scales_tokens()) {
+        // A block of zeros may have any scale, whose product with a token's could overflow.
+        product *= scale;
+        scale = x_scales[i % 2];
+      }
+      sums.at(i / 2, i % 2) = fmaf(scale, product, sums.at(i / 2, i % 2));
     }
   }
 

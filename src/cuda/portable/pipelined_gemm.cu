@@ -125,11 +125,12 @@ Status launch_prepare(const GemmProblem& problem, const Matrix& wide, const Vari
                                              flags.data(), flag_count, releases_early);
 }
 
-ScaleSteps scale_steps(const GemmProblem& problem, const Matrix& scales) {
-  if (problem.w.format.scales_elements()) {
-    return {static_cast<uint32_t>(scale_offset(problem.w.scale_layout, 0, 0, 4)), 6};
+ScaleSteps scale_steps(const Operand& operand) {
+  if (operand.format.scales_elements()) {
+    return {static_cast<uint32_t>(scale_offset(operand.scale_layout, 0, 0, 4)), 6};
   }
-  if (!problem.w.format.scales_spans()) return {};
+  if (!operand.format.scales_spans()) return {};
+  const Matrix& scales = operand.scales;
   return {static_cast<uint32_t>(4 * scales.col_stride), scales.dtype == NG_FLOAT32 ? 7 : 9};
 }
 
@@ -164,8 +165,8 @@ Status launch_pipelined_gemm(const GemmProblem& given, const Tuning& tuning, con
       .problem = problem,
       .list = {},
       .any_scales = has_any_scales(given),
-      .x_steps = scale_steps(problem, problem.x.scales),
-      .w_steps = scale_steps(problem, problem.w.scales),
+      .x_steps = scale_steps(problem.x),
+      .w_steps = scale_steps(problem.w),
       .split = Divisor(tuning.split),
       .part_depth = part_depth(problem, tuning),
       .stages = tuning.stages,

@@ -20,8 +20,9 @@ inline constexpr int kSlabBlocks = 2;  // Of 32.
 inline constexpr int kMaxStages = 3;
 inline constexpr int kWarpRows = 32;  // Unless the tile has fewer.
 
-// What the weights are, and what the tensor cores multiply. The last two serve both MXFP4 and INT4,
-// whose scales multiply the sum of each block of 32.
+// What the weights are, and what the tensor cores multiply. Those of blocks serve MXFP4 and INT4,
+// whose scales multiply the sum of each 32 of K. The last is for FP8 tokens, which are widened
+// first.
 enum class Recipe : uint8_t {
   kE4m3AsF16,
   kE4m3,
@@ -30,9 +31,10 @@ enum class Recipe : uint8_t {
   kNvfp4AsF16,
   kNvfp4AsBf16,
   kBlocksAsF16,
-  kBlocksAsBf16
+  kBlocksAsBf16,
+  kBlocksByE4m3
 };
-inline constexpr int kRecipeCount = 8;
+inline constexpr int kRecipeCount = 9;
 
 // A block's tile of `tokens` rows of x by `rows` rows of w.
 struct TileShape {
@@ -128,6 +130,7 @@ struct Variant : TileShape {
     return recipe == Recipe::kNvfp4AsF16 || recipe == Recipe::kNvfp4AsBf16;
   }
   constexpr bool blocks() const { return recipe >= Recipe::kBlocksAsF16; }
+  constexpr bool scales_tokens() const { return fp8() || recipe == Recipe::kBlocksByE4m3; }
   constexpr bool bf16() const {
     return recipe == Recipe::kBf16 || recipe == Recipe::kNvfp4AsBf16 ||
            recipe == Recipe::kBlocksAsBf16;
@@ -150,7 +153,7 @@ struct Variant : TileShape {
   constexpr int depth() const { return slabs() * kSlab; }
 
   // A stage holds w, x, a word of scales for each slab and row of w, and one for each token. With
-  // blocks, a word of zero points for each row of w takes the place of the last.
+  // blocks, a word of zero points for each row of w may take the place of the last.
   constexpr OperandLayout w() const { return {w_bits(), rows, slabs(), warp_rows() / 8}; }
   constexpr OperandLayout x() const { return {x_bits(), tokens, slabs(), streams() ? 1 : 2, 2}; }
   constexpr int x_start() const { return w().bytes(); }
@@ -186,7 +189,7 @@ constexpr Variant variant_of(const TileShape& shape, Recipe recipe) {
   return variant;
 }
 
-inline constexpr int kBlockRecipes = 2;
+inline constexpr int kBlockRecipes = 3;
 inline constexpr int kSwappedVariant = static_cast<int>(
     (kRecipeCount - kBlockRecipes) * kShapes.size() + kBlockRecipes * kBlockShapes.size());
 inline constexpr int kVariantCount = kSwappedVariant + 1;

@@ -108,6 +108,7 @@ class StageLoader {
     if constexpr (kVariant.blocks()) {
       w_words_ = first_word(as_bytes(problem.w.scales));
       zero_point_words_ = first_word(problem.w.zero_points);
+      x_words_ = problem.x.scales.at<float>(tile.group, tile.row + min(thread, tile.rows - 1), 0);
     }
     if constexpr (kVariant.fp8()) {
       w_words_ = block_scales(problem.w.scales, problem.w.scale_row_in<kScaleBlock>(w_row));
@@ -165,7 +166,12 @@ class StageLoader {
         const int index = groups.word_of(first + slab * kSlabBlocks, groups.scale_size);
         copy_w_word(slab, index, bytes_from(index, groups.scale_size));
       }
-      if (groups.has_zero_points() && thread < kRows) {
+      if constexpr (kVariant.scales_tokens()) {
+        if (thread < (kPlain ? kTokens : tile.rows)) {
+          ptx::cp_async_4(target + kVariant.x_scale_start(),
+                          word(x_words_, k_ / kScaleBlock, params.x_steps));
+        }
+      } else if (groups.has_zero_points() && thread < kRows) {
         const int index = groups.word_of(first, 0);
         ptx::cp_async_4(target + kVariant.zero_point_start(),
                         word(zero_point_words_, index, params.w_steps), bytes_from(index, 0));

@@ -19,6 +19,7 @@ Recipe recipe_of(const GemmProblem& problem, Form form) {
   const bool bf16 = problem.x.codes.dtype == NG_BFLOAT16;
   switch (problem.w.format.bits()) {
     case 4:
+      if (problem.x.format.bits() == 8) return Recipe::kBlocksByE4m3;
       if (problem.w.format != formats::kNvfp4)
         return bf16 ? Recipe::kBlocksAsBf16 : Recipe::kBlocksAsF16;
       return bf16 ? Recipe::kNvfp4AsBf16 : Recipe::kNvfp4AsF16;
@@ -38,10 +39,10 @@ const char* refusal(const GemmProblem& problem) {
     return "layout: the rows of w must be contiguous, and start at multiples of 16 bytes";
   }
   if (variant_of({}, recipe_of(problem, Form::kSm80)).blocks()) {
-    return problem.x.format.bits() == 16 ? decode::groups_refusal(problem.w, problem.k)
-                                         : "it is for activations of another format";
+    if (problem.x.scales.dtype == NG_INT32) return "layout: the scales of x must be FP32";
+    if (const char* reason = decode::groups_refusal(problem.w, problem.k)) return reason;
   }
-  if (problem.w.format.scales_elements() && !has_aligned_rows(problem.w.scales, 4)) {
+  if (problem.w.format == formats::kNvfp4 && !has_aligned_rows(problem.w.scales, 4)) {
     return "layout: w_scale and each of its rows must start at a multiple of 4 bytes";
   }
   if (std::max(problem.x.scales.col_stride, problem.w.scales.col_stride) > INT32_MAX / 4) {

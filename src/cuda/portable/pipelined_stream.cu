@@ -129,7 +129,7 @@ class Way {
     }
     const auto read_scales = [&](bool any) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int slab = 0; slab < kSlabs && kVariant.fp8(); ++slab) {
         F::read_w_scales(params_, any, source, 0, slab, k + slab * kSlab, stage.w_scales[slab]);
       }
 #pragma unroll
@@ -137,7 +137,9 @@ class Way {
         F::read_x_scales(params_, any, source, 8 * j, k, stage.x_scales[j]);
       }
     };
-    if constexpr (kVariant.fp8()) params_.any_scales ? read_scales(true) : read_scales(false);
+    if constexpr (kVariant.scales_tokens()) {
+      kVariant.fp8() && params_.any_scales ? read_scales(true) : read_scales(false);
+    }
     return stage;
   }
 

@@ -287,7 +287,7 @@ class Block {
         const int turn = batch * kChunks + chunk;
         const int slab = chunk / F::kXChunks;
         read_tokens(turn + 1);
-        if (kVariant.fp8() && chunk == kChunks / 2) {
+        if (kVariant.scales_tokens() && chunk == (kVariant.blocks() ? 0 : kChunks / 2)) {
           F::read_x_scales(params_, kAnyScales, source, 16 * batch, k, x_scales);
         }
         if (batch == 0 && chunk % F::kXChunks == 0) {

@@ -108,13 +108,13 @@ NG_DEFINE_WGMMA(224)
 NG_DEFINE_WGMMA(240)
 NG_DEFINE_WGMMA(256)
 
-// The same with a 16-bit `a` in registers, which are the last operands.
-#define NG_WGMMA_REGISTERS(n, types, a_list)                                                     \
-  asm volatile(                                                                                  \
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                                \
-      "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, {" a_list           \
-                                                                         "}, %1, p, 1, 1, 0;\n}" \
-      : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n                                 \
+// The same with `a` in registers, which are the last operands.
+#define NG_WGMMA_REGISTERS(n, types, a_list, flags)                                                \
+  asm volatile(                                                                                    \
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"                                                  \
+      "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_REGISTERS_##n "}, {" a_list             \
+                                                                         "}, %1, p, " flags ";\n}" \
+      : "+r"(unused), "+l"(b), "+r"(accumulate), NG_OPERANDS_##n                                   \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
 #define NG_DEFINE_WGMMA_REGISTERS(n, a_list)                                                   \
@@ -122,13 +122,16 @@ NG_DEFINE_WGMMA(256)
   __device__ __forceinline__ void wgmma(float(&d)[(n) / 2], const uint32_t(&a)[4], uint64_t b, \
                                         int accumulate) {                                      \
     int unused = 0;                                                                            \
-    if constexpr (kOperand == NG_BFLOAT16) {                                                   \
-      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list);                                      \
+    if constexpr (kOperand == NG_FLOAT8_E4M3) {                                                \
+      NG_WGMMA_REGISTERS(n, "k32.f32.e4m3.e4m3", a_list, "1, 1");                              \
+    } else if constexpr (kOperand == NG_BFLOAT16) {                                            \
+      NG_WGMMA_REGISTERS(n, "k16.f32.bf16.bf16", a_list, "1, 1, 0");                           \
     } else {                                                                                   \
-      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list);                                        \
+      NG_WGMMA_REGISTERS(n, "k16.f32.f16.f16", a_list, "1, 1, 0");                             \
     }                                                                                          \
   }
 
+NG_DEFINE_WGMMA_REGISTERS(16, "%11,%12,%13,%14")
 NG_DEFINE_WGMMA_REGISTERS(64, "%35,%36,%37,%38")
 NG_DEFINE_WGMMA_REGISTERS(96, "%51,%52,%53,%54")
 NG_DEFINE_WGMMA_REGISTERS(128, "%67,%68,%69,%70")

@@ -80,4 +80,46 @@ struct Decoder<NG_FORMAT_MXFP4, NG_BFLOAT16> : UnscaledMxfp4<NG_BFLOAT16> {
   }
 };
 
+// For FP8 tensor cores. The eight magnitudes times a power of two are a table of E4M3 bytes, which
+// is exact and needs no subnormal over a window of 12 exponents. So the four blocks of 128 elements
+// can share the greatest of their scales, if none lies further below it.
+template <>
+struct Decoder<NG_FORMAT_MXFP4, NG_FLOAT8_E4M3> {
+  static constexpr bool kFoldsScale = false;
+  static constexpr float kDeficit = 1;
+
+  struct Window {
+    uint32_t top;
+    uint32_t drops;  // From that to each of the four scales.
+
+    NG_HOST_DEVICE bool holds_all() const {
+      constexpr uint32_t kToCarry = (0x7F - kDeepest) * 0x01010101;
+      return ((((drops & 0x7F7F7F7F) + kToCarry) | drops) & 0x80808080) == 0;
+    }
+  };
+
+  NG_HOST_DEVICE static Window window(uint32_t scales) {
+    uint32_t top = 0;
+    for (int i = 0; i < 4; ++i) top = std::max(top, ptx::prmt(scales, 0, 0x4440 + i));
+    return {top, top * 0x01010101 - scales};
+  }
+
+  // What multiplies the sum of the blocks under a window with this top.
+  NG_HOST_DEVICE static float scale(uint32_t top) {
+    return ue8m0_to_float(static_cast<uint8_t>(top)) * 0x1p-6F;
+  }
+
+  // The four codes in the low half of `codes`, of a block that lies `drop` below the top.
+  NG_HOST_DEVICE static uint32_t four(uint32_t codes, uint32_t drop) {
+    using ptx::kLopA, ptx::kLopB, ptx::kLopC;
+    const uint32_t magnitudes =
+        ptx::prmt(0x6C686000 - drop * 0x08080800, 0x7C787470 - drop * 0x08080808, codes & 0x7777);
+    const uint32_t signs = ptx::prmt(codes << 4, codes, 0x5140);
+    return ptx::lop3<kLopA | (kLopB & kLopC)>(magnitudes, signs, 0x80808080);
+  }
+
+ private:
+  static constexpr uint32_t kDeepest = 11;
+};
+
 }  // namespace ng::decode

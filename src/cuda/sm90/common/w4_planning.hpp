@@ -68,8 +68,9 @@ inline double weights_us(const GemmProblem& problem, const DeviceInfo& device) {
 inline KernelInfo describe(const char* loop, const Formats& taken, int tokens, int rows) {
   const char* w = format_name(taken.w);
   const char* x = format_name(taken.x);
+  const char* narrow = taken.packed() ? "fp4" : "fp8";
   std::string name =
-      format("sm90_%s_%s_%s_%dx%d", w, loop, taken.packed() ? "fp4" : x, tokens, rows);
+      format("sm90_%s_%s_%s_%dx%d", w, loop, taken.x.bits() < 16 ? narrow : x, tokens, rows);
   for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
   return {.name = name,
           .operation = pairing_of(taken.w).operation,

@@ -14,7 +14,7 @@
 
 namespace ng::sm90::w4 {
 
-// What a variant multiplies. The tokens are 16-bit, or in the format of the weights.
+// What a variant multiplies. The tokens are 16-bit, FP8, or in the format of the weights.
 struct Formats {
   Format w;
   Format x;
@@ -22,6 +22,7 @@ struct Formats {
   constexpr bool packed() const { return x.packed(); }
   // Of the tensor cores. FP16 scales take fewer instructions.
   constexpr ng_dtype operand() const { return packed() ? NG_FLOAT16 : x.dtype(); }
+  constexpr bool has_fp8_tokens() const { return x.bits() == 8; }
   constexpr bool folds_scale() const {
     return w == formats::kNvfp4 || (w == formats::kMxfp4 && x == formats::kBf16);
   }

@@ -2,13 +2,14 @@
 //
 // Each consumer warpgroup owns 64 weight rows, and decodes a batch of steps while the tensor cores
 // run the batch before. Where a scale cannot fold into the weights, it scales the sums of each
-// group instead, while the tensor cores serve the other warpgroup.
+// group instead, while the tensor cores serve the other warpgroup. FP8 tokens have fp8_tokens.cuh.
 //
 // Unsplit, a block walks many tiles. Split, a cluster has one and each block a run of K
 // (split.cuh).
 #include "cuda/common/token_tiles.hpp"
 #include "cuda/sm90/common/split.cuh"
 #include "cuda/sm90/common/store.cuh"
+#include "cuda/sm90/w4_tile/fp8_tokens.cuh"
 #include "cuda/sm90/w4_tile/loaders.cuh"
 #include "cuda/sm90/w4_tile/plan.hpp"
 
@@ -37,6 +38,10 @@ class Consumer {
     for (int block = place_.k_begin; block < place_.k_end; ++block) {
       if constexpr (Decoder::kFoldsScale) {
         consume(scale_words, scale_mask(Decoder::kScaleBits, runs - block * kStageRuns));
+      } else if constexpr (kType == NG_FLOAT8_E4M3) {
+        Fp8Stage<kDesign>(weights_, tokens_, row(), scale_words)
+            .add(params_.groups.blocks - block * kStageBlocks, total_);
+        weights_.advance(params_.layout.stages);
       } else {
         consume_groups(scale_words, block * kStageBlocks);
       }
@@ -54,7 +59,6 @@ class Consumer {
   static constexpr int kScaleK = kDesign.w.scale_cols;
   static constexpr Variant kShape = kDesign.shape;
   static constexpr ng_dtype kType = kDesign.operand();
-  static constexpr bool kPermutes = kDesign.packed();
   static constexpr int kSums = kShape.tokens / 2;
 
   // What a thread holds of one of its two rows.
@@ -193,7 +197,7 @@ class Consumer {
 
   // Reads the 16 bytes of the thread's row `half` that serve the steps from 2 * index on.
   __device__ __forceinline__ void read_words(Row& held, int half, int index) const {
-    const int chunk = kPermutes ? 2 * quad_lane() + index / 4 : index;
+    const int chunk = kDesign.packed() ? 2 * quad_lane() + index / 4 : index;
     const uint4 words = read_shared<uint4>(weights_.codes() + 8 * half * kStageRowBytes +
                                            swizzled_offset(row(), 16 * chunk));
     held = {{words.x, words.y, words.z, words.w}, {held.scales[0], held.scales[1]}, held.bytes};
@@ -202,6 +206,7 @@ class Consumer {
   // Gives the operands of steps 2 * index and the next, from one word's worth of each row.
   __device__ __forceinline__ void widen(Row (&rows)[2], int index, uint32_t (&even)[4],
                                         uint32_t (&odd)[4]) const {
+    constexpr bool kPermutes = kDesign.packed();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& held = rows[i];
@@ -351,7 +356,7 @@ Status encode_maps(const Design& design, LoopParams& params) {
   NG_TRY(encode_operand(problem.w, {groups, problem.n, problem.k}, design.shape.rows, false,
                         params.w));
   const int64_t k = design.packed() ? problem.x.codes.row_stride : problem.k;
-  NG_TRY(params.encode_x_maps(k, kSpanK));
+  NG_TRY(params.encode_x_maps(k, design.span_k()));
   if (!params.staged_output) return {};
   const Matrix& out = problem.epilogue.out;
   return params.swapped ? encode_tensor_map(out, {groups, problem.n, problem.m}, kSlab,

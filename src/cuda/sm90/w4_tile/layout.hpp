@@ -16,7 +16,9 @@ struct Design : Formats {
   Variant shape;  // Sums are laid out, and added across a cluster, as in this stream variant.
 
   // The loaders then fill a warpgroup, which gives up registers to the consumers.
-  constexpr bool trades_registers() const { return shape.tokens * shape.consumers >= 512; }
+  constexpr bool trades_registers() const {
+    return shape.tokens * shape.consumers >= (has_fp8_tokens() ? 256 : 512);
+  }
   constexpr int threads() const {
     return 32 * (shape.consumer_warps() + (trades_registers() ? 4 : 2));
   }
@@ -29,7 +31,9 @@ struct Design : Formats {
   // Whether packed tokens and weights may change roles, so that it is the weights that are widened.
   constexpr bool can_swap() const { return packed() && !can_split(); }
 
-  // A slot of the tokens' ring is one span.
+  // A slot of the tokens' ring is one span. The scales of FP8 ones follow the ring.
+  constexpr int span_k() const { return kStageRowBytes / element_bytes(operand()); }
+  constexpr int span_scale_bytes() const { return has_fp8_tokens() ? 4 * shape.tokens : 0; }
   constexpr int span_bytes() const { return shape.tokens * kStageRowBytes; }
   constexpr int token_slots() const {
     if (shape.tokens <= 96) return 8;
@@ -51,7 +55,10 @@ struct Design : Formats {
   constexpr int box_cols() const { return buffer_tokens() % 64 == 0 ? 64 : buffer_tokens(); }
 
   constexpr int token_ring() const { return ring_offset(shape); }
-  constexpr int weight_ring() const { return token_ring() + token_slots() * span_bytes(); }
+  constexpr int token_scales() const { return token_ring() + token_slots() * span_bytes(); }
+  constexpr int weight_ring() const {
+    return token_scales() + round_up(token_slots() * span_scale_bytes(), 1024);
+  }
 };
 
 constexpr Design design(Formats taken, int tokens, int rows) {
@@ -65,6 +72,7 @@ inline constexpr auto kDesigns = [] {
   constexpr Formats kHalf{formats::kNvfp4, formats::kF16};
   constexpr Formats kMxBrain{formats::kMxfp4, formats::kBf16};
   constexpr Formats kMxHalf{formats::kMxfp4, formats::kF16};
+  constexpr Formats kMxFp8{formats::kMxfp4, formats::kFp8Group};
   constexpr Formats kIntBrain{formats::kInt4, formats::kBf16};
   constexpr Formats kIntHalf{formats::kInt4, formats::kF16};
   return std::array{
@@ -75,6 +83,7 @@ inline constexpr auto kDesigns = [] {
       design(kHalf, 64, 128), design(kHalf, 128, 128), design(kHalf, 256, 128),
       design(kMxBrain, 64, 128), design(kMxBrain, 128, 128), design(kMxBrain, 256, 128),
       design(kMxHalf, 128, 128),
+      design(kMxFp8, 16, 128), design(kMxFp8, 64, 128), design(kMxFp8, 128, 128),
       design(kIntBrain, 64, 128), design(kIntBrain, 128, 128),
       design(kIntHalf, 64, 128), design(kIntHalf, 128, 128),
   };
@@ -96,6 +105,11 @@ constexpr SharedLayout shared_layout(const Design& design, const Tuning& tuning)
 // TMA clips a store at the output's edge, but not at a group's.
 constexpr bool fills_box(const TokenTile& tokens, int tile_tokens, int m) {
   return tokens.count >= tile_tokens || tokens.row + tokens.count == m;
+}
+
+// Where a token's scale is among those of its span. A lane's four of every 16 are neighbours.
+constexpr int token_scale_offset(int token) {
+  return 4 * (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2);
 }
 
 // Byte `index` of each of four words.

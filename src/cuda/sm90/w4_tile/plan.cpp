@@ -8,6 +8,10 @@
 namespace ng::sm90::w4 {
 namespace {
 
+// With FP8 tokens, a warpgroup's cycles for 16 of K are those of its instructions.
+constexpr double kFp8DecodeCycles = 22;
+constexpr double kFp8TokenCycles = 0.17;
+
 int resident_blocks(const Design& design, const Tuning& tuning, const DeviceInfo& device) {
   return sm90::resident_blocks(shared_layout(design, tuning).total, 1, device);
 }
@@ -37,6 +41,9 @@ size_t scratch_bytes(const GemmProblem& problem, const Design& design) {
 // enough tokens, and a warpgroup's stalls behind the others' work.
 double step_cycles(const GemmProblem& problem, const Design& design) {
   const W4TileCosts& costs = kW4TileCosts;
+  if (design.has_fp8_tokens()) {
+    return design.shape.consumers * (kFp8DecodeCycles + kFp8TokenCycles * design.shape.tokens);
+  }
   const double decode = design.packed() ? costs.packed_decode_cycles : costs.decode_cycles;
   const double stall = design.packed() ? costs.packed_stall_cycles : costs.stall_cycles;
   // Scaling a group's sums takes an instruction for each.
@@ -93,6 +100,9 @@ const char* configure(const GemmProblem& problem, const Design& design, const Ta
   if (design.packed() &&
       widened_layers(problem) * problem.m > kMaxExtent / ceil_div(problem.k, kStageK)) {
     return "it counts the stages of x in 32 bits";
+  }
+  if (design.has_fp8_tokens() && problem.x.scales.dtype != NG_FLOAT32) {
+    return "layout: the scales of x must be FP32";
   }
   const int rows = design.shape.rows;
   const int max_split = design.can_split() && !target.options.batch_invariant ? NG_MAX_CLUSTER : 1;

@@ -10,11 +10,12 @@ from transformers.models.auto import modeling_auto
 
 VOCABULARY = 256
 TOKENS = torch.randint(8, 128, (2, 16), generator=torch.Generator().manual_seed(0))
+EXPERTS = r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num"
 _MOST_PARAMETERS = 40e6
 _DEPTH = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks"
 
 # The first pattern that matches the whole name of a setting gives its value.
-_SIZES = {
+SIZES = {
     r"hidden_size|d_model|n_embd|emb(ed|edding)?_(dim|size)|word_embed_proj_dim|dim": 256,
     r"(out|text)_hidden_size|(in|out)put_embedding_size|lru_width|projection_dim": 256,
     r"(num|n)_(attention_)?heads?|(de|en)coder_attention_heads|num_decoder_attention_heads": 2,
@@ -24,7 +25,7 @@ _SIZES = {
     r"qk_(rope|nope)_head_dim|rotary_dim|mamba_(d_head|head_dim)": 64,
     r"\w+_lora_rank|moe_latent_size|hidden_size_per_layer_input": 128,
     r"\w*intermediate_(size|dim)\w*|\w*ffn_(dim|hidden_size)|d_ff|dff|n_inner|d_inner": 256,
-    r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
+    EXPERTS: 4,
     r"num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k": 2,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
     r"mamba_n_groups|n_groups": 1,
@@ -73,13 +74,17 @@ def _shrunk(config, layers, lists):
             field.name,
             config.__dict__.get(config.attribute_map.get(field.name, field.name)),
         )
-        size = next((n for pattern, n in _SIZES.items() if re.fullmatch(pattern, name)), None)
+        size = next((n for pattern, n in SIZES.items() if re.fullmatch(pattern, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
             small = _shrunk(value, layers, lists)
             settings[name] = type(value)(**small)
         elif re.fullmatch(_DEPTH, name) and type(value) is int:
             settings[name] = layers
-        elif size is not None and type(value) is int and (value > 0 or "lora" not in name):
+        elif (
+            size is not None
+            and type(value) is int
+            and (value > 0 or not re.search("lora|rope", name))
+        ):
             is_derived = field.default is None and lists == "derive"
             settings[name] = None if is_derived else size
         elif isinstance(value, list) and len(value) == depth and lists != "derive":

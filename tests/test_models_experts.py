@@ -1,6 +1,7 @@
 """The experts of transformers' models run as one call, and only if that is the same function."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -14,21 +15,19 @@ from test_families import error, tolerance
 
 OURS_ALONE = {"readers": ["narrowgemm"]}
 GEMMA = {"enable_moe_block": True, "top_k_experts": 2, "moe_intermediate_size": 160}
-# Each family's setting for its number of experts, its other settings, and its activation.
+SWIGLU, CLAMPED = ng.Activation("swiglu"), ng.Activation("swiglu", 10.0)
+# Each family's settings and its activation. Kimi K2's is DeepSeek V3's.
 MODELS = {
-    "gpt_oss": (
-        "num_local_experts",
-        {"intermediate_size": 96},
-        ng.Activation("gpt-oss", None, True),
-    ),
-    "deepseek_v4": ("n_routed_experts", {}, ng.Activation("swiglu", 10.0)),
-    "deepseek_v3": ("n_routed_experts", {}, ng.Activation("swiglu")),
-    "qwen3_moe": ("num_experts", {}, ng.Activation("swiglu")),
-    "qwen3_5_moe_text": ("num_experts", {}, ng.Activation("swiglu")),
-    "glm_moe_dsa": ("n_routed_experts", {}, ng.Activation("swiglu")),
-    "llama4_text": ("num_local_experts", {}, ng.Activation("swiglu")),
-    "gemma4_text": ("num_experts", GEMMA, ng.Activation("geglu-tanh")),
-    "nemotron_h": ("n_routed_experts", {"moe_latent_size": 128}, ng.Activation("relu2")),
+    "gpt_oss": ({"intermediate_size": 96}, ng.Activation("gpt-oss", interleaved=True)),
+    "deepseek_v4": ({}, CLAMPED),
+    "deepseek_v3": ({}, SWIGLU),
+    "qwen3_moe": ({}, SWIGLU),
+    "qwen3_5_moe_text": ({}, SWIGLU),
+    "glm_moe_dsa": ({}, SWIGLU),
+    "glm5_next": ({"auto": transformers.AutoModelForImageTextToText}, CLAMPED),
+    "llama4_text": ({}, SWIGLU),
+    "gemma4_text": (GEMMA, ng.Activation("geglu-tanh")),
+    "nemotron_h": ({"moe_latent_size": 128}, ng.Activation("relu2")),
 }
 
 
@@ -45,8 +44,9 @@ class Calls(TorchDispatchMode):
 def build(family, count):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")
-    key, settings, _ = MODELS[family]
-    return families.build(family, **settings | {key: count})
+    settings = MODELS[family][0] | ({"num_experts": count} if family == "gemma4_text" else {})
+    with mock.patch.dict(families.SIZES, {families.EXPERTS: count}):
+        return families.build(family, **settings)
 
 
 def experts_of(model):
@@ -62,7 +62,7 @@ def test_a_models_experts_match_the_wide_ones(device, family, format):
             parameter.normal_(std=0.1)
     model = ng.quantize_(copy.deepcopy(wide).to(device), format, **OURS_ALONE)
     name, experts = experts_of(model)
-    assert experts.activation == MODELS[family][2]
+    assert experts.activation == MODELS[family][1]
     seen = []
     with wide.get_submodule(name).register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
         expected = families.logits(wide)
@@ -135,3 +135,20 @@ def test_the_command_quantises_experts_under_any_name(tmp_path, family):
     assert sum(each.nbytes for each in experts.buffers()) < 0.3 * size
     in_memory = ng.quantize_(wide, "nvfp4", **OURS_ALONE)
     assert torch.equal(families.logits(model), families.logits(in_memory))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "nemotron_h"])
+def test_wide_experts_run_on_moe_when_it_is_named(tmp_path, family):
+    wide = build(family, 4)
+    model = ng.from_pretrained(tiny.save(wide, tmp_path), experts_implementation="narrowgemm")
+    with Calls() as calls:
+        assert tiny.distance(families.logits(model), families.logits(wide)) < 0.02
+    assert "narrowgemm::moe" in calls.names
+
+
+def test_an_adapter_of_quantised_experts_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(tiny.build("moe", 1), settings).save_pretrained(tmp_path)
+    with pytest.raises(ng.UnsupportedError, match="keep them wide"), pytest.warns(RuntimeWarning):
+        peft.PeftModel.from_pretrained(ng.quantize_(tiny.build("moe", 1)), tmp_path)

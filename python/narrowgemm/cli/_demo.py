@@ -1,5 +1,6 @@
 """`narrowgemm demo`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +12,15 @@ from narrowgemm import _checker
 from narrowgemm.bench._environment import pick_device
 from narrowgemm.bench._harness import Contender, Harness, Outputs, summarise
 from narrowgemm.bench._tables import Table
+from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli import _layers
 from narrowgemm.cli._output import DeviceOption, show
 from narrowgemm.cli._plain import plain, say
 from narrowgemm.integrations.transformers._text import load_with_tokenizer, reply
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+_EXPERT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_EXPERT_MODEL_MEMORY = 6 * 2**30
 _HEADER = ("layer", "M x N x K", "FP8 error", "FP8 µs", "BF16 µs", "kernel")
 _MAX_BF16_ERROR = 0.01
 _SYNTHETIC = "Synthetic data"
@@ -31,6 +35,9 @@ def demo(
     layers: Annotated[int, typer.Option(min=1, help="How many of its layers to take.")] = 14,
     save: Annotated[Path | None, typer.Option(help="Write them, with their inputs, here.")] = None,
     load: Annotated[Path | None, typer.Option(help="Run such a file, and not a model.")] = None,
+    experts: Annotated[
+        bool, typer.Option(help=f"Without --model, also run {_EXPERT_MODEL}, a download of 2.7 GB.")
+    ] = True,
     device: DeviceOption = None,
 ) -> None:
     """Quantise a real model's linear layers to FP8, compare them with BF16, and let it reply."""
@@ -56,6 +63,32 @@ def demo(
         ng.quantize_(network, "fp8-block")
         typer.echo(f"\nThe whole model in block FP8\n> {_PROMPT}")
         say(reply(network, tokenizer, _PROMPT, _REPLY_TOKENS))
+        if experts and model is None:
+            _show_experts(harness.device)
+
+
+def _show_experts(device: torch.device) -> None:
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < _EXPERT_MODEL_MEMORY:
+        typer.echo("\nThis machine has too little memory for the model with experts.")
+        return
+    from narrowgemm.integrations.transformers._config import load_tokenizer
+
+    typer.echo(f"\nLoading {_EXPERT_MODEL}, which has experts. --no-experts leaves it out.")
+    try:
+        checkpoint = Checkpoint(_EXPERT_MODEL)
+        tokenizer = load_tokenizer(checkpoint)
+    except ValueError as error:
+        say(f"It did not load: {error}", err=True)
+        return
+    settings = ng.NarrowGemmConfig("fp8-block", readers=["narrowgemm"])
+    network = ng.from_pretrained(checkpoint.folder, device=device, quantization_config=settings)
+    layers = [each for each in network.modules() if isinstance(each, ng.nn.GroupedExperts)]
+    wide, held = sum(map(checkpoint.nbytes, checkpoint.files)), network.get_memory_footprint()
+    typer.echo(
+        f"In block FP8 it takes {held / 1e9:.1f} GB, in place of {wide / 1e9:.1f}. Each of its "
+        f"{len(layers)} layers of {layers[0].num_experts} experts is one call.\n> {_PROMPT}"
+    )
+    say(reply(network, tokenizer, _PROMPT, _REPLY_TOKENS))
 
 
 def _find_layers(model: str | None, count: int) -> tuple[list[_layers.Layer], str]:

@@ -299,9 +299,11 @@ class _Survey:
                     yield {name, f"{match[1]}.experts"}
 
     def _obstacles(self, modules: dict[str, Module], format: Format) -> dict[Obstacle, list[str]]:
-        found = defaultdict(list)
+        found, is_mixed = defaultdict(list), not modules.keys() >= {*self._experts}
         for name, module in modules.items():
             family, is_fused = self._family_at(name), len(self._groups[name]) > 1
-            for obstacle in family.obstacles(name, module, format, is_fused) if family else ():
+            for obstacle in (
+                family.obstacles(name, module, format, is_fused, is_mixed) if family else ()
+            ):
                 found[obstacle.among(self._readers)].append(name)
         return {obstacle: names for obstacle, names in found.items() if obstacle.readers}

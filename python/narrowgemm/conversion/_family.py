@@ -11,6 +11,7 @@ from transformers.integrations import replace_with_fp8_linear
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from narrowgemm.conversion import _engines
+from narrowgemm.conversion._hints import PACKED
 from narrowgemm.conversion._names import StoredNames
 from narrowgemm.conversion._readers import ENGINES, Obstacle
 from narrowgemm.nn import _wide
@@ -93,7 +94,7 @@ class Family:
         return bool(self._model.can_generate() and _TOWERS.search(name))
 
     def obstacles(
-        self, name: str, module: Module, format: Format, is_fused: bool
+        self, name: str, module: Module, format: Format, is_fused: bool, has_wide_experts: bool
     ) -> Iterator[Obstacle]:
         """Give what would keep others from reading a module in a format."""
         if self._splits_weights:
@@ -105,7 +106,7 @@ class Family:
         if format != "fp8-block" and self._text.model_type == "ctrl":
             yield Obstacle(_TRANSFORMERS, f"CTRL in {format}, whose positions it cannot cast")
         if _wide.is_experts(module):
-            yield from self._of_experts(name, module, format)
+            yield from self._of_experts(name, module, format, has_wide_experts)
         elif _wide.is_conv1d(module):
             readers = ENGINES if format == "fp8-block" else (*_TRANSFORMERS, *ENGINES)
             yield Obstacle(readers, f"Conv1D layers in {format}", is_fatal=format != "fp8-block")
@@ -127,7 +128,9 @@ class Family:
         if self._model.config.model_type == "mistral3":
             yield Obstacle(("vllm",), "Mistral 3 in block FP8", is_fatal=False)
 
-    def _of_experts(self, name: str, module: Module, format: Format) -> Iterator[Obstacle]:
+    def _of_experts(
+        self, name: str, module: Module, format: Format, has_wide_experts: bool
+    ) -> Iterator[Obstacle]:
         is_built = format != "fp8-block" or self._has_fp8_twin(module)
         if not (is_built and self.expert_parts(name, module, format)):
             yield Obstacle(_TRANSFORMERS, f"this family's experts in {format}")
@@ -135,6 +138,10 @@ class Family:
             yield Obstacle(_TRANSFORMERS, "NVFP4 experts, whose global scales it drops")
         elif format == "mxfp8" and not is_built_singly(module, format):
             yield Obstacle(_TRANSFORMERS, "MXFP8 experts, which it takes for FP8 by channel")
+        elif format in PACKED and any(
+            has_wide_experts or "experts" not in name for name in self._names.rearranged()
+        ):
+            yield Obstacle(_TRANSFORMERS, f"experts in {format} beside wide weights that it joins")
         if not _wide.has_single_form(module):
             yield Obstacle(ENGINES, "quantised experts with biases")
         elif not self.stored_name(name, module).endswith("experts"):

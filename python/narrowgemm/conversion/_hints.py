@@ -24,7 +24,7 @@ def add_hints(settings: dict[str, Any], model: Any, names: Collection[str], form
         settings["dequantize"] = True
     # It decodes whatever it rearranges by the first group that names experts, and under a packed
     # one drops wide weights. This group is for no layer.
-    if format in PACKED and len(linears) == len(modules) and StoredNames(model).rearranges():
+    if format in PACKED and len(linears) == len(modules) and StoredNames(model).rearranged():
         (group,) = describe("fp8-channel", (), {})["config_groups"].values()
         settings["config_groups"]["wide_experts"] = group | {"targets": ["re:no experts$"]}
 

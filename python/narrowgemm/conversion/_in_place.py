@@ -1,6 +1,7 @@
 """Quantises a model that is in memory."""
 
 import functools
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -82,7 +83,7 @@ def quantize_(
     else:
         convert(model, choice)
     report(choice)
-    if any(hasattr(module, "save_pretrained") for module in model.modules()):
+    if "transformers.modeling_utils" in sys.modules:
         from narrowgemm.conversion._saving import make_savable
 
         make_savable(model, readers)

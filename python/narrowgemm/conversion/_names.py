@@ -53,9 +53,9 @@ class StoredNames:
             name = rule.rename_source_key(name)[0]
         return name
 
-    def rearranges(self) -> bool:
-        """Whether transformers joins, splits or permutes any of the model's stored tensors."""
-        return bool(self._converters)
+    def rearranged(self) -> list[str]:
+        """Return patterns for the tensors that transformers joins, splits or permutes."""
+        return [target for rule in self._converters for target in rule.target_patterns]
 
     def splits_weights(self) -> bool:
         """Whether transformers makes several tensors of one stored `weight`."""

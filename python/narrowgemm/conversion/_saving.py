@@ -22,7 +22,7 @@ from narrowgemm.checkpoints._describe import describe, group_of
 from narrowgemm.conversion._engines import spellings
 from narrowgemm.conversion._family import Family, is_built_singly
 from narrowgemm.conversion._hints import add_hints
-from narrowgemm.conversion._readers import READERS, Obstacle
+from narrowgemm.conversion._readers import Obstacle
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, GroupedExperts, QuantizedLinear, _wide
 from narrowgemm.nn._block_linear import BLOCK
 from narrowgemm.nn._experts import layers_of
@@ -168,9 +168,14 @@ class _Export:
 
     def _obstacles(self, readers: Collection[str]) -> dict[Obstacle, list[str]]:
         found = defaultdict(list)
+        is_mixed = any(_wide.is_experts(m) for x, m in self._wide.items() if x not in self._ours)
         for name in self._ours:
-            for obstacle in self._family.obstacles(name, self._wide[name], self._format, False):
-                found[obstacle.among(set(readers) & {*READERS})].append(name)
+            wide = self._wide[name]
+            for obstacle in self._family.obstacles(name, wide, self._format, False, is_mixed):
+                found[obstacle.among(readers)].append(name)
+            if len(self._groups) > 1 and _wide.is_experts(wide):
+                cause = "experts in a model of several schemes"
+                found[Obstacle(("transformers",), cause).among(readers)].append(name)
         return {obstacle: names for obstacle, names in found.items() if obstacle.readers}
 
     def _names(self, name: str) -> set[str]:

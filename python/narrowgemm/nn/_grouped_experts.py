@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm._autocast import any_autocast, autocast
-from narrowgemm._errors import InvalidArgumentError
+from narrowgemm._errors import InvalidArgumentError, UnsupportedError
 from narrowgemm._formats import PLAIN, formats_that_meet
 from narrowgemm._moe import moe
 from narrowgemm._operand import Description, Operand, assemble, describe, tensors_of
@@ -157,6 +157,12 @@ class GroupedExperts(QuantizedModule):
                 destination.update(zip((prefix + x for x in names), tensors, strict=True))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        # PEFT finds no parameter to adapt here, and would go on without these factors.
+        for key in (key for key in state_dict if key.startswith(prefix) and ".lora_" in key):
+            raise UnsupportedError(
+                f"{key} adapts quantised experts, which PEFT cannot do; keep them wide, with "
+                'skip=["experts"]'
+            )
         for stack, (description, names) in self._parts.items():
             keys = [prefix + name for name in names]
             roles = self.spelling.write(self._stack(stack)) if self.spelling else ()

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.util
 from collections.abc import Iterator
 from logging import getLogger
 from typing import Any
@@ -53,8 +52,6 @@ def load_model(
         dtype = config.dtype if config.dtype in _DTYPES else torch.bfloat16
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype}; it should be bfloat16, float16 or float32")
-    if device is not None and importlib.util.find_spec("accelerate"):
-        options["device_map"] = torch.device(device)
 
     options.setdefault("use_kernels", False)  # They are code from the Hub.
     if options.get("generation_config") is None:
@@ -64,13 +61,15 @@ def load_model(
     # Given a folder, transformers would apply any adapter that lies in it.
     tensors = {key: checkpoint.unread(key) for key in checkpoint.files}
     checkpoint.release()
-    with quiet():
+    with quiet(), _blaming(checkpoint):
         model, report = kind.from_pretrained(
             None,
             config=config,
             state_dict=tensors,
             dtype=dtype,
-            quantization_config=Opened(checkpoint, wanted),
+            quantization_config=Opened(
+                checkpoint, wanted, None if device is None else torch.device(device)
+            ),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             **options,
@@ -112,7 +111,7 @@ def _changes(options: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Its bar would cover only the wide tensors, and its report is given in one line."""
+    """Hide transformers' bars and its report, whose faults are each given in one line."""
     logging = transformers.utils.logging
     had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
@@ -123,6 +122,16 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def _blaming(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise ValueError(f"the tensors of {checkpoint.folder} do not fit its model") from error
 
 
 def _check(checkpoint: Checkpoint, report: dict[str, Any], allows_mismatch: bool) -> None:

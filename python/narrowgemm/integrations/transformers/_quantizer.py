@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightRenaming
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils.logging import tqdm
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from narrowgemm._errors import UnsupportedError
@@ -23,7 +25,7 @@ from narrowgemm.conversion._choice import Choice, choose, require_options
 from narrowgemm.conversion._install import become, can_become_ours, fuse_blocks
 from narrowgemm.conversion._readers import READERS, Reader
 from narrowgemm.conversion._saving import METHOD, Saver, make_savable
-from narrowgemm.integrations.transformers import _reader, _sharding
+from narrowgemm.integrations.transformers import _reader, _sharding, _wide_experts
 from narrowgemm.integrations.transformers._claims import Claims
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import QuantizedLinear, _wide
@@ -33,6 +35,8 @@ from narrowgemm.nn._experts import replace_experts
 _TAKEN, _ROOM = "taken_by_narrowgemm", "quantized_room"
 _OFF_DEVICE = ("cpu", "disk")
 _BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "mxfp4": 17 / 32, "int4": 9 / 16, "mxfp8": 33 / 32}
+
+ALL_EXPERTS_FUNCTIONS.register(METHOD, _wide_experts.forward)
 
 
 @register_quantization_config(METHOD)
@@ -58,11 +62,13 @@ class NarrowGemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
 class Opened(NarrowGemmConfig):
     """Loads a checkpoint that is open, as it is or quantised as `wanted`."""
 
-    __slots__ = ("checkpoint", "wanted")  # So that they are no part of its settings.
+    __slots__ = ("checkpoint", "device", "wanted")  # So that they are no part of its settings.
 
-    def __init__(self, checkpoint: Checkpoint, wanted: NarrowGemmConfig | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, wanted: NarrowGemmConfig | None, device: torch.device | None
+    ) -> None:
         super().__init__()
-        self.checkpoint, self.wanted = checkpoint, wanted
+        self.checkpoint, self.wanted, self.device = checkpoint, wanted, device
 
     def __deepcopy__(self, _: object) -> "Opened":
         return self
@@ -90,7 +96,9 @@ class Quantizer(Saver):
         self._checkpoint: Checkpoint | None = None
         self._claims: Claims | None = None
         self._sizes: dict[str, float] = {}
+        self._device: torch.device | None = None
         if isinstance(self._wanted, Opened):
+            self._device = self._wanted.device
             self._checkpoint, self._wanted = self._wanted.checkpoint, self._wanted.wanted
         elif checkpoint_files and all(str(x).endswith(".safetensors") for x in checkpoint_files):
             self._checkpoint = Checkpoint.of_files(checkpoint_files)
@@ -187,8 +195,10 @@ class Quantizer(Saver):
         for name in (name for names in claims.modules for name in names):
             module = claims.outline.modules[name]
             homes[name] = _reveal(model, name, module)
+            if self._device is not None:
+                homes[name] = self._device, self._device
         reader = _reader.Reader(claims, self._choice, dtype)
-        for names, places in claims.modules.items():
+        for names, places in tqdm(claims.modules.items(), desc="Loading quantised layers"):
             modules = [claims.outline.modules[name] for name in names]
             if not _is_in(model, names[0], modules[0]):  # Another stage of a pipeline has it.
                 continue

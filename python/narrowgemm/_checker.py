@@ -65,7 +65,7 @@ def decode_mxfp4(codes: Tensor, scale: Tensor) -> Tensor:
 
 def decode_int4(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     """Likewise, under a scale and any zero point for each of a row's equal groups."""
-    groups = _nibbles(codes).double().unflatten(-1, (scale.shape[-1], -1))
+    groups = torch.unflatten(_nibbles(codes).double(), -1, (scale.shape[-1], -1))
     groups -= 8 if zero_point is None else zero_point.double().unsqueeze(-1)
     return (groups * scale.double().unsqueeze(-1)).flatten(-2)
 

@@ -10,7 +10,7 @@ from narrowgemm import _operand_checks as checks
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._formats import find_format, scale_grid
 from narrowgemm._leading import Shape, leading_shape, merge, restore
-from narrowgemm._operand import Operand, assemble
+from narrowgemm._operand import Description, Operand, assemble
 from narrowgemm._operand_quantize import quantize, require_values
 from narrowgemm._operation import operation, widen_e8m0
 from narrowgemm._options import Options
@@ -219,4 +219,4 @@ def _run(
         scale = widen_e8m0(scale)
         run(x, *step, codes, None, scale, row.code, bool(pow2_scales), kernel, options)
         scale = scale.reshape(()).expand(grid)
-    return assemble((format, None, (0, 0)), codes.view(shape), scale)
+    return assemble(Description(format), codes.view(shape), scale)

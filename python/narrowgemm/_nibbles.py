@@ -38,7 +38,7 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 
 def _groups(values: Tensor, size: int) -> Tensor:
-    return values.unflatten(-1, (values.shape[-1] // size, size))
+    return torch.unflatten(values, -1, (values.shape[-1] // size, size))
 
 
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -162,7 +162,7 @@ class Int4:
         if self.packing != "awq":
             return values
         places = [_AWQ_ORDER.index(column) for column in range(_WORD)]
-        return values.unflatten(-1, (-1, _WORD))[..., places].flatten(-2)
+        return torch.unflatten(values, -1, (-1, _WORD))[..., places].flatten(-2)
 
     def _pack(self, values: Tensor) -> Tensor:
         values = torch.nn.functional.pad(values, (0, -values.shape[-1] % _WORD))

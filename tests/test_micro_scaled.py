@@ -107,6 +107,20 @@ def test_a_block_far_below_its_row_is_not_rounded_again(family, pair, small, wan
         assert out.item() == wanted, label
 
 
+@on_each_family("mx_fp8")
+def test_the_padding_of_scales_changes_no_bit(family, pair):
+    x = ng.quantize(values(5, 256), "fp8-group")
+    w = ng.quantize(values(21, 256), "mxfp4")
+    is_padding = tile(torch.zeros(21, 8, dtype=torch.uint8), "128x4", 1).bool()
+    far_apart = (torch.arange(w.scale.numel()) % 2 * 200).byte().view_as(w.scale)
+    spoilt = ng.Operand(
+        w.codes, far_apart.where(is_padding, w.scale), "mxfp4", scale_layout="128x4"
+    )
+    both = [results(family, x, each.to(family.device)) for each in (w, spoilt)]
+    for (label, wanted), (_, out) in zip(*both, strict=True):
+        assert torch.equal(out, wanted), label
+
+
 @on_each_family("mxfp8")
 @pytest.mark.parametrize("tokens", [5, 70])
 def test_every_mxfp8_scale_is_multiplied(family, pair, tokens):

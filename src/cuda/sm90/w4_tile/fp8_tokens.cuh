@@ -20,8 +20,8 @@ class Fp8Stage {
                       const int (&scale_words)[2])
       : weights_(weights), tokens_(tokens), row_(row), scale_words_(scale_words) {}
 
-  // `blocks` of K are left, from the stage's start on.
-  __device__ __forceinline__ void add(int blocks, float (&total)[kSums]) {
+  // `blocks` of K are left from the stage's start on, and `rows` of w from the tile's.
+  __device__ __forceinline__ void add(int blocks, int rows, float (&total)[kSums]) {
     weights_.barriers().wait_full();
 #pragma unroll 1
     for (int span = 0; span < kStageBlocks / kBlocks; ++span, tokens_.advance()) {
@@ -34,7 +34,9 @@ class Fp8Stage {
         const int place = weights_.scales() + scale_words_[i] + span * kScaleWordsBytes;
         windows[i] = Decoder::window(ptx::prmt(read_shared<uint32_t>(place), 0, selector));
       }
-      const bool fits = windows[0].holds_all() && windows[1].holds_all();
+      // Rows past N have stale scales, which must not choose how the others are rounded.
+      const bool fits =
+          (row_ >= rows || windows[0].holds_all()) && (row_ + 8 >= rows || windows[1].holds_all());
       const bool is_wide = ptx::bar_red_or<4>(kFirstVote + row_ / kSlab, !fits);
       tokens_.barriers().wait_full();
       if (is_wide) [[unlikely]] {

@@ -40,7 +40,8 @@ class Consumer {
         consume(scale_words, scale_mask(Decoder::kScaleBits, runs - block * kStageRuns));
       } else if constexpr (kType == NG_FLOAT8_E4M3) {
         Fp8Stage<kDesign>(weights_, tokens_, row(), scale_words)
-            .add(params_.groups.blocks - block * kStageBlocks, total_);
+            .add(params_.groups.blocks - block * kStageBlocks, params_.schedule.n - tile.col,
+                 total_);
         weights_.advance(params_.layout.stages);
       } else {
         consume_groups(scale_words, block * kStageBlocks);

@@ -4,8 +4,10 @@
 """
 
 import copy
+import functools
 import json
 import re
+import shutil
 import warnings
 
 import pytest
@@ -48,8 +50,11 @@ SAMPLE = {
     ("falcon", "fp8-block"): False,
     ("mamba", "nvfp4"): False,
     ("nemotron_h", "nvfp4"): False,
+    ("olmo2", "mxfp4"): False,
 }
 FOUR_BITS = ("nvfp4", "mxfp4", "int4")
+# The most that rounding changes a weight. Under its best scales, MXFP4 costs Gaussian ones 11.2%.
+WEIGHT_ERRORS = {"nvfp4": 0.11, "int4": 0.11, "mxfp4": 0.12}
 _OURS = (ng.nn.QuantizedLinear, ng.nn.GroupedExperts)
 
 
@@ -62,7 +67,7 @@ def pytest_generate_tests(metafunc):
 
 
 def error(actual, expected):
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+    return float((actual.detach().float() - expected.float()).norm() / expected.float().norm())
 
 
 def tolerance(wide, is_four_bit):
@@ -74,7 +79,7 @@ def tolerance(wide, is_four_bit):
     return 2 * tiny.distance(families.logits(noisy), families.logits(wide))
 
 
-def check_transformers(out, wide, is_four_bit, bound):
+def check_transformers(out, wide, format, bound):
     theirs, report = type(wide).from_pretrained(out, dtype=torch.bfloat16, output_loading_info=True)
     assert not report["missing_keys"]
     assert tiny.distance(families.logits(theirs), families.logits(wide)) < bound
@@ -82,7 +87,7 @@ def check_transformers(out, wide, is_four_bit, bound):
     expected = dict(wide.named_parameters())
     for name, value in theirs.named_parameters():
         if name in expected and expected[name].any():
-            assert error(value, expected[name]) < (0.11 if is_four_bit else 0.03), name
+            assert error(value, expected[name]) < WEIGHT_ERRORS.get(format, 0.03), name
 
 
 def check_transformers_on_a_gpu(out, wide, monkeypatch):
@@ -114,26 +119,43 @@ def check_ours(model, wide, is_four_bit, bound):
         assert not out.any() or error(modules[name](*inputs), out) < most, name
 
 
-def test_a_family_is_right_in_both_or_refused(
-    tmp_path, capsys, monkeypatch, record_property, name, format
-):
-    def count(outcome):
-        record_property("tally", {f"families in {format or 'the default format'}, {outcome}": 1})
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a family's model and its folder, or why there is none. Its formats share them."""
 
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            wide = families.saved(name, tmp_path / "wide")
-    except LookupError:
-        if (name, format) in SAMPLE and name in transformers.CONFIG_MAPPING:
-            raise
-        count("not built")
-        return
-    check_for_us_alone(tmp_path, wide, format)
+    @functools.lru_cache(1)
+    def save(name):
+        folder = tmp_path_factory.getbasetemp() / "wide family"
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return families.saved(name, folder), folder
+        except LookupError as fault:
+            return None, str(fault)
+
+    return save
+
+
+def test_a_family_is_right_in_both_or_refused(
+    tmp_path, capsys, monkeypatch, record_property, saved, name, format
+):
+    tally = {}
+    record_property("tally", tally)
+
+    def count(outcome):
+        tally[f"families in {format or 'the default format'}, {outcome}"] = 1
+
+    wide, source = saved(name)
+    if wide is None:
+        assert (name, format) not in SAMPLE or name not in transformers.CONFIG_MAPPING, source
+        pytest.skip(source)
+    bound = tolerance(wide, format in FOUR_BITS)
+    check_for_us_alone(tmp_path, source, wide, format, bound)
     count("right for narrowgemm alone")
     out, options = tmp_path / "out", ["--format", format] if format else []
     capsys.readouterr()
-    status = main(["quantize", str(tmp_path / "wide"), str(out), *options])
+    status = main(["quantize", str(source), str(out), *options])
     said = capsys.readouterr().err
     assert bool(status) == SAMPLE.get((name, format), bool(status)), said
     if status:
@@ -142,16 +164,14 @@ def test_a_family_is_right_in_both_or_refused(
         count("refused")
         return
 
-    is_four_bit = format in FOUR_BITS
-    bound = tolerance(wide, is_four_bit)
     settings = json.loads((out / "config.json").read_text())["quantization_config"]
     is_warned = format == "fp8-block" and "transformers cannot read block FP8 with a size" in said
     if not is_warned:
-        check_transformers(out, wide, is_four_bit, bound)
+        check_transformers(out, wide, format, bound)
         if settings["quant_method"] == "fp8" and not settings.get("dequantize"):
             check_transformers_on_a_gpu(out, wide, monkeypatch)
     model = ng.from_pretrained(out, dtype=torch.bfloat16)
-    check_ours(model, wide, is_four_bit, bound)
+    check_ours(model, wide, format in FOUR_BITS, bound)
     if "To quantise them" not in said:
         in_memory = ng.quantize_(copy.deepcopy(wide), format)
         assert torch.equal(families.logits(in_memory), families.logits(model))
@@ -159,15 +179,15 @@ def test_a_family_is_right_in_both_or_refused(
     count("written with the warning of sizes" if is_warned else outcome)
 
 
-def check_for_us_alone(folder, wide, format):
+def check_for_us_alone(folder, source, wide, format, bound):
     """The command, `quantize_`, quantising while loading, and saving all give the same model."""
     options = ["--for", "narrowgemm", *(["--format", format] if format else [])]
-    assert main(["quantize", str(folder / "wide"), str(folder / "ours"), *options]) == 0
+    assert main(["quantize", str(source), str(folder / "ours"), *options]) == 0
     model = ng.from_pretrained(folder / "ours", dtype=torch.bfloat16)
-    check_ours(model, wide, format in FOUR_BITS, tolerance(wide, format in FOUR_BITS))
+    check_ours(model, wide, format in FOUR_BITS, bound)
     in_memory = ng.quantize_(copy.deepcopy(wide), format, readers=["narrowgemm"])
     in_memory.save_pretrained(folder / "saved")
     settings = ng.NarrowGemmConfig(format, readers=["narrowgemm"])
-    loaded = type(wide).from_pretrained(folder / "wide", quantization_config=settings)
+    loaded = type(wide).from_pretrained(source, quantization_config=settings)
     for other in (in_memory, loaded, ng.from_pretrained(folder / "saved")):
         assert torch.equal(families.logits(other), families.logits(model))

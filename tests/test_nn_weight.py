@@ -60,7 +60,7 @@ class Scaled(Linear):
 
 class Transposing(Linear):
     def forward(self, x):
-        return (self.weight @ x.T).T.relu()
+        return (self.weight @ x.mT).mT.relu()
 
 
 def test_a_derived_class_keeps_its_behaviour(device):
@@ -69,7 +69,7 @@ def test_a_derived_class_keeps_its_behaviour(device):
     model, x = ng.quantize_(copy.deepcopy(wide), "fp8-block"), torch.randn(5, 128, device=device)
     assert [isinstance(x, type(y)) for x, y in zip(model, wide, strict=True)] == [True, True]
     assert len(tiny.narrow_layers(model)) == 2
-    assert tiny.distance(model(x), wide(x)) < 0.06
+    assert tiny.distance(model(x).detach(), wide(x).detach()) < 0.06
     assert torch.equal(model[0](x, shift=2), model[0](x) + 2)
     twin = copy.deepcopy(model)
     twin[0].scale.data.zero_()
@@ -84,7 +84,7 @@ def test_one_module_holds_shards_and_saves_any_format(device, format):
     layer, other = ng.nn.QuantizedLinear(first), ng.nn.QuantizedLinear(second)
     x = torch.randn(3, 256, device=device).bfloat16()
     other.load_state_dict(layer.float().state_dict())
-    assert torch.equal(other(x), ng.linear(x, first))
+    assert torch.equal(other(x), ng.linear(x, first, pow2_scales=format == "mxfp8"))
     for dim, start, stop in ((0, 7, 50), (1, 96, 224)):
         part = ng.nn.shard(layer, dim, start, stop)
         assert torch.equal(part.dequantize(), first.dequantize().narrow(dim, start, stop - start))

@@ -23,14 +23,15 @@ def layer_of(w: Operand, bias: Tensor | None = None, **options: Any) -> Quantize
         block, offset = row.extent, w.offset
         return Fp8BlockLinear(w.codes, w.scale, bias, block_size=block, offset=offset, **options)
     kind = {"float32": Fp8ScaledLinear, "e4m3": Nvfp4Linear}.get(row.scales, QuantizedLinear)
-    layer = object.__new__(kind)
+    layer: QuantizedLinear = object.__new__(kind)
     QuantizedLinear.__init__(layer, w, bias, **options)
     return layer
 
 
 def wide_layer(weight: Tensor, bias: Tensor | None = None) -> torch.nn.Linear:
     """Make an unquantised layer of these tensors."""
-    layer = torch.nn.Linear(*weight.T.shape, bias=bias is not None, device="meta")
+    n, k = weight.shape
+    layer = torch.nn.Linear(k, n, bias=bias is not None, device="meta")
     state = {"weight": weight} | ({} if bias is None else {"bias": bias})
     layer.load_state_dict(state, assign=True)
     return layer.requires_grad_(False)

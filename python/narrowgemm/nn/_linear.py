@@ -49,6 +49,7 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
 
     # transformers then shards no tensor but the bias.
     _hf_quantized_needs_local_tp = True
+    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -99,8 +100,8 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
         elif getattr(value, "_product", None) != self._multiply:  # PEFT puts it back as it unloads.
             refuse_change()
 
-    def forward(self, x: Any = None, *, input: Any = None) -> Tensor:
-        """Apply the layer. `input` is what `torch.nn.Linear` calls `x`."""
+    def forward(self, input: Any = None, *, x: Any = None) -> Tensor:
+        """Apply the layer. `x` is another name for `input`."""
         x = input if x is None else x
         if not self._is_plain:
             return self._multiply(x, self._parameters["bias"])

@@ -1,5 +1,6 @@
 """Runs a model's own MLP block as one call of `mlp`, where that is the same function."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ class _Call:
         """Whether the block is as it was, and no one is watching its layers."""
         if block.training or hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
             return False
-        modules = block._modules
+        modules: dict[str, Any] = block._modules
         for name, child in self.children:
             if modules[name] is not child or child._forward_hooks or child._forward_pre_hooks:
                 return False
@@ -64,7 +65,7 @@ class _Fused(Module):
         return super().forward(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if self._call is None or not self._call.holds_the_same():
             _prepare(self)
         return self
@@ -81,7 +82,7 @@ def fuse(block: Any) -> None:
     if len(layers) == 3 and any(x.bias is not None for x in layers.values()):
         return  # A change to either of two joined parameters would go unseen.
     if all(map(_is_fusable, layers.values())) and (found := _recognise(block, layers)):
-        kind = type(block)
+        kind: type = type(block)
         block.__class__ = mixed(kind.__name__, _Fused, kind)
         block._layer_names, block._activation = found
         block.register_load_state_dict_post_hook(_prepare)
@@ -119,15 +120,20 @@ class _Trial:
         parts = hidden[None].chunk(len(self.firsts), dim=-1)
         for name, child in twin._modules.items():
             twin._modules[name] = child and _wide.stand_in(child)
+
+        def layer(name: str, result: Tensor, given: Tensor) -> Tensor:
+            seen.append((name, given))
+            return result
+
         for name, result in (*zip(self.firsts, parts, strict=True), (self.last, out)):
-            twin._modules[name] = lambda given, n=name, r=result: (seen.append((n, given)), r)[1]
+            twin._modules[name] = functools.partial(layer, name, result)
         is_direct = twin.forward(x) is out and bool((x == 1).all() and (out == 1).all())
         inputs = dict(seen)
         if not is_direct or len(seen) != len(parts) + 1:
             raise ValueError
         if any(inputs[name] is not x for name in self.firsts):
             raise ValueError
-        return inputs[self.last][0]  # type: ignore[no-any-return]
+        return inputs[self.last][0]
 
 
 @torch.inference_mode(False)

@@ -45,8 +45,8 @@ def multiplies_plainly(linear: Any) -> bool:
     if linear._modules or linear._buffers or linear._parameters.keys() - {"weight", "bias"}:
         return False
     with torch.device("cpu"), torch.no_grad():
-        x, weight, bias = _random((2, 3, 32), (16, 32), (16,))
-        x, bias = x * 1000, None if linear.bias is None else bias * 1000
+        x, weight, unit = _random((2, 3, 32), (16, 32), (16,))
+        x, bias = x * 1000, None if linear.bias is None else unit * 1000
         small = stand_in(linear, weight=weight, bias=bias)
         small.out_features, small.in_features = weight.shape
         return _gives(lambda: small.forward(x), torch.nn.functional.linear(x, weight, bias))

@@ -36,7 +36,7 @@ class Outline:
     ) -> None:
         """`rules` are transformers' conversions of the tensors, if they are not the usual ones."""
         self.model: Any = empty_model(source) if isinstance(source, Checkpoint) else source
-        self.config = self.model.config
+        self.config: Any = self.model.config
         self.names = StoredNames(self.model, rules)
         self.tensors, self.find = self.names.tensors, self.names.find
         self.modules: dict[str, torch.nn.Module] = dict(self.model.named_modules())

@@ -212,7 +212,7 @@ class Quantizer(Saver):
             else:
                 (module,), local = modules, _sharding.LocalExperts(names[0], modules[0])
                 experts = map(local.cut, reader.experts(places, local.ids, home))
-                weight = module.down_proj
+                weight = module.get_parameter("down_proj")
                 become(module, replace_experts(module, experts, len(local.ids)), dtype)
                 _sharding.mark_sharded(module, weight, home)
             for module in modules if home != runs_on else ():

@@ -72,9 +72,9 @@ class Reader:
         count, stacks = _wide.count_of(wide), _wide.stack_names(wide)
         sources, biases = self._sources(name, places, count), []
         for stack, weights in zip(stacks, _wide.stacks_of(wide), strict=True):
-            stored = (x for x, p in places.items() if (p.part, p.expert) == (stack, None))
+            named = (x for x, p in places.items() if (p.part, p.expert) == (stack, None))
             has_bias = hasattr(wide, f"{stack}_bias")
-            layer = next(stored, f"{name}.{stack}")
+            layer = next(named, f"{name}.{stack}")
             biases.append(self._bias(layer, weights.shape[:2], device) if has_bias else None)
         # One of the two stacks may be square, but not both, unless there is no gate.
         shapes = [

@@ -19,7 +19,9 @@ constexpr std::array kPairs{
     Pair{kBf16, kBf16},       Pair{kF16, kF16},      Pair{kRow, kRow},
     Pair{kGroup, kGroup},     Pair{kGroup, kBlock},  Pair{kGroup32, kGroup32},
     Pair{kGroup32, kBlock32}, Pair{kBf16, kFp4},     Pair{kF16, kFp4Linear},
-    Pair{kFp4, kFp4Small},    Pair{kFp4Small, kFp4}, Pair{kFp4Linear, kFp4Linear}};
+    Pair{kFp4, kFp4Small},    Pair{kFp4Small, kFp4}, Pair{kFp4Linear, kFp4Linear},
+    Pair{kBf16, kMxfp4},      Pair{kGroup, kMxfp4},  Pair{kGroup32, kMxfp4Linear},
+    Pair{kF16, kInt4}};
 
 enum class Rows : uint8_t { kDense, kBatch, kSharedWeights, kCounts, kOffsets, kGaps, kIndices };
 constexpr std::array kEveryGrouping{Rows::kDense,  Rows::kBatch,   Rows::kSharedWeights,
@@ -313,10 +315,11 @@ TEST(Matmul, EveryGpuHasAGeneralKernelAndForMostCallsATunedOne) {
         const std::vector<std::string> labels = candidates_of(call.args, model).labels;
         ASSERT_FALSE(labels.empty()) << model;
         EXPECT_EQ(labels.back(), "portable_mma") << model;
-        // Rows of ten linear scales are not whole words, which every other kernel needs.
+        // Rows of five or ten linear scales are not whole words, which every other kernel needs.
         const bool odd = call.args.w.scale_layout == NG_SCALES_LINEAR;
         const bool small_blocks = call.args.x.format == NG_FORMAT_FP8_1X32;
-        EXPECT_EQ(labels.size() == 1, odd || small_blocks) << model;
+        EXPECT_EQ(labels.size() == 1, odd || (small_blocks && std::string_view(model) != "h100"))
+            << model;
       }
     }
   });

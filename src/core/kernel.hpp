@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -45,6 +46,13 @@ struct Config {
   int split = 1;        // Of a Hopper FP8 GEMM's K. Those with equal splits give the same bits.
 };
 
+// The weights of a call's next GEMM, which a kernel may prefetch: a run of bytes for each group.
+struct Upcoming {
+  const void* data = nullptr;  // It and the stride are multiples of 16.
+  int64_t bytes = 0;
+  int64_t group_stride = 0;
+};
+
 struct Launch {
   Target target;
   void* stream = nullptr;
@@ -52,6 +60,7 @@ struct Launch {
   int cpu_threads = 1;
   double gemm_us = 0;     // The planner's estimate, if the call is one GEMM.
   bool followed = false;  // The stream's next kernel is known to be ours.
+  Upcoming upcoming{};
 
   // For a step that is not the last of its call.
   Launch before_another() const {

@@ -11,6 +11,7 @@
 #include "ops/arena.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/moe_layer.hpp"
+#include "ops/upcoming.hpp"
 #include "registry/forms.hpp"
 
 namespace ng::ops {
@@ -199,7 +200,9 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
 
   const ExpertSteps steps = steps_for(layer.device);
   Launch inner = launch.before_another();
-  NG_TRY(steps.sort(problem, inner));
+  Launch sort = inner;
+  sort.upcoming = upcoming_of(gate_up.gemm);
+  NG_TRY(steps.sort(problem, sort));
   NG_TRY(run_plan(gate_up.plan, gate_up.gemm, inner));
   if (!gate_up.plan.form) NG_TRY(steps.activate(problem, inner));
   inner.target.options.constant_weights = true;  // As it was planned.

@@ -6,6 +6,7 @@
 // At every size the count of instructions sets the time, and not memory.
 #include "core/divisor.hpp"
 #include "cuda/experts/rows.cuh"
+#include "cuda/ptx/prefetch.cuh"
 
 namespace ng::portable {
 namespace {
@@ -15,6 +16,34 @@ constexpr int kThreads = 512;
 constexpr int kMaxThreads = 1024;
 constexpr int kIdsInFlight = 4;
 constexpr int kRowsInFlight = 8;
+
+// Memory would idle until the first GEMM has read its list. So each CTA asks L2 for a share of the
+// weights that the GEMM reads first: those of the first experts that have tokens.
+struct Preview {
+  const char* weights = nullptr;
+  int64_t expert_stride = 0;
+  int experts = 0;
+  int share = 0;  // The bytes of each.
+
+  // One warp calls it, with a lane for each of the first experts.
+  __device__ void start(bool has_tokens) const {
+    const unsigned lane = threadIdx.x % 32;
+    const int earlier = __popc(__ballot_sync(kWholeWarp, has_tokens) & (1U << lane) - 1);
+    if (!has_tokens || earlier >= experts) return;
+    ptx::prefetch_bulk_l2(weights + lane * expert_stride + int64_t{share} * blockIdx.x, share);
+  }
+};
+
+Preview preview_of(const Upcoming& weights, int slots, int64_t blocks) {
+  constexpr int kMostSlots = 8192;  // With more, the tokens keep memory busy.
+  constexpr int64_t kBytes = 16 << 20;
+  constexpr int64_t kMostShare = 1 << 18;
+  const int64_t share = std::min(std::min(weights.bytes, kBytes) / blocks, kMostShare) / 128 * 128;
+  if (share == 0 || slots > kMostSlots) return {};
+  return {static_cast<const char*>(weights.data), weights.group_stride,
+          static_cast<int>(std::min<int64_t>(kBytes / (share * blocks), 32)),
+          static_cast<int>(share)};
+}
 
 // A unit is what is converted at once: a token, or where `converts_each_slot`, a slot.
 struct Sorting {
@@ -26,6 +55,7 @@ struct Sorting {
   int row_team;  // The threads that share a unit under Scaling::kRow.
   bool whole_chunks;
   bool has_plain_ids;  // Whole vectors of INT32, in the order of the slots, and no map.
+  Preview preview;
 
   __device__ int64_t id_of(int slot) const {
     return load_index(problem.ids, slot / top_k, slot % top_k);
@@ -186,6 +216,11 @@ __device__ __forceinline__ void sort(const Sorting& job, const FourIds& ids, int
     count_slots(job, first_token * problem.top_k, counters, later);
   }
   __syncthreads();
+  if (threadIdx.x + 32 >= blockDim.x) {
+    // The scan's barrier comes before any write to the counters.
+    const int lane = threadIdx.x % 32;
+    job.preview.start(lane < problem.experts && counters[lane] + later[lane] != 0);
+  }
   place_experts(problem, counters, later);
   if (first_token == end_token) return;
   __syncthreads();
@@ -293,7 +328,8 @@ Status sort_slots(const ExpertsProblem& problem, const Launch& launch) {
                     tokens_per_block,
                     tokens_per_block * units_per_token < kUnitsForWarps ? threads : 32,
                     has_whole_chunks(problem.x, problem.hidden()),
-                    has_plain_ids(problem)};
+                    has_plain_ids(problem),
+                    preview_of(launch.upcoming, problem.slots(), grid.blocks)};
   return with_value_type(problem.x.dtype, [&](auto type) {
     return with_scaling(problem.gate_up.scaling, [&](auto scaling) {
       return cuda::launch_kernel<sort_kernel<decltype(type)::value, scaling()>>(grid, launch, job);

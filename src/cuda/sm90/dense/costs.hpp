@@ -18,7 +18,8 @@ struct DenseCosts {
   double overlapped_chain_per_row = 0.00024;
   double unscaled = 0.831;  // The share of a chain that is left without block scales.
   double sm_per_byte = 6.44e-6;
-  double multicast_stage = 0.116;  // The share that waiting for a peer adds.
+  double multicast_stage = 0.116;        // The share that waiting for a peer adds.
+  double weight_multicast_stage = 0.08;  // Likewise, where the two share weights.
   double latency = 0.421;
   double stage_blend = 5.38;
 
@@ -29,6 +30,7 @@ struct DenseCosts {
   double l2_per_byte = 2.79e-8;
   double memory_efficiency = 0.927;
   double idle_cost = 0.243;
+  double reread_cost = 0.05;  // Of weights that several blocks load for themselves.
   double write_cost = 1.09;
   double power_per_output = 1.28e-5;
   double power_per_l2_byte = 1.92e-8;

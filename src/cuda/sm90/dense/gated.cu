@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kGatedDesigns[kIndex].block_threads(), 1)
       ptx::griddepcontrol_wait();
     } else {
       initialise_barriers<kDesign>(params, warp - kHelperWarps);
+      prefetch_weights<kDesign>(params);
       ptx::setmaxnreg_inc<kDesign.consumer_registers()>();
       start = consume_tiles<kDesign>(params, warp - kHelperWarps, successor);
       ptx::setmaxnreg_dec<kDesign.finisher_registers()>();

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kDesigns[kIndex].threads(), 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= kHelperWarps) {
     initialise_barriers<kDesign>(params, warp - kHelperWarps);
+    prefetch_weights<kDesign>(params);
     if constexpr (kRegisters > 0) ptx::setmaxnreg_inc<kRegisters>();
     Consumer<kDesign> consumer(params, warp - kHelperWarps);
     ptx::follow_earlier_grid(successor);
@@ -74,6 +75,11 @@ Status make_params(const GemmProblem& problem, const Design& design, Cluster clu
   const Epilogue& epilogue = problem.epilogue;
   params.plain_output =
       !epilogue.bias.present() && !epilogue.addend.present() && epilogue.alpha == 1;
+  // In a model's order on an H200, more bytes or more tokens gain nothing.
+  params.ahead_bytes =
+      problem.m > kSlab ? 0 : static_cast<int>(std::min<int64_t>(problem.k, kAheadBytes));
+  params.w = static_cast<const uint8_t*>(problem.w.codes.data);
+  params.w_stride = problem.w.codes.row_stride;
   params.w_scales = problem.w.scales;
   params.x_scales = problem.x.scales;
   params.epilogue = epilogue;

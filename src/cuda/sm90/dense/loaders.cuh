@@ -26,6 +26,9 @@ struct Params {
   bool early_weights;  // The first lap of them is loaded before the earlier grid ends.
   bool evict_weights;  // L2 drops them first.
   bool plain_output;   // No bias, alpha or addend.
+  int ahead_bytes;     // Of each weight row of a first tile, which L2 is asked for at once.
+  const uint8_t* w;
+  int64_t w_stride;
   Matrix w_scales;
   Matrix x_scales;
   CUtensorMap maps[kMaps];
@@ -83,6 +86,24 @@ __device__ __forceinline__ void for_each_tile(const Params& params, Visit&& visi
     visit(origin_of<kDesign>(params, item));
     item += order.clusters;
   } while (item < order.items);
+}
+
+// Memory need not idle while the loaders start. The consumers call it.
+inline constexpr int kAheadBytes = 4 * kStageRowBytes;
+template <Design kDesign>
+__device__ __forceinline__ void prefetch_weights(const Params& params) {
+  if (params.ahead_bytes == 0) return;
+  constexpr unsigned kTeam = kAheadBytes / kStageRowBytes;  // The threads of a row.
+  const Origin tile = origin_of<kDesign>(params, params.order.first_item(blockIdx.x));
+  const unsigned thread = threadIdx.x - 32 * kHelperWarps;
+  const int col = thread % kTeam * kStageRowBytes;
+  const int rows = col < params.ahead_bytes ? min(kDesign.rows, params.n - tile.col) : 0;
+#pragma unroll
+  for (int top = 0; top < kDesign.rows; top += 32 * kDesign.consumer_warps() / kTeam) {
+    const int row = top + thread / kTeam;
+    if (row < rows) ptx::prefetch_l2(params.w + (tile.col + row) * params.w_stride + col);
+  }
+  __syncwarp();
 }
 
 // Each helper warp calls it before it uses an mbarrier.

@@ -60,8 +60,9 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
   };
   const double outputs = tokens * design.rows;
   const double rounds = ceil_div(order.items, order.clusters);
+  const double waiting = order.cluster.m > 1 ? costs.weight_multicast_stage : costs.multicast_stage;
   const double stage = stage_us(costs, design, slabs_of(tokens), tokens) *
-                       (1 + (shares && problem.m < kPrefillTokens ? costs.multicast_stage : 0));
+                       (1 + (shares && problem.m < kPrefillTokens ? waiting : 0));
   const double sm =
       rounds * (stages * stage + costs.epilogue + outputs * costs.epilogue_per_output);
 
@@ -69,7 +70,8 @@ double estimate_us(const DenseCosts& costs, const GemmProblem& problem, const De
   const double token_bytes =
       std::ceil(n / design.rows) / (shares ? order.cluster.n : 1) * m * k_bytes;
   const double idle = 1 - order.items * order.cluster.size() / (rounds * target.sms());
-  const double memory = ((n + m) * k_bytes + m * n * 2 * costs.write_cost) *
+  const double again = m > design.tokens * order.cluster.m ? n * costs.reread_cost : 0;
+  const double memory = ((n + again + m) * k_bytes + m * n * 2 * costs.write_cost) *
                         (1 + idle * costs.idle_cost) /
                         (target.device->memory_gb_per_s * 1e3 * costs.memory_efficiency);
   const double slabs =

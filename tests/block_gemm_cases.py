@@ -239,6 +239,7 @@ _TINY = {
     **{f"{name}-few_rows": Case(3, 131, 1040, bias=BF16, **each) for name, each in SCHEMES.items()},
     **{f"{name}-many_rows": Case(131, 264, 272, **each) for name, each in SCHEMES.items()},
     "narrow": Case(259, 139, 272),
+    "two_groups_of_rows": Case(11, 75, 400),
     "ue8m0": Case(43, 67, 336, addend=FP16, ue8m0="xw", w_offset=(64, 0), out_dtype=FP32),
 }
 MEMCHECK_CASES = {name: replace(case, x_scale_layout="packed") for name, case in _TINY.items()}

@@ -179,6 +179,15 @@ CASES = {
     "rms_norm": Case(rms_norm, (4096,)),
     "rms_norm_scalar": Case(rms_norm, (1001,)),
     "activate": Case(activate),
-    "mlp": Case(mlp, (8, 4096, 4096)),
+    "mlp": Case(mlp, (32, 4096, 4096)),
     "quantize_nvfp4": Case(quantize_nvfp4),
+}
+
+# The layer loop holds its successor back until its last loads.
+LATE_CASES = {
+    "layer": Case(linear, (8, 4096, 4096), "sm90_layer"),
+    "layer_codes": Case(block_gemm, (16, 4096, 4096), "sm90_layer"),
+    "layer_split": Case(block_gemm, (8, 8192, 4096), "sm90_layer", ("split=2",), 2),
+    "layer_mlp": Case(mlp, (4, 4096, 4096), "sm90_layer"),
+    "layer_experts": Case(experts, (4, 4096), "sm90_layer"),
 }

@@ -27,7 +27,7 @@ import torch
 import narrowgemm as ng
 from operands import OUT_DTYPES, token_major
 from random_calls import HALVES, SCALINGS, random_call
-from sweep import GATED, family_of
+from sweep import GATED, LAYER_LOOP, family_of
 from trials import LAYERS, launch, moved, offered
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -72,6 +72,13 @@ _DENSE = {"grouping": ("dense",), "expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
 _SWIGLU = {"function": ("swiglu",), "limit": (False,)}
 _EXPERTS = {"dtype": (torch.bfloat16,), "top_k": (2,), "mapped": (False,), "expected_rows": (0,)}
+_DECODE = {"pair": ("block", "row"), "k": (1168,), "n_offset": (0,), "activations": (0,)}
+_DECODE |= {"static": (False,), "dtype": HALVES[:1]}
+_UNSORTED = _EXPERTS | {"format": ("block", "row"), "n": (288,), "k": (544,), "n_offset": (0,)}
+_UNSORTED |= {"down_bias": (None,), "weigh_input": (False,), "static": (False,), "wild": (True,)}
+# Only these families run the forms of these operators.
+_FUSING = dict.fromkeys(("linear", "norm_linear", "activation_linear"), (LAYER_LOOP,))
+_FUSING |= dict.fromkeys(LAYERS, (GATED, LAYER_LOOP))
 EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, per_row=_BOTH, k_offset=(0, 64)),
     # Two SMs must share an odd number of tiles.
@@ -106,6 +113,11 @@ EVERY_VARIANT = [
     # A layer's forms are for the kernels that apply its activation.
     *_grid("mlp", _TOKENS, format=("block", "row"), n=(512,), k=(1168,), add_input=(True,)),
     *_grid("moe", (330,), format=("block",), n=(256,), k=(1152,), **_EXPERTS),
+    # The layer loop has code for each step and each role.
+    *_grid("linear", (13, 5), **_DECODE),
+    *_grid("norm_linear", (13, 5), **_DECODE, add=(True,)),
+    *_grid("activation_linear", (13, 5), **_DECODE),
+    *_grid("moe", (13, 5), **_UNSORTED),
 ]
 # These are for the kernels around a product, so one variant of each family does.
 _WILD, _INDICES = (True,), (torch.int32, torch.int64)
@@ -218,6 +230,8 @@ def _classify(form, label):
     if form >= len(EVERY_VARIANT):
         loop = re.match(r"[^_]+(_nvfp4(?=_[ts]))?_[^_]+", kernel)[0]
         return f"{loop} {operator} {choices}", "", 0
+    if family_of(kernel) == LAYER_LOOP:
+        return f"{kernel} {operator} quantises={values['quantises']}", feature, 0
     if tile := re.search(r"_(\d+)x\d+", kernel):
         packed = " on packed x" if choices.get("dtype") == torch.uint8 else ""
         return kernel + packed + " in groups" * (operator == "matmul"), feature, int(tile[1])
@@ -228,6 +242,15 @@ def _classify(form, label):
     return " ".join([kernel, operator, *parts]), feature, values.get("tokens", 0)
 
 
+def _quantising(operator, call, kernel, device):
+    """Unforced, the planner offers these with only one split of K."""
+    forced = launch, operator, arguments_of(call, "cpu"), f"{kernel}:quantises=1"
+    try:
+        return [each.label for each in ng.explain(*forced, device=device).candidates]
+    except ng.UnsupportedError:
+        return []
+
+
 def plan(device):
     """Each variant's smallest call that fills more than one of its tiles, or else its largest."""
     jobs, settled = {}, set()
@@ -236,8 +259,10 @@ def plan(device):
         for num_sms, tokens in itertools.product((2, 0), counts):
             with ng.configure(num_sms=num_sms):
                 labels = offered(operator, arguments_of(call_of(form, tokens), "cpu"), device)
+                for kernel in [each for each in labels if family_of(each) == LAYER_LOOP]:
+                    labels[kernel] += _quantising(operator, call_of(form, tokens), kernel, device)
             for label in itertools.chain(*labels.values()):
-                if operator in LAYERS and family_of(label) != GATED:
+                if operator in _FUSING and family_of(label) not in _FUSING[operator]:
                     continue
                 variant, feature, tile = _classify(form, label)
                 if (variant, feature) not in settled:

@@ -23,6 +23,9 @@ TAKE_EVERYTHING = ("cpu", "portable_mma")
 # The family that takes only what an ordinary layer asks for, and no groups.
 DENSE_LOOP = "sm90_dense"
 
+# The family for whole layers of up to 16 tokens, which takes no groups either.
+LAYER_LOOP = "sm90_layer"
+
 # The family that runs only with an activation, inside `mlp` and `moe`. test_gated.py sweeps it.
 GATED = "sm90_gated"
 
@@ -55,7 +58,9 @@ def swept_kernels(operation, grouped=False):
     """An operation's kernels, but for those that take no groups, or else those that need them."""
     kernels = [each for each in ng.kernels(operation) if family_of(each.name) != GATED]
     if grouped:
-        return [each.name for each in kernels if family_of(each.name) != DENSE_LOOP]
+        return [
+            each.name for each in kernels if family_of(each.name) not in (DENSE_LOOP, LAYER_LOOP)
+        ]
     return [each.name for each in kernels if not each.requirements.startswith("groups")]
 
 

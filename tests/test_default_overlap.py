@@ -1,6 +1,7 @@
 """Which kernels overlap under the default for PDL, as the driver records them in a graph."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 
@@ -10,7 +11,7 @@ import torch
 import narrowgemm as ng
 from front_support import product
 from graphs import capture
-from neighbour_cases import CASES
+from neighbour_cases import CASES, LATE_CASES
 
 pytestmark = pytest.mark.hopper
 
@@ -116,9 +117,19 @@ def test_an_mlp_is_four_kernels_that_overlap(theirs):
     assert not captured.releases(4)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("layer", 1), ("layer_mlp", 2), ("layer_experts", 2)]
+)
+def test_a_layer_in_decode_is_one_kernel_for_each_gemm(theirs, name, kernels):
+    case = dataclasses.replace(LATE_CASES[name], parameters=("quantises=1",), sms=0)
+    captured = chain(theirs, case.prepare(), theirs)
+    assert captured.edges == [SERIAL, *[EARLY] * (kernels - 1), SERIAL]
+    assert not captured.releases(kernels)
+
+
 def test_a_modules_gemm_overlaps_with_its_quantiser(theirs):
     layer = ng.nn.Fp8BlockLinear(*product("cuda", 8, 1024, 1024)[2:])
-    x = torch.randn(8, 1024, device="cuda").bfloat16()
+    x = torch.randn(32, 1024, device="cuda").bfloat16()
     captured = chain(theirs, lambda: layer(x), theirs)
     assert captured.edges == [SERIAL, EARLY, SERIAL]
     assert not captured.releases(2)
@@ -126,7 +137,7 @@ def test_a_modules_gemm_overlaps_with_its_quantiser(theirs):
 
 def test_a_linear_layer_overlaps_with_the_next_unless_it_is_off():
     w = ng.Operand(*product("cuda", 8, 1024, 1024)[2:], "fp8-block")
-    layer = functools.partial(ng.linear, torch.randn(8, 1024, device="cuda").bfloat16(), w)
+    layer = functools.partial(ng.linear, torch.randn(32, 1024, device="cuda").bfloat16(), w)
     captured = chain(layer, layer)
     assert captured.edges[::2] == [EARLY, EARLY] and captured.edges[1] != SERIAL
     alone = chain(functools.partial(layer, options=ng.Options(dependent_launch=False)))

@@ -223,12 +223,11 @@ def test_a_replayed_chain_reuses_its_workspace_safely(device, m):
 
     work()
     replay = capture(work, device)
-    label = ng.explain(ng.linear, x, w).label
     ng.configure(dependent_launch=False)
     for _ in range(3):
         x.normal_()
         replay()
-        assert out.equal(chain(lambda y: ng.matmul(ng.quantize(y, "fp8-group"), w, kernel=label)))
+        assert out.equal(chain(lambda y: ng.matmul(ng.quantize(y, "fp8-group"), w)))
 
 
 @pytest.mark.parametrize("scheme", MAIN)

@@ -26,7 +26,7 @@ def operands(device, pair, x_shape, w_shape=(N, K), **options):
 
 
 def assert_right(out, pair, *values, **epilogue):
-    is_coarse = out.is_cuda and "fp8" in PAIRS[pair][2]
+    is_coarse = out.is_cuda and "fp8" in str(PAIRS[pair][0])
     verdict = Reference(*values, **epilogue).check(
         out, FP8_TENSOR_CORES if is_coarse else FP32_SUMS
     )

@@ -13,7 +13,7 @@ import torch
 import narrowgemm as ng
 from front_support import run_python
 from graphs import capture
-from neighbour_cases import CASES
+from neighbour_cases import CASES, LATE_CASES
 
 pytestmark = pytest.mark.hopper
 
@@ -149,7 +149,8 @@ def take_bytes(result):
 def run_behind_slow_predecessors(library):
     """Every case at once, each on a stream of its own."""
     predecessor = ctypes.CDLL(library).launch_slow_predecessor
-    calls = {name: (case.prepare(), torch.cuda.Stream()) for name, case in CASES.items()}
+    cases = CASES | LATE_CASES
+    calls = {name: (case.prepare(), torch.cuda.Stream()) for name, case in cases.items()}
     ng.configure(dependent_launch=True, constant_weights=True)
 
     def run_all(seconds):

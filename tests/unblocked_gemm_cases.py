@@ -183,4 +183,8 @@ def _cases(kind):
 CASES = {kind: _cases(kind) for kind in KINDS}
 
 # Tiny and ragged, and together they reach every kernel.
-MEMCHECK_SHAPES = {"few_rows": (3, 131, 1040), "many_rows": (131, 264, 272)}
+MEMCHECK_SHAPES = {
+    "few_rows": (3, 131, 1040),
+    "more_rows": (11, 75, 400),
+    "many_rows": (131, 264, 272),
+}

@@ -7,11 +7,13 @@
 
 namespace ng {
 
+inline constexpr int kMostFusedTokens = 16;
+
 // Only the host reads it.
 struct Fusion {
   // If it has an x, the GEMM's own x is not in memory but is this step's result. The step may be a
   // quantiser alone. It has no `out`, and a `scale` only if that is given.
-  PrologueProblem input;
+  PrologueProblem input{};
 
   // Optional. The weights are then a stack of experts, which the GEMM picks by this layer's ids.
   // The first GEMM has a row of x for each token, and a row of output for each slot. The second has

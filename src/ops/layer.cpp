@@ -9,21 +9,13 @@
 #include "core/quant_key.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/quantize_fp8.hpp"
+#include "ops/upcoming.hpp"
 
 namespace ng::ops {
 namespace {
 
 void* take_rows(Arena& arena, const Matrix& matrix, int64_t rows) {
   return arena.take(rows * matrix.row_stride * element_bytes(matrix.dtype));
-}
-
-// The cache keeps a plan only until this thread plans again.
-template <class Problem>
-Status copy_plan(const Dispatch& dispatch, const Problem& problem, registry::Plan& plan) {
-  const registry::Plan* found = nullptr;
-  NG_TRY(dispatch.find_plan(problem, plan, found));
-  if (found != &plan) plan = *found;
-  return {};
 }
 
 }  // namespace
@@ -33,42 +25,41 @@ Matrix scratch_matrix(ng_dtype dtype, int64_t cols) {
 }
 
 Layer::Layer(const PrologueProblem& prologue, const GemmProblem& gemm, const char* operation,
-             const ng_linear_args& args, ng_activations activations)
+             const Input& input)
     : operation_(operation),
-      activations_(activations),
+      activations_(input.activations),
       prologue_{prologue},
       gemm_{gemm, gemm.m != 0 && gemm.n != 0} {
   PrologueProblem& step = prologue_.problem;
-  const bool is_16bit = activations == NG_ACTIVATIONS_16BIT;
+  const bool is_16bit = activations_ == NG_ACTIVATIONS_16BIT;
   step.out = scratch_matrix(is_16bit ? gemm.x.format.dtype() : step.x.dtype, gemm.k);
-  if (activations == NG_ACTIVATIONS_NVFP4) {
-    describe_nvfp4(args);
+  if (activations_ == NG_ACTIVATIONS_NVFP4) {
+    describe_nvfp4(input);
   } else if (!is_16bit) {
-    describe_fp8(args, activations);
+    describe_fp8(input);
   }
   prologue_.is_needed =
       step.is_present() && !step.writes_nothing() && (gemm_.is_needed || step.norm.sum.present());
 }
 
-void Layer::describe_fp8(const ng_linear_args& args, ng_activations activations) {
+void Layer::describe_fp8(const Input& input) {
   const GemmProblem& gemm = gemm_.problem;
   QuantProblem& problem = fp8_.problem;
   problem.rows = gemm.m;
   problem.cols = gemm.k;
   problem.codes = scratch_matrix(NG_FLOAT8_E4M3, gemm.k);
-  problem.scale = {args.input_scale.data, NG_FLOAT32};
-  problem.pow2_scales = args.pow2_scales != 0;
+  problem.scale = {input.scale, NG_FLOAT32};
+  problem.pow2_scales = input.pow2_scales;
   problem.granularity = NG_PER_TENSOR;
-  Scaling fused = Scaling::kNone;  // A scale of all rows needs a kernel of its own.
-  if (args.input_scale.dtype != NG_ABSENT) {
+  if (input.is_static) {
     problem.rule = NG_SCALE_GIVEN;
-    fused = Scaling::kGiven;
-  } else if (activations == NG_ACTIVATIONS_FP8_TOKEN) {
+    scaling_ = Scaling::kGiven;
+  } else if (activations_ == NG_ACTIVATIONS_FP8_TOKEN) {
     problem.granularity = NG_PER_ROW;
     problem.scale.row_stride = 1;
     scale_count_ = gemm.m;
-    fused = Scaling::kRow;
-  } else if (activations == NG_ACTIVATIONS_FP8_GROUP) {
+    scaling_ = Scaling::kRow;
+  } else if (activations_ == NG_ACTIVATIONS_FP8_GROUP) {
     const int width = gemm.x.format.scale_cols;
     problem.granularity = NG_PER_GROUP;
     problem.block_shift = std::countr_zero(static_cast<unsigned>(width));
@@ -76,12 +67,12 @@ void Layer::describe_fp8(const ng_linear_args& args, ng_activations activations)
     problem.scale.row_stride = 1;
     problem.scale.col_stride = round_up(gemm.m, 4);
     scale_count_ = problem.scale.col_stride * ceil_div(gemm.k, width);
-    fused = Scaling::kGroup;
+    scaling_ = Scaling::kGroup;
   }
 
   PrologueProblem& step = prologue_.problem;
-  if (step.is_present() && fused != Scaling::kNone) {
-    step.scaling = fused;
+  if (step.is_present() && scaling_ != Scaling::kNone) {
+    step.scaling = scaling_;
     step.group_shift = problem.block_shift;
     step.pow2_scales = problem.pow2_scales;
     return;
@@ -91,13 +82,13 @@ void Layer::describe_fp8(const ng_linear_args& args, ng_activations activations)
   fp8_.is_needed = gemm_.is_needed && !writes_nothing(problem);
 }
 
-void Layer::describe_nvfp4(const ng_linear_args& args) {
+void Layer::describe_nvfp4(const Input& input) {
   const GemmProblem& gemm = gemm_.problem;
   Nvfp4Problem& problem = nvfp4_.problem;
   problem.rows = gemm.m;
   problem.blocks = gemm.k / kNvfp4Block;
   problem.codes = scratch_matrix(NG_UINT8, gemm.k / 2);
-  problem.global_scale = {args.input_scale.data, NG_FLOAT32};
+  problem.global_scale = {input.scale, NG_FLOAT32};
   problem.layout = ScaleLayout::k128x4;
   problem.scale = {nullptr, NG_UINT8, 0, problem.visited_blocks(), 1};
   nvfp4_.is_needed = gemm_.is_needed && problem.blocks != 0;
@@ -112,6 +103,7 @@ void Layer::place(Arena& arena) {
     step.out.data = take_rows(arena, step.out, gemm.m);
     values = step.out;
   }
+  if (makes_own_input_) return;
 
   if (activations_ == NG_ACTIVATIONS_16BIT) {
     gemm.x.codes = values;
@@ -149,19 +141,14 @@ void Layer::place_result(Layer& next, Arena& arena) {
     gemm.gating.scale = step.scale;
     return;
   }
-  gemm.epilogue.out.data = take_rows(arena, gemm.epilogue.out, gemm.m);
+  gemm.epilogue.out.data = take_rows(arena, gemm.epilogue.out, step.rows);
   step.x.data = gemm.epilogue.out.data;
+  if (!step.is_present()) next.fp8_.problem.values = step.x;
 }
 
-// This layer's GEMM with the next one's activation. A scale for each token, or for each 32 columns,
-// is left to the plain quantiser.
-std::optional<registry::FusedForm> Layer::gated_form(const Layer& next) const {
+// This layer's GEMM with the next one's activation, and perhaps its quantiser.
+registry::FusedForm Layer::gated_form(const Layer& next, bool keeps_quantiser) const {
   const PrologueProblem& step = next.prologue_.problem;
-  if (!next.prologue_.is_needed || step.is_norm()) return {};
-  if (step.scaling == Scaling::kNone && step.out.dtype != step.x.dtype) return {};
-  const bool keeps_quantiser =
-      step.scaling == Scaling::kRow ||
-      (step.scaling == Scaling::kGroup && 1 << step.group_shift != kScaleBlock);
   registry::FusedForm form{gemm_.problem, keeps_quantiser ? 0 : 1};
   GemmProblem& gemm = form.problem;
   gemm.gating = {step.activation, step.x.dtype, keeps_quantiser ? Scaling::kNone : step.scaling,
@@ -172,6 +159,47 @@ std::optional<registry::FusedForm> Layer::gated_form(const Layer& next) const {
                                        : -step.cols * element_bytes(step.out.dtype);
   form.saved_bytes = static_cast<double>(gemm.m) * static_cast<double>(read - kept);
   return form;
+}
+
+Fusion Layer::fusion_with_input() const {
+  Fusion fusion = gemm_.problem.fusion == nullptr ? Fusion{} : *gemm_.problem.fusion;
+  PrologueProblem& input = fusion.input = prologue_.problem;
+  if (follows_gated_gemm_) {
+    input.x = input.out;
+    input.activation = {};
+  }
+  input.scaling = scaling_;
+  input.scale = fp8_.problem.scale;
+  input.pow2_scales = fp8_.problem.pow2_scales;
+  return fusion;
+}
+
+// Returns how many there are. A GEMM that gates leaves a scale for each token, or for each 32
+// columns, to the next layer. With few tokens it may leave any, since the next GEMM can quantise.
+int Layer::list_forms(const Layer* next, const Fusion& fusion, Forms& forms) const {
+  const bool has_few_tokens = gemm_.problem.m <= kMostFusedTokens || fusion.experts != nullptr;
+  const bool takes_input = has_few_tokens && scaling_ != Scaling::kNone && precedes_gemm();
+  int count = 0;
+  const auto add_with_input = [&](const registry::FusedForm& form) {
+    if (!takes_input) return;
+    forms[count] = form;
+    forms[count].problem.fusion = &fusion;
+    ++forms[count++].saved_launches;
+  };
+  add_with_input({gemm_.problem});
+  if (next == nullptr || !next->prologue_.is_needed) return count;
+  const PrologueProblem& step = next->prologue_.problem;
+  const bool is_quantised = step.scaling != Scaling::kNone;
+  if (step.is_norm() || (!is_quantised && step.out.dtype != step.x.dtype)) return count;
+
+  const bool must_leave = step.scaling == Scaling::kRow ||
+                          (step.scaling == Scaling::kGroup && 1 << step.group_shift != kScaleBlock);
+  forms[count++] = gated_form(*next, must_leave);
+  if (!has_few_tokens) return count;
+  if (is_quantised && !must_leave) forms[count++] = gated_form(*next, true);
+  forms[count - 1].saved_launches = 1;
+  add_with_input(forms[count - 1]);
+  return count;
 }
 
 // The earlier GEMM stores the step's result under `scaling`.
@@ -190,30 +218,39 @@ Status Layer::plan_gemm(int device, const ng_call& call, ng_plan* report, Layer*
   Dispatch product(operation_, device, call, report);
   NG_TRY(product.prepare());
   if (follows_own_kernel()) product.follow_own_kernel();
-  const auto form = next == nullptr ? std::nullopt : gated_form(*next);
-  if (!form) return copy_plan(product, gemm_.problem, gemm_.plan);
-  NG_TRY(copy_plan(product, registry::GemmForms{gemm_.problem, {&*form, 1}}, gemm_.plan));
+  const Fusion fusion = fusion_with_input();
+  Forms forms;
+  const size_t count = list_forms(next, fusion, forms);
+  if (count == 0) return product.copy_plan(gemm_.problem, gemm_.plan);
+  NG_TRY(product.copy_plan(registry::GemmForms{gemm_.problem, {forms.data(), count}}, gemm_.plan));
   if (!gemm_.plan.form) return {};
-  gemm_.problem = form->problem;
-  next->leave_step_to_earlier_gemm(form->problem.gating.scaling);
+
+  GemmProblem& chosen = forms[*gemm_.plan.form].problem;
+  if (chosen.gating.present() && !gemm_.problem.gating.present()) {
+    next->leave_step_to_earlier_gemm(chosen.gating.scaling);
+  }
+  makes_own_input_ = chosen.fusion == &fusion;
+  if (makes_own_input_) prologue_.is_needed = fp8_.is_needed = false;
+  chosen.fusion = gemm_.problem.fusion;
+  gemm_.problem = chosen;
   return {};
 }
 
 // The caller forces, and hears of, the GEMM's kernels only. One that is forced for the sake of an
 // activation need not suit the GEMM after it.
 Status Layer::plan(int device, const ng_call& call, ng_plan* report, Layer* next) {
-  ng_call unforced = call;
-  unforced.kernel = nullptr;
+  const ng_call free = unforced(call);
   Status status = plan_gemm(device, call, report, next);
-  if (!status.ok() && follows_gated_gemm_) status = plan_gemm(device, unforced, report, next);
+  const bool is_tied = follows_gated_gemm_ || (follows_gemm_ && gemm_.problem.fusion != nullptr);
+  if (!status.ok() && is_tied) status = plan_gemm(device, free, report, next);
   NG_TRY(std::move(status));
 
   Unheard unheard(report);
   const auto plan_step = [&](const char* operation, auto& step) -> Status {
     if (!step.is_needed) return {};
-    Dispatch dispatch(operation, device, unforced, unheard.get());
+    Dispatch dispatch(operation, device, free, unheard.get());
     NG_TRY(dispatch.prepare());
-    return copy_plan(dispatch, step.problem, step.plan);
+    return dispatch.copy_plan(step.problem, step.plan);
   };
   NG_TRY(plan_step(prologue_.problem.operation(), prologue_));
   NG_TRY(plan_step(kQuantizeFp8, fp8_));
@@ -234,7 +271,11 @@ Status Layer::launch(Launch launch) const {
   if (!gemm_.is_needed) return {};
   if (follows_own_kernel()) launch.target.options.constant_weights = true;  // As it was planned.
   launch.gemm_us = gemm_.plan.config.estimated_us;
-  return run_plan(gemm_.plan, gemm_.problem, launch);
+  if (!makes_own_input_) return run_plan(gemm_.plan, gemm_.problem, launch);
+  const Fusion fusion = fusion_with_input();
+  GemmProblem gemm = gemm_.problem;
+  gemm.fusion = &fusion;
+  return run_plan(gemm_.plan, gemm, launch);
 }
 
 Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call& call,
@@ -257,6 +298,7 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
   bool has_operands = false;
   for (size_t index = 0; index < layers.size(); ++index) {
     Layer* layer = layers[index];
+    layer->follows_gemm_ = index > 0 && layers[index - 1]->gemm_.is_needed;
     NG_TRY(layer->plan(device, call, index == 0 ? report : unheard.get(), after(index)));
     if (layer->gemm_.plan.form) place_all(sizes = Arena(nullptr));
     kernel_bytes = std::max(kernel_bytes, layer->kernel_scratch_bytes());
@@ -280,6 +322,7 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
   }
   for (size_t index = 0; index < layers.size(); ++index) {
     const bool is_followed = after(index) != nullptr && !after(index)->is_idle();
+    launch.upcoming = is_followed ? upcoming_of(after(index)->gemm_.problem) : Upcoming{};
     NG_TRY(layers[index]->launch(is_followed ? launch.before_another() : launch));
   }
   return {};

@@ -1,9 +1,10 @@
 // The kernels of one linear layer: a prologue, a quantiser and a GEMM, each where it is needed.
 #pragma once
 
+#include <array>
 #include <initializer_list>
-#include <optional>
 
+#include "core/fusion.hpp"
 #include "core/gemm_problem.hpp"
 #include "core/nvfp4_problem.hpp"
 #include "core/prologue_problem.hpp"
@@ -19,10 +20,18 @@ Matrix scratch_matrix(ng_dtype dtype, int64_t cols);
 
 class Layer {
  public:
+  // How a layer's input is quantised.
+  struct Input {
+    ng_activations activations;
+    bool is_static;
+    void* scale;  // One FP32, if it is static.
+    bool pow2_scales;
+  };
+
   // Arguments are already checked. `prologue` has x, and perhaps a step. `gemm` lacks all of x but
-  // its format.
+  // its format. It may have a gating with a 16-bit result, and a fusion with no input.
   Layer(const PrologueProblem& prologue, const GemmProblem& gemm, const char* operation,
-        const ng_linear_args& args, ng_activations activations);
+        const Input& input);
 
   // Runs layers in turn, or only fills `report`, with the first one's GEMM. Between two layers, the
   // output of one and the x of the next are a matrix that this places in the scratch, unless the
@@ -38,17 +47,21 @@ class Layer {
     registry::Plan plan{};
   };
 
-  void describe_fp8(const ng_linear_args& args, ng_activations activations);
-  void describe_nvfp4(const ng_linear_args& args);
+  using Forms = std::array<registry::FusedForm, 4>;
+
+  void describe_fp8(const Input& input);
+  void describe_nvfp4(const Input& input);
   void place(Arena& arena);
   void place_result(Layer& next, Arena& arena);
-  std::optional<registry::FusedForm> gated_form(const Layer& next) const;
+  registry::FusedForm gated_form(const Layer& next, bool keeps_quantiser) const;
+  Fusion fusion_with_input() const;
+  int list_forms(const Layer* next, const Fusion& fusion, Forms& forms) const;
   void leave_step_to_earlier_gemm(Scaling scaling);
   Status plan_gemm(int device, const ng_call& call, ng_plan* report, Layer* next);
   Status plan(int device, const ng_call& call, ng_plan* report, Layer* next);
   size_t kernel_scratch_bytes() const;
   bool precedes_gemm() const { return prologue_.is_needed || fp8_.is_needed || nvfp4_.is_needed; }
-  bool follows_own_kernel() const { return precedes_gemm() || follows_gated_gemm_; }
+  bool follows_own_kernel() const { return precedes_gemm() || follows_gemm_; }
   bool is_idle() const { return !precedes_gemm() && !gemm_.is_needed; }
   Status launch(Launch launch) const;
 
@@ -58,8 +71,11 @@ class Layer {
   Step<QuantProblem> fp8_;
   Step<Nvfp4Problem> nvfp4_;
   Step<GemmProblem> gemm_;
-  int64_t scale_count_ = 1;          // Of FP8.
-  bool follows_gated_gemm_ = false;  // Which writes what the prologue would have.
+  int64_t scale_count_ = 1;           // Of FP8.
+  Scaling scaling_ = Scaling::kNone;  // Of FP8, unless it takes a scale from several tokens.
+  bool follows_gemm_ = false;         // That of an earlier layer.
+  bool follows_gated_gemm_ = false;   // Which writes what the prologue would have.
+  bool makes_own_input_ = false;      // The GEMM does the prologue's work and the quantiser's.
 };
 
 }  // namespace ng::ops

@@ -66,7 +66,9 @@ Status read_layer(const Args& args, const Names& names, std::optional<Layer>& la
                       gemm.epilogue));
   const char* operation = nullptr;
   NG_TRY(find_pairing(gemm.x.format, gemm.w.format, operation));
-  layer.emplace(prologue, gemm, operation, args, activations);
+  layer.emplace(prologue, gemm, operation,
+                Layer::Input{activations, args.input_scale.dtype != NG_ABSENT,
+                             args.input_scale.data, args.pow2_scales != 0});
   return {};
 }
 

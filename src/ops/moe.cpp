@@ -11,7 +11,9 @@ Status moe_as(const MoeForm& form, const ng_moe_args& args, const ng_call& call,
   if (layer.problem.tokens == 0 || layer.problem.hidden() == 0) {
     return dispatch_nothing(layer.gate_up_operation, layer.device, call, report);
   }
-  return run_sorted_moe(layer, call, report);
+  bool taken = false;
+  NG_TRY(run_unsorted_moe(layer, call, report, taken));
+  return taken ? Status{} : run_sorted_moe(layer, call, report);
 }
 
 Status moe(const ng_moe_args& args, const ng_call& call, ng_plan* report) {

@@ -25,4 +25,8 @@ Status read_moe(const MoeForm& form, const ng_moe_args& args, bool planning, Moe
 // it, or only fills `report` if there is one.
 Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report);
 
+// The same in two GEMMs that do all of the other steps, except where a quantiser is faster apart.
+// It does nothing, and clears `taken`, if no kernels of the device can.
+Status run_unsorted_moe(const MoeLayer& layer, const ng_call& call, ng_plan* report, bool& taken);
+
 }  // namespace ng::ops

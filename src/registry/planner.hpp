@@ -63,4 +63,8 @@ Status make_plan(const Problem& problem, const Request& request, Plan& plan) {
   return make_plan(kernels_for<Problem>(), problem, request, plan);
 }
 
+// With few tokens, a configuration is also charged for what its split of K would cost a layer that
+// quantises inside the GEMM, which must split alike (forms.hpp).
+Status make_plan(const GemmProblem& problem, const Request& request, Plan& plan);
+
 }  // namespace ng::registry

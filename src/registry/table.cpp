@@ -22,6 +22,7 @@
 #include "cuda/sm120/gemm_kernels.hpp"
 #include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/dense/plan.hpp"
+#include "cuda/sm90/layer/plan.hpp"
 #include "cuda/sm90/ragged/plan.hpp"
 #include "cuda/sm90/skinny/plan.hpp"
 #include "cuda/sm90/w4_stream/plan.hpp"
@@ -40,10 +41,10 @@ std::vector<T> concatenate(std::vector<T> first, const Rest&... rest) {
 const auto& tables() {
   static const auto* const lists = new auto(std::make_tuple(
       concatenate(sm90::gemm_kernels(), sm90::dense::gemm_kernels(), sm90::dense::gated_kernels(),
-                  sm90::ragged::gemm_kernels(), sm90::ragged::gated_kernels(),
-                  sm90::w4::stream_kernels(), sm90::w4::tile_kernels(),
-                  sm90::skinny::gemm_kernels(), sm120::gemm_kernels(), portable::gemm_kernels(),
-                  cpu::gemm_kernels()),
+                  sm90::layer::gemm_kernels(), sm90::ragged::gemm_kernels(),
+                  sm90::ragged::gated_kernels(), sm90::w4::stream_kernels(),
+                  sm90::w4::tile_kernels(), sm90::skinny::gemm_kernels(), sm120::gemm_kernels(),
+                  portable::gemm_kernels(), cpu::gemm_kernels()),
       concatenate(portable::nvfp4_kernels(), cpu::nvfp4_kernels()),
       concatenate(portable::quant_kernels(), cpu::quant_kernels()),
       concatenate(portable::prologue_kernels(), cpu::prologue_kernels()),

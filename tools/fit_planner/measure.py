@@ -8,6 +8,7 @@ several graphs give each candidate other neighbours, and another place in the re
 """
 
 import collections
+import contextlib
 import functools
 import json
 import math
@@ -38,6 +39,16 @@ def _kernel(label: str) -> str:
     return label.partition(":")[0]
 
 
+def candidates_of(call: Call) -> list[ng.Candidate]:
+    """Return a call's candidates, best first, even those whose split of K rules a fusion out."""
+    found = {each.label: each for each in ng.explain(call).candidates}
+    for kernel in {_kernel(label) for label in found if "quantises=" in label}:
+        with contextlib.suppress(ng.UnsupportedError):
+            fused = ng.explain(call, kernel=f"{kernel}:quantises=1").candidates
+            found |= {each.label: each for each in fused}
+    return sorted(found.values(), key=lambda each: each.estimated_us)
+
+
 def shortlist(candidates: Sequence[ng.Candidate], count: int) -> list[str]:
     """Return `count` labels: the first few, and then good ones that differ from those taken."""
     tuned = [candidate for candidate in candidates if candidate.label.startswith("sm90_")]
@@ -50,7 +61,7 @@ def shortlist(candidates: Sequence[ng.Candidate], count: int) -> list[str]:
     def traits(label: str) -> list[object]:
         """Return its kernel, its loop's arrangement of clusters, and the two together."""
         kernel, _, values = label.partition(":")
-        cluster = [v for v in values.split(",") if v.startswith(("split", "cluster"))]
+        cluster = [v for v in values.split(",") if v.startswith(("split", "cluster", "quantises"))]
         return [kernel, (kernel.split("_")[1], *cluster), (kernel, *cluster)]
 
     all_traits = {label: traits(label) for label in left}
@@ -135,7 +146,7 @@ def time_layer(
 ) -> dict[str, Any]:
     """Return a layer's candidates, each graph's rounds, and the ns of each replay's steps."""
     calls = [operands.call(problem) for problem in layer]
-    candidates = [ng.explain(call).candidates for call in calls]
+    candidates = list(map(candidates_of, calls))
     long = sum(each[0].estimated_us for each in candidates) > _LONG_LAYER_US
     labels = [shortlist(each, 10 if long else 16) for each in candidates]
     for call, each in zip(calls, labels, strict=True):

@@ -56,7 +56,8 @@ class Operands:
         kind, m, n, k, groups = problem
         rows, n_blocks, k_blocks = m * groups, -(-n // BLOCK), -(-k // BLOCK)
         out = torch.empty(rows, n, dtype=torch.bfloat16, device=self.device)
-        x = (self._bf16 if kind in ("bf16", "nvfp4") else self._fp8).take(rows, k)
+        is_wide = kind in ("bf16", "nvfp4", "linear", "norm")
+        x = (self._bf16 if is_wide else self._fp8).take(rows, k)
         x = x if self._blank else x.clone()
         codes, scales = self._fp8.take, self._fp8_scales.take
 
@@ -73,6 +74,15 @@ class Operands:
             scaled = functools.partial(ng.fp8_scaled_gemm, x, scales(m, 1).clone(), out=out)
             return lambda kernel=None: scaled(
                 codes(n, k), scales(n, 1), fast_accumulation=kind == "channelfast", kernel=kernel
+            )
+        if kind in ("linear", "norm"):
+            layer = functools.partial(ng.linear, x, out=out)
+            if kind == "norm":
+                layer = functools.partial(
+                    layer, before=ng.RMSNorm(x[0].clone()), residual=x.clone()
+                )
+            return lambda kernel=None: layer(
+                ng.Operand(codes(n, k), scales(n_blocks, k_blocks), "fp8-block"), kernel=kernel
             )
         x_scale = column_major(scales(rows, k_blocks))
         if kind == "block":

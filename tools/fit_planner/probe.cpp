@@ -2,6 +2,7 @@
 // exports their tables of costs.
 #include <algorithm>
 #include <cstddef>
+#include <deque>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,10 +10,12 @@
 #include "core/gemm_support.hpp"
 #include "cuda/sm90/common/plan.hpp"
 #include "cuda/sm90/dense/plan.hpp"
+#include "cuda/sm90/layer/plan.hpp"
 #include "cuda/sm90/ragged/plan.hpp"
 #include "cuda/sm90/skinny/plan.hpp"
 #include "cuda/sm90/w4_stream/plan.hpp"
 #include "cuda/sm90/w4_tile/plan.hpp"
+#include "registry/forms.hpp"
 #include "registry/label.hpp"
 
 namespace ng {
@@ -22,8 +25,9 @@ namespace {
 const std::vector<Kernel<GemmProblem>> kKernels = [] {
   std::vector<Kernel<GemmProblem>> all;
   for (const auto& family :
-       {sm90::gemm_kernels(), sm90::dense::gemm_kernels(), sm90::ragged::gemm_kernels(),
-        sm90::w4::stream_kernels(), sm90::w4::tile_kernels(), sm90::skinny::gemm_kernels()}) {
+       {sm90::gemm_kernels(), sm90::dense::gemm_kernels(), sm90::layer::gemm_kernels(),
+        sm90::ragged::gemm_kernels(), sm90::w4::stream_kernels(), sm90::w4::tile_kernels(),
+        sm90::skinny::gemm_kernels()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;
@@ -34,11 +38,13 @@ struct Candidate {
   size_t kernel;
   size_t config;
   sm90::Tuning tuning;  // For a kernel of `kVariants`.
+  double step_us;       // Of a kernel before it.
 };
 
 DeviceInfo device;
 const Target kTarget{&device, {}};
 std::vector<GemmProblem> problems;
+std::deque<Fusion> fusions;
 std::vector<Candidate> candidates;
 
 constexpr int64_t kScalePitch = 1 << 20;  // Tokens are adjacent, and there are fewer than this.
@@ -69,6 +75,36 @@ std::vector<Config> configs_of(size_t problem, size_t kernel) {
   return configs;
 }
 
+// Adds a problem and its candidates, and returns their labels.
+std::string add_candidates(const GemmProblem& problem, double step_us) {
+  problems.push_back(problem);
+  std::string labels;
+  for (size_t kernel = 0; kernel < kKernels.size(); ++kernel) {
+    const std::vector<Config> configs = configs_of(problems.size() - 1, kernel);
+    std::vector<sm90::Tuning> tunings(configs.size());
+    if (kernel < sm90::kVariants.size() && !configs.empty()) {
+      tunings = sm90::tunings_for(problem, sm90::kVariants[kernel], kTarget);
+    }
+    for (size_t config = 0; config < configs.size(); ++config) {
+      candidates.push_back({problems.size() - 1, kernel, config, tunings[config], step_us});
+      labels += registry::label_of(kKernels[kernel].info, configs[config]) + ' ';
+    }
+  }
+  return labels;
+}
+
+Fusion fusion_for(const GemmProblem& problem, bool has_norm) {
+  Fusion fusion;
+  PrologueProblem& input = fusion.input;
+  input.rows = problem.m;
+  input.cols = static_cast<int>(problem.k);
+  input.x = {nullptr, NG_BFLOAT16, 0, problem.k, 1};
+  input.scaling = Scaling::kGroup;
+  alignas(16) static char sum;  // Its address only has to differ from the others.
+  if (has_norm) input.norm = {input.x, input.x, {&sum, NG_BFLOAT16, 0, problem.k, 1}};
+  return fusion;
+}
+
 }  // namespace
 
 extern "C" {
@@ -79,7 +115,7 @@ void set_device(const DeviceInfo* info) { device = *info; }
 // number. Returns their labels, with spaces between.
 const char* add_problem(const char* kind, int m, int n, int k, int groups) {
   const Pairing pairing = pairing_for(kind);
-  GemmProblem& problem = problems.emplace_back();
+  GemmProblem problem;
   problem.m = int64_t{m} * groups;
   problem.n = n;
   problem.k = k;
@@ -94,18 +130,13 @@ const char* add_problem(const char* kind, int m, int n, int k, int groups) {
                         .expected_rows = m};
   }
 
+  const bool has_norm = std::string_view(kind) == "norm";
+  const bool is_layer = has_norm || std::string_view(kind) == "linear";
   static std::string labels;
-  labels.clear();
-  for (size_t kernel = 0; kernel < kKernels.size(); ++kernel) {
-    const std::vector<Config> configs = configs_of(problems.size() - 1, kernel);
-    std::vector<sm90::Tuning> tunings(configs.size());
-    if (kernel < sm90::kVariants.size() && !configs.empty()) {
-      tunings = sm90::tunings_for(problem, sm90::kVariants[kernel], kTarget);
-    }
-    for (size_t config = 0; config < configs.size(); ++config) {
-      candidates.push_back({problems.size() - 1, kernel, config, tunings[config]});
-      labels += registry::label_of(kKernels[kernel].info, configs[config]) + ' ';
-    }
+  labels = add_candidates(problem, is_layer ? registry::kLaunchUs : 0);
+  if (is_layer) {
+    problem.fusion = &fusions.emplace_back(fusion_for(problem, has_norm));
+    labels += add_candidates(problem, 0);
   }
   return labels.c_str();
 }
@@ -119,14 +150,15 @@ void estimate(const int64_t* numbers, size_t count, double* us) {
     // These have many tunings, so they are asked for just the one.
     if (candidate.kernel < sm90::kVariants.size()) {
       us[i] = sm90::estimate_us(problems[candidate.problem], sm90::kVariants[candidate.kernel],
-                                candidate.tuning, kTarget);
+                                candidate.tuning, kTarget) +
+              candidate.step_us;
       continue;
     }
     if (last == nullptr || last->problem != candidate.problem || last->kernel != candidate.kernel) {
       configs = configs_of(candidate.problem, candidate.kernel);
       last = &candidate;
     }
-    us[i] = configs[candidate.config].estimated_us;
+    us[i] = configs[candidate.config].estimated_us + candidate.step_us;
   }
 }
 

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["block", "channel", "channelfast", "bf16", "grouped", "nvfp4"]
+Kind = Literal["block", "channel", "channelfast", "bf16", "grouped", "nvfp4", "linear", "norm"]
 Shapes = Sequence[tuple[int, int]]
 
 _MOST_FLOPS = 2.2e12  # Of a layer. Larger ones take long, and the same choices serve them.
 
 
 class Problem(NamedTuple):
-    """A product. With groups, `m` is their mean size."""
+    """A product. With groups, `m` is their mean size.
+
+    The kinds "linear" and "norm" are block FP8 layers from BF16, without a norm and with one.
+    """
 
     kind: Kind
     m: int
@@ -76,6 +79,7 @@ _EXPERTS: Sequence[tuple[int, Shapes]] = (
 _COMMON = (64, 256, 128, 32, 1024, 512, 16, 1)
 _BETWEEN = (48, 96, 192, 384, 768, 2048)
 _ODD = (8, 72, 160, 320, 640, 4096)
+_DECODE = (1, 16, 8, 4)
 
 
 def _layers(
@@ -95,7 +99,9 @@ def parts() -> list[tuple[float, Iterator[Layer]]]:
     dense = [(1, shapes) for shapes in _LAYERS]
     narrow = [(1, shapes) for shapes in _NARROW]
     return [
-        (0.52, _layers("block", dense, _COMMON, _BETWEEN, _ODD)),
+        (0.44, _layers("block", dense, _COMMON, _BETWEEN, _ODD)),
+        (0.04, _layers("linear", dense, _DECODE)),
+        (0.04, _layers("norm", dense, _DECODE)),
         (0.11, _layers("channel", dense[:8], _COMMON, _BETWEEN)),
         (0.09, _layers("bf16", dense[2:9], (1, 16, 32, 64, 128, 256, 8, 512))),
         (0.04, _layers("bf16", narrow, (1, 8, 16, 32, 64, 128, 4, 256))),

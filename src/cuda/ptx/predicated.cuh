@@ -15,4 +15,11 @@ __device__ __forceinline__ void ld_global_if(bool wanted, uint32_t* words, const
       : "memory");
 }
 
+__device__ __forceinline__ void ld_global_if(bool wanted, float& value, const float* global) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p ld.global.f32 %0, [%2];\n}"
+               : "+f"(value)
+               : "r"(uint32_t{wanted}), "l"(global)
+               : "memory");
+}
+
 }  // namespace ng::ptx

@@ -16,7 +16,10 @@ _KINDS = {
         r"|^narrowgemm::\w*(linear|mlp|moe|matmul|gemm)"
     ),
     "16-bit GEMM": r"nvjet|gemm|gemv|splitk|cublas|aten::(add)?mm|^ng::.*skinny",
-    "routing": r"topk|moe_align|count_and_sort|moe_sum|permute|^(ng|narrowgemm)::.*(list_|combine|rout|sort_)",
+    "routing": (
+        r"topk|moe_align|count_and_sort|moe_sum|permute"
+        r"|^(ng|narrowgemm)::.*(list_|combine|rout|sort_)"
+    ),
     "norm and RoPE": r"norm|rsqrt|rotary|rope",
     "activation": r"silu|gelu|swiglu|act_and_mul|^ng::.*activate",
     "quantiser": r"quant|scale_1x128|^ng::.*(amax|encode|widen|unpack_scales)",

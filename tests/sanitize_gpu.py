@@ -231,7 +231,7 @@ def _classify(form, label):
         loop = re.match(r"[^_]+(_nvfp4(?=_[ts]))?_[^_]+", kernel)[0]
         return f"{loop} {operator} {choices}", "", 0
     if family_of(kernel) == LAYER_LOOP:
-        return f"{kernel} {operator} quantises={values['quantises']}", feature, 0
+        return f"{kernel} {operator} {rest[rest.index('quantises') :]}", feature, 0
     if tile := re.search(r"_(\d+)x\d+", kernel):
         packed = " on packed x" if choices.get("dtype") == torch.uint8 else ""
         return kernel + packed + " in groups" * (operator == "matmul"), feature, int(tile[1])

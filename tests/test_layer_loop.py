@@ -27,16 +27,23 @@ APART = {"block": "fp8-group", "channel": "fp8-token"}
 
 
 def configurations(call, draw):
-    """Of each kernel in each form, one that does not split, and two that may."""
+    """Of each kernel in each form, one that does not split, and some that may."""
     kernels = {each.kernel for each in ng.explain(call).candidates}
     for kernel in sorted(each for each in kernels if family_of(each) == LAYER_LOOP):
         splits = 1, draw.randint(2, 4), draw.randint(5, 8)
-        for split, quantises in itertools.product(splits, (0, 1)):
+        for values in itertools.product(splits, (0, 1), (0, 1)):
             try:
-                plan = ng.explain(call, kernel=f"{kernel}:split={split},quantises={quantises}")
+                plan = ng.explain(
+                    call, kernel=kernel + ":split={},quantises={},ordered={}".format(*values)
+                )
             except ng.UnsupportedError:
                 continue
             yield draw.choice(plan.candidates).label
+
+
+def split_in(label):
+    """Labels with the same one give the same bits."""
+    return 1 if "ordered=1" in label else int(re.search(r"split=(\d+)|$", label)[1] or 1)
 
 
 def other_loop(call):
@@ -92,7 +99,7 @@ def test_random_linear_layers(seed):
         if step.get("residual") is not None:
             assert_same(result[1], total)
         assert (verdict := judge(out)).passed, (label, verdict)
-        if "split=1" in label:
+        if split_in(label) == 1:
             assert torch.equal(out, unsplit), label
     assert labels and not outputs.stray_writes().any()
 
@@ -137,7 +144,7 @@ def test_random_expert_layers(seed):
     for label in labels:
         out = layer.run(kernel=label)
         assert layer.fault(out) is None, label
-        if "split=1" in label:
+        if split_in(label) == 1:
             assert torch.equal(out, sorted_layer), label
     assert labels
 
@@ -211,11 +218,7 @@ def weights(*shape):
 def test_a_decode_layer_is_one_kernel_with_no_workspace(card, shape, m):
     plan = ng.explain(ng.linear, torch.empty(m, shape[1], dtype=BF16), weights(*shape), device=card)
     assert family_of(plan.label) == LAYER_LOOP
-    assert plan.label.endswith("quantises=1") and plan.scratch_bytes == 0
-
-
-def split_in(plan):
-    return int(re.search(r"split=(\d+)|$", plan.label)[1] or 1)
+    assert "quantises=1" in plan.label and plan.scratch_bytes == 0
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -232,7 +235,7 @@ def test_every_form_of_a_gemm_splits_k_alike(seed):
         explain(ng.linear, x.repeat(1, 2), w, before="swiglu"),
         explain(ng.mlp, x, w, weights(k, n // 2), norm=norm),
     ]
-    assert len(set(map(split_in, plans))) == 1, [plan.label for plan in plans]
+    assert len({split_in(plan.label) for plan in plans}) == 1, [plan.label for plan in plans]
 
 
 def test_an_expert_layer_of_one_token_keeps_only_its_activations():

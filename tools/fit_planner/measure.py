@@ -61,7 +61,11 @@ def shortlist(candidates: Sequence[ng.Candidate], count: int) -> list[str]:
     def traits(label: str) -> list[object]:
         """Return its kernel, its loop's arrangement of clusters, and the two together."""
         kernel, _, values = label.partition(":")
-        cluster = [v for v in values.split(",") if v.startswith(("split", "cluster", "quantises"))]
+        cluster = [
+            v
+            for v in values.split(",")
+            if v.startswith(("split", "cluster", "quantises", "ordered"))
+        ]
         return [kernel, (kernel.split("_")[1], *cluster), (kernel, *cluster)]
 
     all_traits = {label: traits(label) for label in left}

@@ -21,7 +21,8 @@ class Consumer {
 
   __device__ __forceinline__ void run(int group) {
     const bool has_peers = params_.tiling.split.value() > 1;
-    const int bytes = has_peers ? work_.incoming * params_.tiling.live_warps() * 4 * kWarpRows : 0;
+    const int warp_bytes = 4 * kWarpRows + (is_ordered() ? 4 : 0);
+    const int bytes = has_peers ? work_.incoming * params_.tiling.live_warps() * warp_bytes : 0;
     if constexpr (kRole != Role::kDown) find_targets(work_.x);
     ptx::mbarrier_wait_watched(stage_.base + kConvertedBarrier, 0);
     int ahead = group;  // Jobs before this group's next.
@@ -33,8 +34,8 @@ class Consumer {
         if (--ahead >= 0) return skip();
         ahead = params_.groups - 1;
         if constexpr (kRole == Role::kDown) find_targets(job.x);
-        multiply(job);
-        send(tile, has_peers);
+        multiply(tile, job);
+        if (!is_ordered()) send(tile, has_peers);
       });
       if (!has_peers) ptx::mbarrier_arrive(inbox.full());
     });
@@ -44,6 +45,7 @@ class Consumer {
   static constexpr int kSums = kTokens / 2;
   static constexpr int kOwn = kSums / 2;  // A thread's tokens, of which it has two rows.
 
+  __device__ bool is_ordered() const { return kRole != Role::kDown && params_.tiling.ordered; }
   __device__ static int token_of(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
   __device__ static constexpr int sum_of(int token, int row) {
     return token / 2 * 4 + row * 2 + token % 2;
@@ -62,7 +64,7 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ void multiply(const Job& job) {
+  __device__ __forceinline__ void multiply(const Tile& tile, const Job& job) {
 #pragma unroll
     for (float& sum : total_) sum = 0;
     const int first = job.x.begin;
@@ -81,7 +83,9 @@ class Consumer {
       barriers.wait_full_watched();
       float partial[kStageBlocks][kSums];
       start(partial, weights, codes);
-      if (params_.by_block) {
+      if (is_ordered()) [[unlikely]] {
+        send_blocks(tile, partial, w_scales, params_.by_block ? x_scales : first_scales, left);
+      } else if (params_.by_block) {
         promote_blocks(partial, w_scales, x_scales, left);
       } else {
         promote_rows(partial, w_scales, first_scales, left);
@@ -167,6 +171,7 @@ class Consumer {
   __device__ __forceinline__ void find_targets(Span x) {
     const Divisor split = params_.tiling.split;
     const int count = warp_ < params_.tiling.live_warps() ? x.count : 0;
+    const int part = is_ordered() ? work_.blocks.begin : work_.rank;
     const int offset = layout_.inboxes + 8 * (warp_ * 8 + lane_index() / 4);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
@@ -174,9 +179,43 @@ class Consumer {
       const uint32_t target =
           kRole == Role::kDown
               ? sorting().targets[work_.x.begin + x.begin + min(token, x.count - 1)]
-              : target_of(token, work_.rank, split.value(), split);
+              : target_of(token, part, params_.tiling.parts(), split);
       targets_[i] = token < count ? target + offset : 0;
       if constexpr (kRole != Role::kDown) ptx::pin(targets_[i]);
+    }
+  }
+
+  // Under scales by row, each block goes with the token's scale alone.
+  __device__ __forceinline__ void send_blocks(const Tile& tile,
+                                              float (&partial)[kStageBlocks][kSums],
+                                              uint32_t w_scales, uint32_t x_scales,
+                                              int left) const {
+    const uint32_t inbox =
+        stage_.base + tile.inbox(layout_) + (work_.blocks.count - left) * kEntryBytes;
+    const int to_scale = kEntryScales + 4 * warp_ - entry_offset(warp_ * kWarpRows);
+    uint32_t w[kStageBlocks];
+    ptx::ld_shared(w, w_scales + 16 * 2 * warp_);
+    await(partial);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      uint32_t x[kStageBlocks];
+      ptx::ld_shared(x, token_scales(x_scales, i));
+      const uint32_t owner = targets_[i] >> kOwnerShift;
+      const uint32_t entries = ptx::mapa(inbox + targets_[i] % (1 << kOwnerShift), owner);
+      const uint32_t barrier = ptx::mapa(tile.inbox_barriers(stage_.base).full(), owner);
+#pragma unroll
+      for (int block = 0; block < kStageBlocks; ++block) {
+        const bool sends = targets_[i] != 0 && block < left;
+        const uint32_t entry = entries + block * kEntryBytes;
+        const float scale = params_.by_block
+                                ? __fmul_rn(__uint_as_float(x[block]), __uint_as_float(w[block]))
+                                : __uint_as_float(x[0]);
+        ptx::st_async_if(sends, entry,
+                         float2{partial[block][sum_of(i, 0)], partial[block][sum_of(i, 1)]},
+                         barrier);
+        if (sends && lane_index() < 4)
+          ptx::st_async(entry + to_scale, __float_as_uint(scale), barrier);
+      }
     }
   }
 

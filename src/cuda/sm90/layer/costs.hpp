@@ -12,6 +12,10 @@ struct LayerCosts {
   double split = 0.274;
   double split_per_block = 0.041;
   double finish_per_entry = 0.00572;
+  double ordered = 0.15;  // In place of that, for an ordered split.
+  double ordered_per_entry = 0.003;
+  double ordered_per_block = 0.005;
+  double ordered_stage_per_token = 0.006;
 
   double copy = 1.06;
   double copy_per_unit = 0.00292;  // Of a CTA.

@@ -9,6 +9,8 @@
 // The consumers (consumer.cuh) send each tile's sums to the inbox of the CTA that finishes the
 // token. There the finishers (output.cuh) add the parts up, and apply the epilogue and any gate.
 //
+// An ordered split sends every block's sums, and so has the bits of none: see `Tuning`.
+//
 // An expert layer is two launches, with no list, gather or combining kernel: see `Role`.
 //
 // Every worker waits for the earlier grid before it waits on an mbarrier. The finishers' waits are

@@ -58,6 +58,8 @@ inline constexpr std::array kTileTokens{8, 16};
 struct Tuning {
   int rows = kSlab;  // Weight rows of a tile.
   int split = 1;     // CTAs of a cluster, which share out K, or under kDown the slots.
+  // They send each block's sums apart, to be added in order. That gives the bits of no split.
+  bool ordered = false;
 };
 
 // A run of blocks along K, of rows of x, or of sorted slots.
@@ -84,7 +86,10 @@ struct Tiling {
   int rows;
   int box_rows;
   int up_offset;
+  bool ordered;
 
+  // Of a token's sum.
+  constexpr int parts() const { return ordered ? k_blocks : split.value(); }
   // Of row `row` of the tile whose first is `first`.
   constexpr int weight_row(int first, int row) const {
     return first + row + (row < box_rows ? 0 : up_offset - box_rows);
@@ -118,8 +123,10 @@ constexpr int stage_scales(Role role) {
 }
 
 // An inbox has an entry for each part of each token that the CTA finishes. An entry is a sum for
-// each row of the tile, with rows r and r + 8 side by side, and padding against bank conflicts.
-inline constexpr int kEntryBytes = 4 * kSlab + 16;
+// each row of the tile, with rows r and r + 8 side by side. Then comes padding against bank
+// conflicts, which in an ordered split holds the scale of each warp's rows.
+inline constexpr int kEntryScales = 4 * kSlab;
+inline constexpr int kEntryBytes = kEntryScales + 4 * kConsumerWarps;
 constexpr int entry_offset(unsigned row) {
   return static_cast<int>((row / 16 * 8 + row % 8) * 8 + row / 8 % 2 * 4);
 }

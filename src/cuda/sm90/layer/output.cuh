@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/ptx/predicated.cuh"
 #include "cuda/sm90/layer/params.cuh"
 
 namespace ng::sm90::layer {
@@ -28,8 +29,8 @@ class Finisher {
   __device__ __forceinline__ void finish(const Tile& tile) const {
     const Epilogue& epilogue = params_.epilogue;
     const Column column = column_of(tile, 0);
-    for_each_token(tile, column, params_.input.rows, split_, epilogue.addend, epilogue.out,
-                   [&](int /*token*/, uint32_t entries, float addend) {
+    for_each_token(tile, column, params_.input.rows, params_.tiling.parts(), epilogue.addend,
+                   epilogue.out, [&](int /*token*/, uint32_t entries, float addend) {
                      return result(column, entries, addend);
                    });
   }
@@ -48,7 +49,7 @@ class Finisher {
       const int token = slot / top_k;
       const int own = token / params_.tiling.split;
       if (token - own * split_ != work_.rank) continue;
-      uint32_t entries = column.entries + own * split_ * kEntryBytes;
+      uint32_t entries = column.entries + own * params_.tiling.parts() * kEntryBytes;
       char* target = address_in(out, slot, column.col);
       asm volatile("" : "+r"(entries), "+l"(target));
       barriers.wait_full();
@@ -87,7 +88,9 @@ class Finisher {
     int col;
     uint32_t entries;  // The address of its first row in the first entry.
     int up;            // From there to its second.
+    int rows[2];
     float bias[2];
+    float w_scales[2];  // By row, in an ordered split.
     bool exists;
   };
 
@@ -123,7 +126,8 @@ class Finisher {
     Column column{.col = (tile.row >> shift) + column_,
                   .entries = base_ + params_.layout.inboxes + tile.inbox(params_.layout) +
                              entry_offset(rows[0]),
-                  .up = entry_offset(rows[1]) - entry_offset(rows[0])};
+                  .up = entry_offset(rows[1]) - entry_offset(rows[0]),
+                  .rows = {rows[0], rows[1]}};
     column.exists = rows[1] < tiling.rows && column.col < params_.out_cols;
     if (const Matrix& bias = params_.epilogue.bias; kRole != Role::kDown && bias.present())
         [[unlikely]] {
@@ -131,6 +135,14 @@ class Finisher {
       for (int i = 0; i < 2; ++i) {
         const int row = tiling.weight_row(tile.row, rows[i]);
         column.bias[i] = read_if(column.exists, bias, bias.offset(expert, 0, row));
+      }
+    }
+    if (kRole != Role::kDown && tiling.ordered && !params_.by_block) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float* scale =
+            params_.w_scales.at<float>(expert, tiling.weight_row(tile.row, rows[i]), 0);
+        ptx::ld_global_if(column.exists, column.w_scales[i], scale);
       }
     }
     return column;
@@ -166,10 +178,10 @@ class Finisher {
     release(tile);
   }
 
-  __device__ __forceinline__ float result(const Column& column, uint32_t entries,
-                                          float addend) const {
-    const Epilogue& epilogue = params_.epilogue;
-    float sums[2][1]{{shared_at<float>(entries)}, {shared_at<float>(entries + column.up)}};
+  __device__ __forceinline__ void add_parts(const Column& column, uint32_t entries,
+                                            float (&sums)[2][1]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) sums[i][0] = shared_at<float>(entries + i * column.up);
 #pragma unroll 1
     for (int first = 1; first < split_; first += kPartsAtOnce) {
 #pragma unroll
@@ -180,6 +192,38 @@ class Finisher {
                               ? shared_at<float>(entries + part * kEntryBytes + i % 2 * column.up)
                               : -0.0F;
       }
+    }
+  }
+
+  // The steps of a consumer that has all of K.
+  __device__ __forceinline__ void add_blocks(const Column& column, uint32_t entries,
+                                             float (&sums)[2][1]) const {
+    const uint32_t pads = entries - entry_offset(column.rows[0]) + kEntryScales;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t partials = entries + i * column.up;
+      const uint32_t scales = pads + 4 * (column.rows[i] / kWarpRows);
+      const int end = i == 0 || has_gate_ ? params_.tiling.k_blocks * kEntryBytes : 0;
+      float sum = 0;
+#pragma unroll 8
+      for (int at = 0; at < end; at += kEntryBytes) {
+        const float scale = shared_at<float>(scales + at);
+        sum = fmaf(params_.by_block ? scale : 1, shared_at<float>(partials + at), sum);
+      }
+      sums[i][0] =
+          params_.by_block ? sum : scaled(sum, column.w_scales[i], shared_at<float>(scales));
+    }
+    if (!has_gate_) sums[1][0] = sums[0][0];
+  }
+
+  __device__ __forceinline__ float result(const Column& column, uint32_t entries,
+                                          float addend) const {
+    const Epilogue& epilogue = params_.epilogue;
+    float sums[2][1];
+    if (params_.tiling.ordered) [[unlikely]] {
+      add_blocks(column, entries, sums);
+    } else {
+      add_parts(column, entries, sums);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

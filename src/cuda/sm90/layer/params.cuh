@@ -119,7 +119,7 @@ struct Work {
         blocks(kRole == Role::kDown ? Span{0, params.tiling.k_blocks}
                                     : share_of(params.tiling.k_blocks, params.tiling.split, rank)),
         x{0, params.input.rows} {
-    incoming = own_tokens(params, params.input.rows) * params.tiling.split.value();
+    incoming = own_tokens(params, params.input.rows) * params.tiling.parts();
   }
 
   // Token t is finished by rank t % split.

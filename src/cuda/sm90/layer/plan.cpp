@@ -105,14 +105,15 @@ const char* refusal(const GemmProblem& problem, const Entry& entry) {
   return problem.k % 16 == 0 ? nullptr : "it only copies rows of a multiple of 16 codes";
 }
 
-Needs needs_of(const GemmProblem& problem, int split) {
+Needs needs_of(const GemmProblem& problem, const Tuning& tuning) {
+  const int split = tuning.split;
   const auto tokens = static_cast<int>(tokens_of(problem));
   const auto k_blocks = static_cast<int>(ceil_div(problem.k, kScaleBlock));
   Needs needs{.role = role_of(problem),
               .x_rows = tokens,
               .blocks = ceil_div(k_blocks, split),
               .k_blocks = k_blocks,
-              .entries = ceil_div(tokens, split) * split};
+              .entries = ceil_div(tokens, split) * (tuning.ordered ? k_blocks : split)};
   if (needs.role == Role::kDown) {
     const ExpertsProblem& experts = *experts_of(problem);
     needs.x_rows = ceil_div(experts.slots(), split);
@@ -145,9 +146,12 @@ double input_us(const LayerCosts& costs, const GemmProblem& problem, const Needs
 }
 
 // From a last tile's last stage to its output.
-double finish_us(const LayerCosts& costs, const Needs& needs, int split) {
-  return needs.entries * costs.finish_per_entry +
-         (split > 1 ? costs.split + split * costs.split_per_block : 0);
+double finish_us(const LayerCosts& costs, const Needs& needs, const Tiling& tiling) {
+  const int split = tiling.split.value();
+  const double adding = tiling.ordered ? costs.ordered + needs.entries * costs.ordered_per_entry +
+                                             tiling.k_blocks * costs.ordered_per_block
+                                       : needs.entries * costs.finish_per_entry;
+  return adding + (split > 1 ? costs.split + split * costs.split_per_block : 0);
 }
 
 double estimate_us(const LayerCosts& costs, const GemmProblem& problem,
@@ -165,7 +169,8 @@ double estimate_us(const LayerCosts& costs, const GemmProblem& problem,
 
   const double input = input_us(costs, problem, needs, split);
   const double stage = costs.stage + kTileTokens[tile_index(problem)] * costs.stage_per_token +
-                       tiling.rows * costs.stage_per_row;
+                       tiling.rows * costs.stage_per_row +
+                       (tiling.ordered ? needs.x_rows * costs.ordered_stage_per_token : 0);
   const double compute =
       input + (stages * stage + jobs * costs.tile) * (jobs > 1 ? costs.two_groups : 1);
   const double bytes = chosen * static_cast<double>(problem.n * problem.k);
@@ -182,7 +187,7 @@ double estimate_us(const LayerCosts& costs, const GemmProblem& problem,
   const double start = costs.launch + tiling.clusters * split * costs.launch_per_cta +
                        (jobs > 1 ? costs.second_job : 0);
   return start + (is_narrow ? kNarrowUs : 0) + input * costs.exposed_input +
-         finish_us(costs, needs, split) +
+         finish_us(costs, needs, tiling) +
          blend(costs.blend, {compute, memory + stall * costs.stall, supply + stall * costs.stall});
 }
 
@@ -191,28 +196,39 @@ int balanced_rows(const GemmProblem& problem, int split, const Target& target) {
   const int clusters = std::max(1, resident_clusters(split, 1, target));
   const double rows = static_cast<double>(problem.n) *
                       (role_of(problem) == Role::kGateUp ? mean_chosen(problem) : 1) / clusters;
-  const auto height = static_cast<int>(std::ceil(rows / std::ceil(rows / kSlab)));
-  return round_up(height, has_halves(problem) ? 16 : 8);
+  return static_cast<int>(std::ceil(rows / std::ceil(rows / kSlab)));
+}
+
+void add_heights(const GemmProblem& problem, int split, bool ordered, const Target& target,
+                 std::vector<Config>& configs) {
+  // In an ordered split, a warp's rows must share their block scales.
+  const int box_step = ordered ? kWarpRows : 8;
+  if (has_halves(problem) && problem.out_cols() % box_step != 0) return;
+  const int step = box_step * (has_halves(problem) ? 2 : 1);
+  // A share of the slots is no split of a sum.
+  const bool keeps_bits = split == 1 || ordered || role_of(problem) == Role::kDown;
+  if (target.options.batch_invariant && !keeps_bits) return;
+  for (int rows = round_up(balanced_rows(problem, split, target), step); rows <= kSlab;
+       rows += step) {
+    const Arrangement arrangement = arrange(problem, {rows, split, ordered}, target);
+    if (arrangement.tiling.clusters == 0) continue;
+    configs.push_back(
+        {.values = {rows, split, input_of(problem) == nullptr ? 0 : 1, ordered ? 1 : 0},
+         .estimated_us = estimate_us(kLayerCosts, problem, arrangement, target),
+         .split = keeps_bits ? 1 : split});
+  }
 }
 
 const char* configure(const GemmProblem& problem, const Entry& entry, const Target& target,
                       std::vector<Config>& configs) {
   if (const char* reason = refusal(problem, entry)) return reason;
-  // A share of the slots is no split of a sum.
   const bool shares_slots = role_of(problem) == Role::kDown;
-  const int64_t parts = shares_slots                     ? experts_of(problem)->slots()
-                        : target.options.batch_invariant ? 1
-                                                         : ceil_div(problem.k, kScaleBlock);
+  const int64_t parts =
+      shares_slots ? experts_of(problem)->slots() : ceil_div(problem.k, kScaleBlock);
   const size_t first = configs.size();
   for (int split = 1; split <= std::min<int64_t>(parts, kMostSplit); ++split) {
-    const int lowest = balanced_rows(problem, split, target);
-    for (int rows = lowest; rows <= kSlab; rows += has_halves(problem) ? 16 : 8) {
-      const Arrangement arrangement = arrange(problem, {rows, split}, target);
-      if (arrangement.tiling.clusters == 0) continue;
-      configs.push_back({.values = {rows, split, input_of(problem) == nullptr ? 0 : 1},
-                         .estimated_us = estimate_us(kLayerCosts, problem, arrangement, target),
-                         .split = shares_slots ? 1 : split});
-    }
+    add_heights(problem, split, false, target, configs);
+    if (split > 1 && !shares_slots) add_heights(problem, split, true, target, configs);
   }
   return configs.size() > first ? nullptr : "its share of x must fit in shared memory";
 }
@@ -225,7 +241,7 @@ KernelInfo describe(const Entry& entry) {
       .formats = recipe.formats,
       .requirements = "rows of x and w contiguous and at multiples of 16 bytes",
       .tags = "wgmma tma latency",
-      .parameters = {"rows", "split", "quantises"},
+      .parameters = {"rows", "split", "quantises", "ordered"},
       .takes = {.x = {pairing_of(recipe.w).x},
                 .w = {recipe.w},
                 .gatings = {Scaling::kNone},
@@ -248,7 +264,7 @@ size_t tile_index(const GemmProblem& problem) {
 
 Arrangement arrange(const GemmProblem& problem, const Tuning& tuning, const Target& target) {
   const int tokens = kTileTokens[tile_index(problem)];
-  Needs needs = needs_of(problem, tuning.split);
+  Needs needs = needs_of(problem, tuning);
   const bool halves = has_halves(problem);
   const int box_rows = halves ? tuning.rows / 2 : tuning.rows;
   const auto box_extent = static_cast<int>(halves ? problem.out_cols() : problem.n);
@@ -260,7 +276,8 @@ Arrangement arrange(const GemmProblem& problem, const Tuning& tuning, const Targ
                 .k_blocks = needs.k_blocks,
                 .rows = tuning.rows,
                 .box_rows = box_rows,
-                .up_offset = box_extent};
+                .up_offset = box_extent,
+                .ordered = tuning.ordered};
   const int rounds = ceil_div(items, std::max(1, tiling.clusters));
   needs.inboxes = std::min(rounds, 2);
 
@@ -281,7 +298,7 @@ Arrangement arrange(const GemmProblem& problem, const Tuning& tuning, const Targ
 std::vector<Kernel<GemmProblem>> gemm_kernels() {
   const auto start = [](const GemmProblem& problem, auto /*index*/, const auto& config,
                         const Launch& launch) {
-    const Tuning tuning{config.values[0], config.values[1]};
+    const Tuning tuning{config.values[0], config.values[1], config.values[3] != 0};
     return launch_gemm(problem, tuning, launch);
   };
   return kernels_of(kEntries, describe, configure, start);

@@ -13,7 +13,7 @@ import test_moe_options
 from graphs import capture, grid_sizes
 from matmul_cases import BF16, FP16, FP32
 from narrowgemm._steps import FUNCTIONS
-from operands import FP8, Guarded
+from operands import FP8, Guarded, bits
 from public_calls import assert_same
 from sweep import LAYER_LOOP, family_of
 from test_linear import make
@@ -184,6 +184,19 @@ def test_by_default_a_layer_has_the_bits_of_its_parts(scheme, m, hidden, inner):
     assert_same(block.gate_up(x), ng.matmul(ng.quantize(x, format), block.gate_up.w))
     expected = ng.matmul(ng.activate(middle, format=format), block.down.w)
     assert_same(block(x, norm=block.norm), expected)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("split", [1, 2])
+def test_zeros_come_out_as_from_the_other_loops(split):
+    """A scale of 0 must not reach the padding of K, and a sum's zero keeps its sign."""
+    w = ng.quantize(torch.rand(64, 144, device="cuda"), "fp8-channel")
+    w = ng.Operand(w.codes, -w.scale, "fp8-channel")
+    x = torch.rand(2, 144, device="cuda").bfloat16() + 1
+    call = functools.partial(ng.linear, x, w, input_scale=torch.zeros(1, device="cuda"))
+    fused = call(kernel=f"sm90_layer_channel_8x64:split={split},quantises=1,ordered=0")
+    assert not fused.any()
+    assert torch.equal(bits(fused), bits(call(kernel=f"sm90_stream_channel_16x64:split={split}")))
 
 
 @pytest.mark.hopper

@@ -292,6 +292,7 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
   };
   Arena sizes(nullptr);
   place_all(sizes);
+  const Arena unfused = sizes;
 
   Unheard unheard(report);
   size_t kernel_bytes = 0;  // Each kernel's own scratch is dead before the next starts.
@@ -304,6 +305,9 @@ Status Layer::run(std::initializer_list<Layer*> list, int device, const ng_call&
     kernel_bytes = std::max(kernel_bytes, layer->kernel_scratch_bytes());
     has_operands |= layer->precedes_gemm() || (layers.size() > 1 && !layer->is_idle());
   }
+  // A query without addresses leaves open whether the sum is in place, and so which form will run.
+  const Matrix& sum = layers[0]->prologue_.problem.norm.sum;
+  if (report != nullptr && sum.present() && sum.data == nullptr) sizes = unfused;
   sizes.take(kernel_bytes);
   const size_t bytes = has_operands ? sizes.used() : kernel_bytes;
 

@@ -36,7 +36,8 @@ inline void add_to_key(PlanKey& key, const GemmForms& forms) {
   const Fusion* fusion = forms.plain.fusion;
   for (const FusedForm& form : forms.fused) {
     const GemmProblem& problem = form.problem;
-    key.add(kind_of(problem.gating) | int64_t{problem.gather.count} << 32);
+    key.add(kind_of(problem.gating) | int64_t{problem.gather.count} << 32,
+            static_cast<int64_t>(form.saved_bytes) * 4 + form.saved_launches);
     if (problem.fusion != forms.plain.fusion) fusion = problem.fusion;
   }
   if (fusion != forms.plain.fusion) add_to_key(key, *fusion);

@@ -328,7 +328,7 @@ class Converter {
     if (__all_sync(~0U, ShortScaler::takes(amax) && !input_.pow2_scales)) [[likely]] {
       const float scale = ShortScaler::scale_of(bits_to_float(amax));
       const ShortScaler scaler(scale, ptx::rcp_approx(scale));
-      keep(chunks, unit, scale, [&](float value) { return scaler.divide(value); });
+      keep(chunks, unit, scale, [&](float value, bool /*inside*/) { return scaler.divide(value); });
     } else {
       encode_under(scale_from_amax(amax, NG_SCALE_AMAX, input_.pow2_scales), chunks, unit);
     }
@@ -337,7 +337,9 @@ class Converter {
   __device__ __forceinline__ void encode_under(float scale, const Chunk (&chunks)[2],
                                                const Unit& unit) const {
     const Scaler scaler(scale);
-    keep(chunks, unit, scale, [&](float value) { return scaler.divide_any(value); });
+    // Under a scale of 0, the zeros past the end of a row would become NaN.
+    keep(chunks, unit, scale,
+         [&](float value, bool inside) { return inside ? scaler.divide_any(value) : 0; });
   }
 
   template <class Divide>
@@ -346,7 +348,9 @@ class Converter {
     const int first = codes_offset(unit, member() / 2) + member() % 2 * portable::kChunk;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const auto codes = portable::convert<NG_FLOAT8_E4M3>(chunks[c], divide);
+      const bool inside = first_col(unit) + c * kHalf + member() * portable::kChunk < input_.cols;
+      const auto codes = portable::convert<NG_FLOAT8_E4M3>(
+          chunks[c], [&](float value) { return divide(value, inside); });
       if (unit.exists) codes.store_whole(shared_memory + first + c * kHalf * layout_.pitch);
     }
     if (unit.exists && member() == 0) at<float>(scale_offset(unit)) = scale;

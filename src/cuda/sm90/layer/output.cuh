@@ -180,8 +180,9 @@ class Finisher {
 
   __device__ __forceinline__ void add_parts(const Column& column, uint32_t entries,
                                             float (&sums)[2][1]) const {
+    const float zero = split_ > 1 ? 0.0F : -0.0F;  // The other loops add their parts to +0.
 #pragma unroll
-    for (int i = 0; i < 2; ++i) sums[i][0] = shared_at<float>(entries + i * column.up);
+    for (int i = 0; i < 2; ++i) sums[i][0] = zero + shared_at<float>(entries + i * column.up);
 #pragma unroll 1
     for (int first = 1; first < split_; first += kPartsAtOnce) {
 #pragma unroll

@@ -5,10 +5,21 @@
 
 namespace ng::sm90::layer {
 
-// The first threads each have a slot. This only asks for its id.
+// The first threads each have a slot. This only asks for its id. Under kDown the routing is read
+// before the wait for the earlier grid, so it passes by L1, which may hold an earlier layer's.
 __device__ __forceinline__ int64_t read_own_id(const ExpertsProblem& experts, Divisor top_k) {
   const int slot = static_cast<int>(threadIdx.x);
-  return slot < experts.slots() ? load_index(experts.ids, slot / top_k, slot % top_k) : -1;
+  if (slot >= experts.slots()) return -1;
+  const Matrix& ids = experts.ids;
+  const int token = slot / top_k;
+  return ids.dtype == NG_INT64 ? __ldcg(ids.at<long long>(0, token, slot % top_k))
+                               : __ldcg(ids.at<int32_t>(0, token, slot % top_k));
+}
+
+__device__ __forceinline__ float read_weight(const Matrix& weights, int token, int choice) {
+  if (weights.dtype == NG_FLOAT32) return __ldcg(weights.at<float>(0, token, choice));
+  const uint16_t bits = __ldcg(weights.at<uint16_t>(0, token, choice));
+  return weights.dtype == NG_FLOAT16 ? f16_to_float(bits) : bits_to_float(uint32_t{bits} << 16);
 }
 
 // The whole CTA calls it. It fills `sorting()`, and what of `work` depends on the routing.
@@ -19,7 +30,7 @@ __device__ __forceinline__ void sort_slots(const Params& params, const ExpertsPr
   const int thread = static_cast<int>(threadIdx.x);
   const int token = thread / top_k;
   if (kRole == Role::kDown && thread < experts.slots()) {
-    table.weights[thread] = load_float(experts.weights, 0, token, thread % top_k);
+    table.weights[thread] = read_weight(experts.weights, token, thread % top_k);
   }
   const int expert = experts.expert_of(id);
   const bool is_local = expert != kNoGroup;

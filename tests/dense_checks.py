@@ -18,6 +18,7 @@ from sweep import (
     best_and_worst,
     family_names,
     family_of,
+    kernels_per_32,
     swept_kernels,
 )
 
@@ -188,4 +189,5 @@ def check_reach(cases, operation):
         }
     # The dense loop has its own form of each case, which test_sweep_reach.py plans.
     expected = {name for name in swept_kernels(operation) if family_of(name) != DENSE_LOOP}
+    expected -= kernels_per_32()  # test_matmul_kernels.py sweeps them.
     assert {name for name in reached if family_of(name) != DENSE_LOOP} == expected

@@ -72,6 +72,8 @@ _DENSE = {"grouping": ("dense",), "expected_rows": (0,)}
 _LAYER = {"token_major": (True,), "addend": (None,), "in_place": (False,), "n_offset": (0,)}
 _SWIGLU = {"function": ("swiglu",), "limit": (False,)}
 _EXPERTS = {"dtype": (torch.bfloat16,), "top_k": (2,), "mapped": (False,), "expected_rows": (0,)}
+_GATED = {"function": ("swiglu",), "interleaved": (False,), "gate_up_bias": (False,)}
+_GATED |= {"weigh_input": (False,)}
 _DECODE = {"pair": ("block", "row"), "k": (1168,), "n_offset": (0,), "activations": (0,)}
 _DECODE |= {"static": (False,), "dtype": HALVES[:1]}
 _UNSORTED = _EXPERTS | {"format": ("block", "row"), "n": (288,), "k": (544,), "n_offset": (0,)}
@@ -112,7 +114,7 @@ EVERY_VARIANT = [
     *_grid("fp8_block_gemm", _TOKENS, k=(1168,), **_LAYER),
     # A layer's forms are for the kernels that apply its activation.
     *_grid("mlp", _TOKENS, format=("block", "row"), n=(512,), k=(1168,), add_input=(True,)),
-    *_grid("moe", (330,), format=("block",), n=(256,), k=(1152,), **_EXPERTS),
+    *_grid("moe", (330,), format=("block",), n=(256,), k=(1152,), **_EXPERTS, **_GATED),
     # The layer loop has code for each step and each role.
     *_grid("linear", (13, 5), **_DECODE),
     *_grid("norm_linear", (13, 5), **_DECODE, add=(True,)),

@@ -64,6 +64,11 @@ def swept_kernels(operation, grouped=False):
     return [each.name for each in kernels if not each.requirements.startswith("groups")]
 
 
+def kernels_per_32():
+    """Those for FP8 with a scale per 32, which `fp8_block_gemm` itself cannot reach."""
+    return {each.name for each in ng.kernels("fp8_block_gemm") if each.formats.endswith("x32")}
+
+
 def family_names(operation="fp8_block_gemm", grouped=False):
     return sorted(set(map(family_of, swept_kernels(operation, grouped))))
 

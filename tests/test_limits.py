@@ -23,7 +23,7 @@ def expanded(dtype, *shape):
 
 
 def valid_calls(operator):
-    return (random_call(seed, operator, m=3, n=6, k=16, rank=8) for seed in range(4))
+    return (random_call(seed, operator, m=3, n=6, k=32, rank=8) for seed in range(4))
 
 
 def spelt(operator, name):

@@ -22,7 +22,7 @@ from matmul_cases import (
     spoil,
 )
 from operands import bits
-from sweep import best_and_worst
+from sweep import best_and_worst, kernels_per_32
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
@@ -184,6 +184,15 @@ def test_mxfp4_and_int4_reach_every_tuned_kernel():
         assert problem.explain("a100").kernel == "portable_sm80"
         reached |= {each.kernel for each in problem.explain("h100").candidates}
     assert reached >= {each.name for each in ng.kernels("w4_gemm") if each.name.startswith("sm90")}
+
+
+def test_fp8_per_32_reaches_every_tuned_kernel():
+    reached = set()
+    for pair in ("block32", "group32", "mxfp8"):
+        plan = build("cpu", pair, groups_of("dense", [70]), n=77, k=2304).explain("h100")
+        assert plan.kernel in kernels_per_32()
+        reached |= {each.kernel for each in plan.candidates}
+    assert reached >= kernels_per_32()
 
 
 @pytest.mark.parametrize("harm", ["neighbour", "unwritten", "stray"])

@@ -25,7 +25,7 @@ _PHRASE = 16
 def batches_of(model: Module, data: Data, tokenizer: Any, tokens: int) -> Sequence[Batch]:
     """Take whatever `quantize_` does."""
     is_path = isinstance(data, (str, os.PathLike))
-    items: list[Any] = [data] if is_path or isinstance(data, (Tensor, Mapping)) else [*data]
+    items: list[Any] = [data] if isinstance(data, (str, os.PathLike, Tensor, Mapping)) else [*data]
     if not items:
         raise ValueError("calibrate is empty")
     if all(isinstance(item, (Tensor, Mapping)) for item in items):
@@ -56,8 +56,8 @@ def windows_of(model: Any, tokenizer: Any, file: TextIO, name: str, limit: int) 
     context = longest_context(model, _CONTEXT) if hasattr(model, "config") else _CONTEXT
 
     # Repeats would pass for evidence, and the weights would be fitted to too few tokens.
-    ids, seen = tokens[len(start) :].tolist(), set()
-    windows = []
+    seen: set[tuple[int, ...]] = set()
+    ids, windows = tokens[len(start) :].tolist(), []
     total = len(start)
     for first in range(0, len(ids), size := max(1, context - len(start))):
         window, before = ids[first : first + size], len(seen)

@@ -47,7 +47,8 @@ class HollowModel:
             tensor = read(key).mT if job.transposed else read(key)
             if job.place.part:
                 return tensor[expert] if job.is_stack else tensor
-            return tensor.split(self._outline.sizes(job.place)[0])[job.place.modules.index(name)]
+            parts: tuple[Tensor, ...] = tensor.split(self._outline.sizes(job.place)[0])
+            return parts[job.place.modules.index(name)]
 
         def weight(expert: int | None, is_down: bool) -> Tensor:
             keys = self._keys.get((name, expert, is_down)) or self._keys[name, None, is_down]

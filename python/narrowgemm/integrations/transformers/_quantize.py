@@ -144,7 +144,8 @@ class Quantizer:
 
     def _write_shards(self, shards: list[list[str]], draft: Path) -> dict[str, str]:
         """Return each tensor's file."""
-        metadata, weight_map = {"format": "pt"}, {}
+        metadata = {"format": "pt"}
+        weight_map: dict[str, str] = {}
         # These weights can lie further from the original than their nearest values do.
         if self._batches or self._format in ("mxfp4", "int4"):
             metadata |= _origin.fingerprint(self._checkpoint)

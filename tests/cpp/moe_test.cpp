@@ -196,9 +196,12 @@ TEST(Moe, EveryFormatIsPlannedForEveryGpu) {
       const ng_device_info device = narrowgemm::describe_model(model);
       const ng_plan plan = narrowgemm::plan(layer.args, {}, &device);
       EXPECT_STRNE(plan.label, "portable_mma") << kind.name << " on " << model;
-      // At least the first GEMM's input and result.
+      // At least the first GEMM's input and result. The layer loop keeps only the activations.
       const size_t input_bytes = kind.dtype == NG_FLOAT8_E4M3 ? 1 : 2;
-      EXPECT_GT(plan.scratch_bytes, (kHidden * input_bytes + size_t{4} * kInner) * kTokens * kTopK);
+      const size_t slot_bytes = std::string_view(plan.label).starts_with("sm90_layer")
+                                    ? kInner
+                                    : kHidden * input_bytes + size_t{4} * kInner;
+      EXPECT_GT(plan.scratch_bytes, slot_bytes * kTokens * kTopK);
     }
   }
 }

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import narrowgemm as ng
-from narrowgemm.cli import _layers, main
+from narrowgemm.cli import _demo, _layers, main
 
 SMALL_BENCH = ["bench", "--device", "cpu", "--tokens", "1,8", "--shapes", "64x128", "--rounds", "1"]
 
@@ -38,7 +38,7 @@ def make_model(folder, family):
     letters = {letter: index for index, letter in enumerate("?etaoinshr")}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    sizes = {"intermediate_size": 200} if family == "llama" else {"n_inner": 200}
+    sizes = {"n_inner" if family == "gpt2" else "intermediate_size": 200}
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=len(letters),
@@ -83,6 +83,20 @@ def test_demo_runs_a_local_model_and_then_its_saved_layers(tmp_path, capsys, fam
         assert len(layer.input) == 40
     assert main([*command, "--load", "layers"]) == 0
     assert errors_of(capsys.readouterr().out) == errors
+
+
+def test_demo_ends_with_a_model_of_experts(tmp_path, monkeypatch, capsys):
+    make_model(tmp_path / "dense", "llama")
+    make_model(tmp_path / "experts", "granitemoe")
+    monkeypatch.setattr(_demo, "_MODELS", ["dense"])
+    monkeypatch.setattr(_demo, "_EXPERT_MODEL", "experts")
+    monkeypatch.setattr(_demo, "_EXPERT_MODEL_MEMORY", 0)
+    command = ["demo", "--device", "cpu", "--layers", "1"]
+    assert main(command) == 0
+    ending = r"3 layers of 8 experts is one call\.\n> .+\n[?a-z ]{30,}\n$"
+    assert re.search(ending, capsys.readouterr().out)
+    assert main([*command, "--no-experts"]) == 0
+    assert "experts" not in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("offline")

@@ -53,8 +53,9 @@ SAMPLE = {
     ("olmo2", "mxfp4"): False,
 }
 FOUR_BITS = ("nvfp4", "mxfp4", "int4")
-# The most that rounding changes a weight. Under its best scales, MXFP4 costs Gaussian ones 11.2%.
-WEIGHT_ERRORS = {"nvfp4": 0.11, "int4": 0.11, "mxfp4": 0.12}
+# The most that rounding changes a weight. Under their best scales MXFP4 costs these 11.2%, and INT4
+# nearly 12% where one group spans a whole uneven row.
+WEIGHT_ERRORS = {"nvfp4": 0.11, "mxfp4": 0.12, "int4": 0.125}
 _OURS = (ng.nn.QuantizedLinear, ng.nn.GroupedExperts)
 
 
@@ -174,20 +175,27 @@ def test_a_family_is_right_in_both_or_refused(
     check_ours(model, wide, format in FOUR_BITS, bound)
     if "To quantise them" not in said:
         in_memory = ng.quantize_(copy.deepcopy(wide), format)
-        assert torch.equal(families.logits(in_memory), families.logits(model))
+        assert torch.equal(frozen_logits(in_memory), frozen_logits(model))
     outcome = "right in both, with wide experts" if "experts in" in said else "right in both"
     count("written with the warning of sizes" if is_warned else outcome)
 
 
 def check_for_us_alone(folder, source, wide, format, bound):
     """The command, `quantize_`, quantising while loading, and saving all give the same model."""
-    options = ["--for", "narrowgemm", *(["--format", format] if format else [])]
-    assert main(["quantize", str(source), str(folder / "ours"), *options]) == 0
+    flags = ["--for", "narrowgemm", *(["--format", format] if format else [])]
+    assert main(["quantize", str(source), str(folder / "ours"), *flags]) == 0
     model = ng.from_pretrained(folder / "ours", dtype=torch.bfloat16)
     check_ours(model, wide, format in FOUR_BITS, bound)
     in_memory = ng.quantize_(copy.deepcopy(wide), format, readers=["narrowgemm"])
     in_memory.save_pretrained(folder / "saved")
     settings = ng.NarrowGemmConfig(format, readers=["narrowgemm"])
-    loaded = type(wide).from_pretrained(source, quantization_config=settings)
-    for other in (in_memory, loaded, ng.from_pretrained(folder / "saved")):
-        assert torch.equal(families.logits(other), families.logits(model))
+    options = {"dtype": torch.bfloat16}  # Some families would declare float32.
+    loaded = type(wide).from_pretrained(source, quantization_config=settings, **options)
+    expected = frozen_logits(model)
+    for other in (in_memory, loaded, ng.from_pretrained(folder / "saved", **options)):
+        assert torch.equal(frozen_logits(other), expected)
+
+
+def frozen_logits(model):
+    """torch's `matmul` takes another route, with other bits, for a weight that needs a gradient."""
+    return families.logits(model.requires_grad_(False))

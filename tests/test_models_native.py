@@ -80,6 +80,19 @@ def test_transformers_options_are_honoured(folders, tmp_path):
         ng.from_pretrained(folders[1], quantization_config=ng.NarrowGemmConfig())
 
 
+def test_a_name_on_the_hub_is_fetched_at_its_revision_and_kept(folders, monkeypatch):
+    revisions = set()
+
+    def download(_, revision=None, **__):
+        revisions.add(revision)
+        return folders[1]
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    # PEFT writes this name into an adapter's files.
+    assert ng.from_pretrained("org/name", revision="v2").name_or_path == "org/name"
+    assert revisions == {"v2"}
+
+
 @pytest.mark.parametrize("is_wide", [False, True])
 @pytest.mark.parametrize("placement", ["one", "auto", "cpu", "disk"])
 def test_a_device_map_changes_no_result(folders, tmp_path, device, placement, is_wide):

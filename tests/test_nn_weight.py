@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 from torch.nn import Linear, Sequential
 from torch.nn.functional import gelu, linear, silu
@@ -129,6 +130,18 @@ def test_a_block_is_one_call_with_one_copy_of_its_weights(
     tensors = [*block.buffers(), block._call.gate_up.codes, block._call.gate_up.scale]
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
     assert sum(storages.values()) == sum(t.nbytes for t in block.buffers())
+
+
+@pytest.mark.parametrize("format", tiny.FORMATS)
+def test_the_layers_of_a_block_are_saved_apart(tmp_path, device, format):
+    layers = ng.quantize_(tiny.build("llama"), format).to(device).model.layers
+    block, other = (layer.mlp for layer in layers)
+    safetensors.torch.save_model(block, tmp_path / "block")
+    safetensors.torch.load_model(other, tmp_path / "block")
+    x = torch.randn(3, 256, device=device).bfloat16()
+    assert torch.equal(other(x), block(x))
+    codes = next(iter(block.up_proj.state_dict().values()))
+    assert codes.data_ptr() == block.up_proj.operand.codes.data_ptr()
 
 
 def test_a_block_follows_its_layers(calls):

@@ -124,7 +124,7 @@ class Checkpoint:
         **hub: Any,
     ) -> None:
         """The options are those of transformers' `from_pretrained`."""
-        self._source, self._hub = source, hub | {"download": download}
+        self.source, self._hub = source, hub | {"download": download}
         self._subfolder, self._variant = glob.escape(subfolder), variant
         self._fetched: set[str] = set()
         self._root = self._download((CONFIG, "*_config.json", INDEX))
@@ -160,7 +160,7 @@ class Checkpoint:
 
     def _download(self, patterns: Iterable[str]) -> Path:
         wanted = tuple(posixpath.join(self._subfolder, pattern) for pattern in patterns)
-        return find_folder(self._source, wanted, **self._hub)
+        return find_folder(self.source, wanted, **self._hub)
 
     def fetch(self, patterns: Iterable[str]) -> None:
         """Download more files of the same commit, if the checkpoint is on the Hub."""

@@ -206,7 +206,7 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in _BUFFERS:
             destination.pop(prefix + name, None)
-        destination.update({prefix + role: tensor for role, tensor in self._write().items()})
+        destination.update({prefix + role: _alone(x) for role, x in self._write().items()})
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
@@ -220,6 +220,19 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
         state = {key: tensor for key, tensor in state_dict.items() if key not in keys.values()}
         state |= {prefix + name: tensor for name, tensor in held.items() if tensor is not None}
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """Give a part of a storage, as in a joined MLP, a storage of its own over the same memory.
+
+    `torch.save` would write the whole, and safetensors' `save_model` would refuse it.
+    """
+    if type(tensor) is not Tensor or tensor.is_meta or not tensor.is_contiguous():
+        return tensor
+    storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+    if storage.nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape)
 
 
 def _named(operand: Operand) -> dict[str, Tensor | None]:

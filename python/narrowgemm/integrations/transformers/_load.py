@@ -75,7 +75,7 @@ def load_model(
             **options,
         )
     _check(checkpoint, report, allows_mismatch)
-    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.source)
     model = model if device is None else model.to(device)
     return (model, report) if wants_report else model
 

@@ -34,7 +34,13 @@ TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
     work.tiles += std::ceil(rows / variant.tokens);
     work.slabs += std::ceil(rows / kSlab);
   }
-  return {work.tiles / 5, work.slabs / 5,
+  // Routing is skewed, so a few groups overflow a tile that holds most.
+  constexpr double kPopularShare = 0.03;
+  constexpr double kPopularity = 8;
+  const double popular = std::min(kPopularity * mean, static_cast<double>(problem.m));
+  const bool overflows = spread > 0 && variant.streams() && mean < variant.tokens;
+  const double more = overflows ? kPopularShare * (std::ceil(popular / variant.tokens) - 1) : 0;
+  return {work.tiles / 5 + more, work.slabs / 5,
           std::ceil(std::min<double>(mean + spread, problem.m) / kSlab)};
 }
 

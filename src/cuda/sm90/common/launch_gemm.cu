@@ -83,6 +83,7 @@ Status launch_gemm(const GemmProblem& problem, size_t index, const Tuning& tunin
   params.layout = shared_layout(variant, tuning);
   params.x_box_rows = token_box_heights(problem, params.schedule);
   params.early_stages = options.dependent_launch && options.constant_weights ? tuning.stages : 0;
+  params.early_list = params.early_stages > 0 && problem.grouping.list.is_settled;
   params.w_layers = problem.w.codes.group_stride != 0;
   params.x_layers = problem.x.codes.group_stride != 0;
   params.evict_weights = evicts_weights(problem, variant.tokens * tuning.cluster_m);

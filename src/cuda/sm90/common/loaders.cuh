@@ -20,10 +20,12 @@ template <Variant kVariant>
 inline constexpr int kStageCols = kStageRowBytes / element_bytes(kVariant.recipe().w.dtype());
 
 // Calls `visit` on each of the block's tiles. The first may come before the earlier grid is
-// complete, and a visit to a tile from a list comes after. `prepare` runs once, before any of that.
+// complete, and a visit to a tile from a list comes after, unless `is_early`. `prepare` runs once,
+// before any of that.
 template <bool kBatches = false, class Prepare, class Visit>
 __device__ __forceinline__ void walk_tiles(const Params& params, const Place& place,
-                                           Prepare&& prepare, Visit&& visit) {
+                                           Prepare&& prepare, Visit&& visit,
+                                           bool is_early = false) {
   TileWalk<kBatches> walk(params.schedule, place);
   Tile tile;
   bool found = walk.next_plain(tile);
@@ -32,7 +34,7 @@ __device__ __forceinline__ void walk_tiles(const Params& params, const Place& pl
   do {
     if (found) {
       visit(tile);
-    } else {
+    } else if (!is_early) {
       ptx::griddepcontrol_wait();
     }
     found = true;
@@ -127,7 +129,7 @@ __device__ __forceinline__ void load_weights(const Params& params, const Place& 
   StageFiller<kVariant> filler(params.layout);
   int early = params.early_stages;
   const auto prepare = [&] { await_barriers<kVariant>(params, 0); };
-  walk_tiles(params, place, prepare, [&](const Tile& tile) {
+  const auto load = [&](const Tile& tile) {
     const bool exists = kVariant.streams() || tile.col < params.schedule.n;
     const BoxRun run{
         .map = params.w_map,
@@ -146,7 +148,8 @@ __device__ __forceinline__ void load_weights(const Params& params, const Place& 
       early = max(0, early - (end - block));
       block = end;
     }
-  });
+  };
+  walk_tiles(params, place, prepare, load, params.early_list);
 
   // The block must outlive its peers' last arrivals on its barriers. These waits also bound those
   // of its own consumers.

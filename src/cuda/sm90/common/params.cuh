@@ -17,6 +17,7 @@ struct Params {
   SharedLayout layout;
   BoxHeights x_box_rows;
   int early_stages;  // Of weights, loaded before the earlier grid ends.
+  bool early_list;   // The list of tiles is complete by then too.
   // Whether each group has a layer of its own in the map. `layer_of` would make the first load wait
   // for another line of the constant cache.
   bool w_layers;

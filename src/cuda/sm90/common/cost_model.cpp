@@ -35,8 +35,8 @@ TokenWork token_work(const GemmProblem& problem, const Variant& variant) {
     work.slabs += std::ceil(rows / kSlab);
   }
   // Routing is skewed, so a few groups overflow a tile that holds most.
-  constexpr double kPopularShare = 0.03;
-  constexpr double kPopularity = 8;
+  constexpr double kPopularShare = 0.06;
+  constexpr double kPopularity = 4;
   const double popular = std::min(kPopularity * mean, static_cast<double>(problem.m));
   const bool overflows = spread > 0 && variant.streams() && mean < variant.tokens;
   const double more = overflows ? kPopularShare * (std::ceil(popular / variant.tokens) - 1) : 0;

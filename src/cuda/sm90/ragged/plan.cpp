@@ -80,9 +80,8 @@ double gating_us(const GemmProblem& problem, int clusters, double loop_us) {
   constexpr double kExchangeUs = 0.4;
   constexpr double kExposed = 0.15;
   const auto rows = static_cast<double>(expected_rows(problem));
-  const auto pairs =
-      static_cast<double>(expected_groups(problem) * (problem.n / (2 * kPairedRows)));
-  const double all = finishing_us(problem.gating, rows) * pairs / clusters;
+  const int64_t pairs = expected_groups(problem) * (problem.n / (2 * kPairedRows));
+  const double all = finishing_us(problem.gating, rows) * static_cast<double>(pairs) / clusters;
   return std::max(kExposed * all, all - loop_us) + kExchangeUs +
          finishing_us(problem.gating, std::min(rows, 2.0 * kSlab));
 }

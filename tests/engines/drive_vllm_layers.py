@@ -47,6 +47,9 @@ WITH_EXPERTS = (
     "modelopt-nvfp4",
     "compressed-mxfp4",
     "compressed-mxfp8",
+    "modelopt-mxfp8",
+    "gptq",
+    "awq",
     *(("compressed-int4", "compressed-int4-zeros") if IS_RECENT else ()),
 )
 LINEAR = [name for name in CHECKPOINTS if name != "gpt-oss"]
@@ -408,7 +411,9 @@ def test_reloading_a_linear_layer(checkpoint, way):
 
 
 @pytest.mark.parametrize("way", ["layerwise", "direct"])
-@pytest.mark.parametrize("checkpoint", ["fp8-block", "fp8-tensor", "modelopt-nvfp4"])
+@pytest.mark.parametrize(
+    "checkpoint", ["fp8-block", "fp8-tensor", "modelopt-nvfp4", "modelopt-mxfp8", "gptq", "awq"]
+)
 def test_reloading_experts(checkpoint, way):
     with on_rank(checkpoint) as config:
         model = build(config, ranks.experts)
@@ -630,7 +635,7 @@ def test_a_layer_that_nobody_serves():
         model = build(
             config, lambda quant_config: ranks.experts(quant_config, activation="swiglustep")
         )
-        if not isinstance(model.layer._quant_method.experts_cls, _absent_kernels.Absent):
+        if not issubclass(model.layer._quant_method.experts_cls, _absent_kernels.Absent):
             pytest.skip("vLLM has a kernel for it")
         with pytest.raises(NotImplementedError, match="cannot take the layer: the activation is"):
             finish_loading(config, model)

@@ -60,6 +60,7 @@ PACKED = {
         ),
         "mxfp8",
     ),
+    "modelopt-mxfp8": Checkpoint(_modelopt("MXFP8") | {"group_size": 32}, "mxfp8"),
     "gpt-oss": Checkpoint({"quant_method": "gpt_oss_mxfp4"}, "mxfp4"),
 }
 CHECKPOINTS = {

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 _PACKAGE = "vllm.model_executor.layers.quantization"
 _COMPRESSED = "compressed_tensors.{}.compressed_tensors_{}"
 _NAMES = (
+    "auto_awq",
+    "auto_gptq",
     "fp8",
     "modelopt",
     "mxfp4",
@@ -30,19 +32,21 @@ _EXPERT_CHOOSERS = tuple(f"select_{format}_moe_backend" for format in (*_FORMATS
 
 
 class Absent:
-    """Stands for a linear kernel, or for a class of experts."""
+    """A subclass with an `error` stands for a linear kernel, or for a class of experts."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    error: Exception
 
-    def input_quant_key(self) -> None:
+    @staticmethod
+    def input_quant_key() -> None:
         return None
 
-    def is_monolithic(self) -> bool:
+    @staticmethod
+    def is_monolithic() -> bool:
         return False
 
-    def fail(self, refusal: str) -> NoReturn:
-        raise type(self.error)(f"{self.error}\nnarrowgemm cannot take the layer: {refusal}")
+    @classmethod
+    def fail(cls, refusal: str) -> NoReturn:
+        raise type(cls.error)(f"{cls.error}\nnarrowgemm cannot take the layer: {refusal}")
 
 
 def _deferring(choose: Callable[..., Any], gives_pair: bool) -> Callable[..., Any]:
@@ -51,7 +55,8 @@ def _deferring(choose: Callable[..., Any], gives_pair: bool) -> Callable[..., An
         try:
             return choose(*args, **kwargs)
         except (ValueError, NotImplementedError) as error:
-            return (None, Absent(error)) if gives_pair else Absent(error)
+            absent = type("Absent", (Absent,), {"error": error})
+            return (None, absent) if gives_pair else absent
 
     return choose_or_defer
 
@@ -67,5 +72,5 @@ def install() -> None:
 def require_kernel(method: object, refusal: str) -> None:
     """Raise vLLM's error, if it has no kernel for a layer that we leave to it."""
     for value in vars(method).values():
-        if isinstance(value, Absent):
+        if isinstance(value, type) and issubclass(value, Absent):
             value.fail(refusal)

@@ -41,12 +41,16 @@ _PACKED_LINEAR_METHODS = {
     "CompressedTensorsW4A4Mxfp4": "mxfp4",
     "CompressedTensorsW8A8Mxfp8": "mxfp8",
     "CompressedTensorsWNA16": "compressed-tensors",
+    "ModelOptMxFp8LinearMethod": "mxfp8",
 }
 _PACKED_EXPERT_METHODS = {
+    "AutoAWQMoEMethod": "awq",
+    "AutoGPTQMoEMethod": "gptq",
     "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
     "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
     "CompressedTensorsWNA16MoEMethod": "compressed-tensors",
     "GptOssMxfp4MoEMethod": "mxfp4",
+    "ModelOptMxFp8FusedMoE": "mxfp8",
     "PackedMxfp4MoEMethod": "mxfp4",
 }
 _TUNINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
@@ -90,14 +94,14 @@ def _packed(layer: Any, name: str, method: Any, packing: Any) -> Weights | None:
     """None for other than 4 bits, for a permuted K, and for stacks that are stored transposed."""
     config = getattr(method, "quant_config", None)
     is_permuted = getattr(method, "has_g_idx", False) or getattr(config, "desc_act", False)
-    is_int8 = hasattr(method, "quant_type") and method.quant_type.size_bits != 4
+    is_int8 = any(x.quant_type.size_bits != 4 for x in (method, config) if hasattr(x, "quant_type"))
     is_stack = name != "weight" and packing == "compressed-tensors"
     if is_permuted or is_int8 or (is_stack and getattr(method, "is_transposed", True)):
         return None
     if packing in ("gptq", "awq"):  # vLLM takes only symmetric GPTQ.
-        return Weights(
-            "qweight", "scales", packing=packing, zero_point=None if packing == "gptq" else "qzeros"
-        )
+        stack = name.removesuffix("weight")
+        zeros = None if packing == "gptq" else f"{stack}qzeros"
+        return Weights(f"{stack}qweight", f"{stack}scales", packing=packing, zero_point=zeros)
     plain, zero_point = _weights(layer, name, (), None), _first(layer, f"{name}_zero_point")
     return dataclasses.replace(plain, packing=packing, zero_point=zero_point)
 
@@ -117,12 +121,14 @@ def describe_linear(layer: Any) -> Linear | None:
     if not is_one_of(method, _LINEAR_METHODS):
         return None
     activations = _activations(layer, "input_scale")
+    block = getattr(layer, "weight_block_size", None)
+    weights = _weights(layer, "weight", tuple(layer.logical_widths), block)
     if type(method).__name__ == "ModelOptLinearMethod":
         if not is_one_of(method.fmt, _MODELOPT_VARIANTS):
             return None
         activations = None if method.spec.activation is None else activations
-    block = getattr(layer, "weight_block_size", None)
-    weights = _weights(layer, "weight", tuple(layer.logical_widths), block)
+        if weights.block == (1, 32):
+            weights = dataclasses.replace(weights, block=None, packing="mxfp8")
     return Linear(weights, layer.params_dtype, activations, dependent_launch=_DEPENDENT_LAUNCH)
 
 
@@ -161,6 +167,10 @@ def describe_experts(layer: Any) -> Experts | None:
     """None for a method that we do not know."""
     gate_up, down = _stacks(layer)
     biases = _first(layer, "w13_bias"), _first(layer, "w2_bias")
+    if gate_up and gate_up.packing == "gptq":  # Its biases are zeros, unless they were loaded.
+        if getattr(layer, "_loaded_expert_biases", None):
+            return None
+        biases = None, None
     if gate_up is None or down is None or layer.moe_config.has_bias != all(biases):
         return None
     return Experts(

@@ -73,13 +73,15 @@ def assert_experts(out, x, topk, source, factor=1.0, tp=(0, 1), local=range(EXPE
 
     def weights_of(expert):
         gate, up, down = (
-            source.values[f"{MLP}.{expert}.{name}_proj"].to(x.device).chunk(tp[1], dim)[tp[0]]
+            source.values[f"{MLP}.{expert}.{name}_proj"]
+            .to(x.device, torch.float64)
+            .chunk(tp[1], dim)[tp[0]]
             for name, dim in (("gate", 0), ("up", 0), ("down", 1))
         )
         return torch.cat([gate, up]) if is_gated else gate, down
 
     ids = topk.topk_ids.where((topk.topk_ids >= local.start) & (topk.topk_ids < local.stop), -1)
-    is_fp8 = not any(tensor.dtype == torch.uint8 for tensor in source.tensors.values())
+    is_fp8 = not any(x.dtype in (torch.uint8, torch.int32) for x in source.tensors.values())
     weights, inner = topk.topk_weights * factor, E4M3 if is_fp8 else x.dtype
     assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner, **options).fault(out) is None
 
@@ -172,23 +174,26 @@ def test_the_callers_output(read, device, spelling):
 
 
 @pytest.mark.parametrize("split", ["whole", "tp", "ep"])
-@pytest.mark.parametrize("spelling", [*DYNAMIC, *NVFP4])
+@pytest.mark.parametrize("spelling", [*DYNAMIC, *NVFP4, "compressed int4", "compressed mxfp4"])
 def test_expert_layers(read, report, device, spelling, split):
-    source = read(spelling)
+    source, is_mxfp4 = read(spelling), "mxfp4" in spelling
+    factor = None if is_mxfp4 and device == "cpu" else 2.5
     arguments, shard = {
         "whole": ({}, {}),
         "tp": ({"rank": 1, "tp_size": 2}, {"tp": (1, 2)}),
         "ep": ({"rank": 1, "tp_size": 2, "ep_size": 2}, {"local": range(2, 4)}),
     }[split]
     with experts_server(spelling, device, **arguments):
-        layer = support.expert_layer(source, device, routed_scaling_factor=2.5)
+        layer = support.expert_layer(
+            source, device, routed_scaling_factor=factor, serves_fused_mxfp4=False
+        )
         (line,) = report(layer)
         assert line.startswith("took 1 ")
-        assert not layer.should_fuse_routed_scaling_factor_in_topk
+        assert layer.should_fuse_routed_scaling_factor_in_topk == is_mxfp4
         for count in (0, 1, 7, 200):
             x, topk = tokens(count, HIDDEN, device), support.routing(count, device)
             topk.topk_ids[5:6] = -1  # Padding.
-            assert_experts(layer(x.clone(), topk), x, topk, source, 2.5, **shard)
+            assert_experts(layer(x.clone(), topk), x, topk, source, 1 if is_mxfp4 else 2.5, **shard)
 
 
 @pytest.mark.parametrize(
@@ -447,6 +452,22 @@ def test_settings(read, report, device, spelling, arguments, linear, experts):
         for build, reason in ((support.qkv_layer, linear), (support.expert_layer, experts)):
             lines = report(build(read(spelling), device))
             assert [line.partition(": ")[2] for line in lines[1:]] == ([reason] if reason else [])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"actorder": "group"}, "they have 8 bits, or permute K"),
+        ({"num_bits": 8}, "they have 8 bits, or permute K"),
+        ({"sym": False}, "SGLang has its own order of zero points"),
+    ],
+)
+def test_other_int4_experts_stay_with_sglang(read, device, change, reason):
+    with server(device):
+        layer, process = support.expert_layer(read("compressed int4"), device), mock.Mock()
+        vars(layer.scheme).update(change)
+        assert _experts.judge(layer.scheme, layer, process).refusal == reason
+    process.assert_called_once()
 
 
 def test_a_shard_that_splits_a_block_stays_with_sglang(read, report, device):

@@ -31,6 +31,11 @@ _PLAIN_ACTIVATIONS = {
     "gelu_tanh": "geglu-tanh",
     "relu2 without a gate": "relu2",
 }
+_PACKINGS: dict[str, Any] = {
+    "Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A16Mxfp4MoE": "mxfp4",
+    "CompressedTensorsWNA16MoE": "gptq_v2",  # Its loader transposes each tensor.
+}
 # Of `MoeRunnerConfig`. Any other field, also a later release's, must have its default.
 _UNDERSTOOD = (
     *_CLAMPS,
@@ -197,31 +202,40 @@ def _load_nvfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decisio
     return Decision("nvfp4 expert", None, call)
 
 
-def _load_mxfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+def _load_packed(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    packing = _PACKINGS[type(method).__name__]
+    codes = "weight_packed" if hasattr(layer, "w13_weight_packed") else "weight"
     gate_up, down = (
-        Weights(f"{stack}_weight", f"{stack}_weight_scale", packing="mxfp4")
+        Weights(f"{stack}_{codes}", f"{stack}_weight_scale", packing=packing)
         for stack in ("w13", "w2")
     )
     description = _describe(layer, gate_up, down)
+    kind = description.kind(layer)
+    # Where the router has the factor, models on the CPU would apply it a second time.
+    is_routed = layer.should_fuse_routed_scaling_factor_in_topk and layer.w2_weight_scale.is_cuda
     is_scaled = layer.moe_runner_config.routed_scaling_factor not in (None, 1)
+    is_scaled = is_scaled and packing == "mxfp4" and not is_routed
+    is_other = getattr(method, "num_bits", 4) != 4 or getattr(method, "actorder", None) == "group"
     refusal = (
         _settings_refusal(method, layer, "marlin")
         or _decision.layout_refusal()
         or (None if type(layer) is FusedMoE else "the model has its own layout for them")
         or ("SGLang moves their scaling factor to the router" if is_scaled else None)
+        or ("they have 8 bits, or permute K" if is_other else None)
+        or (None if getattr(method, "sym", True) else "SGLang has its own order of zero points")
         or description.refusal(layer)
     )
     if refusal:
         process()
-        return Decision("mxfp4 expert", refusal)
+        return Decision(kind, refusal)
     _decision.forbid_updates(layer)
-    return Decision("mxfp4 expert", None, description.prepare(layer))
+    return Decision(kind, None, description.prepare(layer))
 
 
 def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     """Take a layer, or say why not."""
-    if type(method).__name__ == "Mxfp4MoEMethod":
-        return _load_mxfp4(method, layer, process)
+    if type(method).__name__ in _PACKINGS:
+        return _load_packed(method, layer, process)
     load = _load_nvfp4 if "fp4" in type(method).__name__.lower() else _load_fp8
     return load(method, layer, process)
 
@@ -255,13 +269,27 @@ def run(
     # Beside tokens that are already quantised, the 16-bit ones may be an empty placeholder.
     if call is None or (is_fp8 and dispatch_output.hidden_states_pre_quant is not None):
         return original(runner, dispatch_output, quant_info, *args, **kwargs)
+    return _run(call, config, _stacks(quant_info) if is_fp8 else config.layer, dispatch_output)
+
+
+def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any) -> Any:
+    """The hook on `apply_weights` of the schemes that reach for Marlin's tensors themselves."""
+    call = _decision.call_of(layer)
+    if call is None:
+        return original(scheme, layer, dispatch_output)
+    return _run(call, layer.moe_runner_config, layer, dispatch_output)
+
+
+def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any) -> Any:
+    format = call.gate_up.format
     out = x = dispatch_output.hidden_states
-    if not (is_fp8 and config.inplace):  # Models count on Marlin to leave the tokens alone.
+    if not (format.startswith("fp8") and config.inplace):  # Models count on Marlin to keep `x`.
         with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
             out = torch.empty_like(x)
-    factor = config.routed_scaling_factor
+    # With MXFP4, the router's weights hold the factor.
+    factor = None if format == "mxfp4" else config.routed_scaling_factor
     call(
-        _stacks(quant_info) if is_fp8 else config.layer,
+        tensors,
         x,
         *_routing(dispatch_output.topk_output),
         scale=1.0 if factor is None else factor,

@@ -38,7 +38,13 @@ _LINEAR = {
     f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4": ("apply_weights",),
     f"{_SCHEMES}:CompressedTensorsWNA16": ("apply_weights",),
 }
+# These do not go through the runner with the tensors as they were loaded.
+_EXPERT_SCHEMES = (
+    f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4MoE",
+    f"{_SCHEMES}:CompressedTensorsWNA16MoE",
+)
 _EXPERTS = (
+    *_EXPERT_SCHEMES,
     f"{_QUANTIZATION}.fp8:Fp8MoEMethod",
     f"{_QUANTIZATION}.w8a8_fp8:W8A8FP8MoEMethod",
     f"{_QUANTIZATION}.mxfp4:Mxfp4MoEMethod",
@@ -49,6 +55,7 @@ _EXPERTS = (
 )
 _LOADS = [f"{kind}.{_LOAD}" for kind in (*_LINEAR, *_EXPERTS)]
 _RUNS = [f"{kind}.{run}" for kind in _LINEAR for run in _LINEAR[kind]]
+_RUN_SCHEMES = [f"{kind}.apply_weights" for kind in _EXPERT_SCHEMES]
 _RUN_EXPERTS = f"{_RUNNER}.runner:MoeRunner.run"
 _LOAD_MODEL = "sglang.srt.model_executor.model_runner:ModelRunner.load_model"
 _SET_UP_DEEP_GEMM = f"{_LAYERS}.deep_gemm_wrapper.entrypoint:update_deep_gemm_config"
@@ -56,6 +63,7 @@ _SET_UP_DEEP_GEMM = f"{_LAYERS}.deep_gemm_wrapper.entrypoint:update_deep_gemm_co
 _NEEDED = {
     **dict.fromkeys(_LOADS, ("layer",)),
     **dict.fromkeys(_RUNS, ("layer", "x", "bias")),
+    **dict.fromkeys(_RUN_SCHEMES, ("layer", "dispatch_output")),
     _RUN_EXPERTS: ("dispatch_output", "quant_info"),
     _LOAD_MODEL: (),
     _SET_UP_DEEP_GEMM: (),
@@ -132,9 +140,9 @@ def _keep_our_pdl(original: Function, *args: Any, **kwargs: Any) -> None:
 def _are_hooks_usable() -> bool:
     if not hooks_are_in_place(ENGINE, _NEEDED):
         return False
-    for target in (*_LOADS, *_RUNS):
+    for target in (*_LOADS, *_RUNS, *_RUN_SCHEMES):
         parameters = inspect.signature(pkgutil.resolve_name(target)).parameters
-        if new := parameters.keys() - {"self", "layer", "x", "output", "bias"}:
+        if new := parameters.keys() - {"self", "layer", "x", "output", "bias", "dispatch_output"}:
             stand_aside(ENGINE, f"{target} now takes {', '.join(sorted(new))}")
             return False
     return True
@@ -160,6 +168,7 @@ def _hook_layers() -> None:
             name = kind.partition(":")[2]
             _hook({f"{kind}.{_LOAD}": functools.partial(_decision.decide, name, judge)})
     _hook({run: _linear.run_into if run.endswith("_into") else _linear.run for run in _RUNS})
+    _hook(dict.fromkeys(_RUN_SCHEMES, _experts.run_scheme))
     _hook({_RUN_EXPERTS: _experts.run, _LOAD_MODEL: load_model, _SET_UP_DEEP_GEMM: _keep_our_pdl})
 
 

@@ -28,6 +28,7 @@ from sglang.srt.server_args import ServerArgs
 import tiny_models
 from narrowgemm._checker import decode_nvfp4
 from narrowgemm.integrations import _routing, _sglang
+from narrowgemm.integrations.backend import _tuning
 from packed_checkpoints import store_int4, store_mxfp4
 from tiny_models import E4M3
 
@@ -195,6 +196,7 @@ def server(device, rank=0, resolved=None, **arguments):
         mode = "force" if device == "cpu" else "1"
         stack.enter_context(mock.patch.dict(os.environ, NARROWGEMM_ENGINES=mode))
         stack.enter_context(mock.patch.object(_routing, "_given_back", set()))
+        stack.enter_context(mock.patch.object(_tuning, "_SLOW_FORMATS", ()))
         if device == "cpu":  # SGLang's configurations choose their methods by the GPU.
             stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0)))
             dispatcher = "sglang.srt.layers.moe.token_dispatcher.standard"

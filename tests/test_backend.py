@@ -200,6 +200,24 @@ def test_hopper_has_tuned_kernels_for_experts(checkpoint):
     assert description.refusal(module, "h100") is None
 
 
+@needs_hopper_kernels
+@pytest.mark.parametrize(
+    ("checkpoint", "weights", "is_taken"),
+    [
+        ("compressed-mxfp4", Weights("weight_packed", "weight_scale", packing="mxfp4"), True),
+        ("modelopt-mxfp8", Weights("weight", "weight_scale", packing="mxfp8"), False),
+        ("gptq", Weights("qweight", "scales", packing="gptq"), False),
+    ],
+)
+def test_slow_formats_stay_with_the_engine_unless_forced(checkpoint, weights, is_taken):
+    module = module_of(matrix(CHECKPOINTS[checkpoint], 256, 256)[0])
+    description = Linear(weights, torch.bfloat16)
+    assert description.refusal(module, "h100") is None
+    os.environ["NARROWGEMM_ENGINES"] = "1"
+    reason = "our kernels for them are slow in prefill, and --force is not given"
+    assert description.refusal(module, "h100") == (None if is_taken else reason)
+
+
 def test_the_summary_has_a_line_for_each_reason(caplog, tmp_path):
     os.environ[_environment.RECORD] = str(tmp_path / "record")
     summary = Summary("Engine 1.0")

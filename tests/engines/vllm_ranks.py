@@ -29,6 +29,8 @@ from vllm.model_executor.layers.fused_moe import layer as moe_layer
 from vllm.model_executor.model_loader import base_loader, reload
 from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
 
+from narrowgemm.integrations.backend import _tuning
+
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 256, 6, 2
 MODEL = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -67,6 +69,7 @@ def on_rank(checkpoint, rank=0, ranks=1, **parallel):
     config.compilation_config.static_all_moe_layers.clear()
     with contextlib.ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(config))
+        stack.enter_context(mock.patch.object(_tuning, "_SLOW_FORMATS", ()))
         _start_groups()
         share = {"rank_in_group": rank, "world_size": ranks, "all_reduce": lambda x: x}
         stack.enter_context(mock.patch.multiple(distributed.get_tp_group(), **share))

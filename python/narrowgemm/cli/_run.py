@@ -25,7 +25,7 @@ class LogLevel(str, enum.Enum):
 def run(
     command: Annotated[list[str], typer.Argument(help="A program and its arguments, after --.")],
     force: Annotated[
-        bool, typer.Option("--force", help="Also take the devices that have no tuned kernels.")
+        bool, typer.Option("--force", help="Also take devices and formats without fast kernels.")
     ] = False,
     batch_invariant: Annotated[
         bool, typer.Option("--batch-invariant", help="Make a row's bits independent of its batch.")

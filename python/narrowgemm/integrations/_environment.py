@@ -33,7 +33,7 @@ def is_active() -> bool:
 
 
 def is_forced() -> bool:
-    """Whether devices without tuned kernels are ours too."""
+    """Whether devices and formats without fast kernels are ours too."""
     return _mode() == "force"
 
 

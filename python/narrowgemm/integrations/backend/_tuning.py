@@ -14,6 +14,8 @@ from narrowgemm._registry import Device, device_info, kernels
 from narrowgemm.integrations import _environment, _routing
 
 _TOKENS = (1, 1024)  # Decoding and prefill run different kernels.
+# In prefill these take longer than cuBLAS does in 16 bits, so they would slow a server down.
+_SLOW_FORMATS = ("int4", "mxfp8")
 
 
 @functools.cache
@@ -36,10 +38,12 @@ def _tokens(count: int, weights: Operand, dtype: torch.dtype) -> Operand | Tenso
 
 
 def require_tuned(outline: Operand, dtype: torch.dtype, device: Device) -> None:
-    """Refuse weights that no kernel takes or, unless we are forced, that no tuned one does."""
+    """Refuse weights that no kernel takes or, unless we are forced, that no fast one does."""
     is_forced = _environment.is_forced()
     if not is_forced and not _routing.is_tuned(device_info(device).capability):
         raise UnsupportedError("this device has no tuned kernels, and --force is not given")
+    if not is_forced and outline.format in _SLOW_FORMATS:
+        raise UnsupportedError("our kernels for them are slow in prefill, and --force is not given")
     is_stack = outline.ndim > 2
     weights = map_tensors(outline[:2] if is_stack else outline, _blank)
     for count in _TOKENS:

@@ -222,6 +222,15 @@ def test_a_configuration_is_cut_and_quantised_but_for_its_routers(tmp_path):
     assert not Path("hf_quant_config.json").exists()
 
 
+@pytest.mark.parametrize(("name", "method"), [("qwen3-8b", "fp8"), ("gpt-oss-20b", "mxfp4")])
+def test_a_built_in_model_has_its_published_format(name, method):
+    config = server.load_model(name, layers=2).config
+    assert (config["quantization_config"]["quant_method"], config["num_hidden_layers"]) == (
+        method,
+        2,
+    )
+
+
 def test_distance_is_relative_to_the_spread():
     assert distance([-2.0, -6.0], [-1.0, -5.0, -1.0, -5.0]) == pytest.approx(0.5)
 

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from narrowgemm.bench import server
-from narrowgemm.bench.server._models import BUILT_IN
+from narrowgemm.bench.server._models import BUILT_IN, DEFAULTS
 from narrowgemm.cli import _bench_common as common
 from narrowgemm.cli._output import FormatName
 from narrowgemm.cli._plain import say
 
-_MODELS = f"config.json, its folder, a Hub name, or by default {' and '.join(BUILT_IN)}."
+_MODELS = f"config.json, its folder, a Hub name, or {', '.join(BUILT_IN)}; by default the Qwens."
 
 
 def bench_server(
@@ -60,7 +60,7 @@ def bench_server(
     )
     loaded = [
         server.load_model(source, format=format.value if format else None, layers=layers)
-        for source in dict.fromkeys(models or BUILT_IN)
+        for source in dict.fromkeys(models or DEFAULTS)
     ]
     ours = dataclasses.replace(server.OURS, run=["--force"] * force)
     contenders = [server.STOCK, ours, *[server.UNQUANTISED] * unquantised]

@@ -46,7 +46,23 @@ BUILT_IN: dict[str, Config] = {
         "num_hidden_layers": 48,
         "num_key_value_heads": 4,
     },
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "head_dim": 64,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "vocab_size": 201088,
+        KEY: {"quant_method": "mxfp4"},
+    },
 }
+DEFAULTS = ("qwen3-8b", "qwen3-30b-a3b")
 
 # Routers and gates, which published checkpoints leave in 16 bits.
 _WIDE = (
@@ -120,7 +136,8 @@ def load_model(source: str, *, format: str | None = None, layers: int | None = N
     """
     name = ", ".join(filter(None, (source, format, f"{layers} layers" if layers else "")))
     if source in BUILT_IN:
-        config, modelopt, format = dict(BUILT_IN[source]), None, format or "fp8-block"
+        config, modelopt = dict(BUILT_IN[source]), None
+        format = format or (None if KEY in config else "fp8-block")
     else:
         config, modelopt = _read(source)
     if layers:

@@ -95,6 +95,28 @@ def test_experts_that_are_stored_singly_run_as_one_call(tmp_path, device, writer
     assert_is(model, expected, writer == "minimax")
 
 
+def test_blocks_of_32_beside_mxfp4_experts(tmp_path, device):
+    """As DeepSeek V4.1 stores them."""
+    wide = tiny.build("moe", 1)
+    tensors, config = tiny.read(tiny.save(wide, tmp_path / "wide"))
+    values = dict(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        if "experts" in name:
+            roles, values[name] = WRITERS["deepseek"][1](tensors.pop(name))
+        else:
+            codes, scale, values[name] = tiny.to_blocks(
+                tensors.pop(name), (32, 32), lambda scale: scale.log2().ceil().exp2()
+            )
+            roles = {"weight": codes, "scale": scale.to(torch.float8_e8m0fnu)}
+        tensors |= {name.removesuffix("weight") + role: x for role, x in roles.items()}
+    config["quantization_config"] = WRITERS["deepseek"][0] | {"weight_block_size": [32, 32]}
+    model = ng.from_pretrained(tiny.write(tmp_path / "in", tensors, config), device=device)
+    assert_is(model, tiny.load_wide(values, wide), has_fp8_inputs=True)
+    layer = model.model.layers[0]
+    assert layer.self_attn.q_proj.operand.format == "fp8-block32"
+    assert layer.mlp.experts.down.format == "mxfp4"
+
+
 def test_gpt_oss_is_what_transformers_decodes(tmp_path, device):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

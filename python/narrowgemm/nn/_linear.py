@@ -232,7 +232,8 @@ def _alone(tensor: Tensor) -> Tensor:
     storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     if storage.nbytes() == tensor.nbytes:
         return tensor
-    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape)
+    part = storage[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(part, 0, tensor.shape, tensor.stride())
 
 
 def _named(operand: Operand) -> dict[str, Tensor | None]:

@@ -92,7 +92,7 @@ def _weights(layer: Any, name: str, parts: tuple[int, ...], block: list[int] | N
 
 def _packed(layer: Any, name: str, method: Any, packing: Any) -> Weights | None:
     """None for other than 4 bits, for a permuted K, and for stacks that are stored transposed."""
-    config = getattr(method, "quant_config", None)
+    config: Any = getattr(method, "quant_config", None)
     is_permuted = getattr(method, "has_g_idx", False) or getattr(config, "desc_act", False)
     is_int8 = any(x.quant_type.size_bits != 4 for x in (method, config) if hasattr(x, "quant_type"))
     is_stack = name != "weight" and packing == "compressed-tensors"

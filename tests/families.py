@@ -18,6 +18,7 @@ _DEPTH = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth
 SIZES = {
     r"hidden_size|d_model|n_embd|emb(ed|edding)?_(dim|size)|word_embed_proj_dim|dim": 256,
     r"(out|text)_hidden_size|(in|out)put_embedding_size|lru_width|projection_dim": 256,
+    r"hidden_size_global|adapter_(in_dim|out_dim|input_size)": 256,
     r"(num|n)_(attention_)?heads?|(de|en)coder_attention_heads|num_decoder_attention_heads": 2,
     r"\w*(num_key_value|kv_n|num_kv|n_kv|num_global_key_value)_heads|\w+_num_attention_heads": 2,
     r"linear_num_(key_|value_)?heads|index_(n|num)_heads|o_groups": 2,
@@ -40,6 +41,10 @@ SIZES = {
 
 # What a family needs beyond those rules.
 _SPECIAL = {
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 256, "ffn_hidden_size": 256, "moe_num_experts": 4},

@@ -41,6 +41,8 @@ SAMPLE = {
     ("dbrx", None): False,
     ("sarvam_moe", None): False,
     ("falcon", None): False,
+    ("hy_v4", None): False,
+    ("inkling2_text", None): False,
     ("llama4_text", "fp8-block"): False,
     ("llama4_text", "nvfp4"): False,
     ("gemma4_text", "nvfp4"): False,
@@ -49,6 +51,7 @@ SAMPLE = {
     ("granitemoe", "fp8-block"): False,
     ("falcon", "fp8-block"): False,
     ("mamba", "nvfp4"): False,
+    ("falcon_mamba", None): False,
     ("nemotron_h", "nvfp4"): False,
     ("olmo2", "mxfp4"): False,
 }
@@ -152,7 +155,7 @@ def test_a_family_is_right_in_both_or_refused(
         assert (name, format) not in SAMPLE or name not in transformers.CONFIG_MAPPING, source
         pytest.skip(source)
     bound = tolerance(wide, format in FOUR_BITS)
-    check_for_us_alone(tmp_path, source, wide, format, bound)
+    check_for_us_alone(tmp_path, capsys, source, wide, format, bound)
     count("right for narrowgemm alone")
     out, options = tmp_path / "out", ["--format", format] if format else []
     capsys.readouterr()
@@ -175,27 +178,24 @@ def test_a_family_is_right_in_both_or_refused(
     check_ours(model, wide, format in FOUR_BITS, bound)
     if "To quantise them" not in said:
         in_memory = ng.quantize_(copy.deepcopy(wide), format)
-        assert torch.equal(frozen_logits(in_memory), frozen_logits(model))
+        assert torch.equal(families.logits(in_memory), families.logits(model))
     outcome = "right in both, with wide experts" if "experts in" in said else "right in both"
     count("written with the warning of sizes" if is_warned else outcome)
 
 
-def check_for_us_alone(folder, source, wide, format, bound):
+def check_for_us_alone(folder, capsys, source, wide, format, bound):
     """The command, `quantize_`, quantising while loading, and saving all give the same model."""
     flags = ["--for", "narrowgemm", *(["--format", format] if format else [])]
     assert main(["quantize", str(source), str(folder / "ours"), *flags]) == 0
     model = ng.from_pretrained(folder / "ours", dtype=torch.bfloat16)
     check_ours(model, wide, format in FOUR_BITS, bound)
     in_memory = ng.quantize_(copy.deepcopy(wide), format, readers=["narrowgemm"])
+    if "To quantise them" in capsys.readouterr().err:
+        check_ours(model := in_memory, wide, format in FOUR_BITS, bound)
     in_memory.save_pretrained(folder / "saved")
     settings = ng.NarrowGemmConfig(format, readers=["narrowgemm"])
     options = {"dtype": torch.bfloat16}  # Some families would declare float32.
     loaded = type(wide).from_pretrained(source, quantization_config=settings, **options)
-    expected = frozen_logits(model)
+    expected = families.logits(model)
     for other in (in_memory, loaded, ng.from_pretrained(folder / "saved", **options)):
-        assert torch.equal(frozen_logits(other), expected)
-
-
-def frozen_logits(model):
-    """torch's `matmul` takes another route, with other bits, for a weight that needs a gradient."""
-    return families.logits(model.requires_grad_(False))
+        assert torch.equal(families.logits(other), expected)

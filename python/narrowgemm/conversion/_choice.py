@@ -86,6 +86,7 @@ def choose(
     readers: Collection[str] = READERS,
     aliases: Mapping[str, Iterable[str]] | None = None,
     is_written: bool = False,
+    kept: Mapping[str, str] | None = None,
 ) -> Choice:
     """Decide what becomes of a model. It may be on the meta device, and is not changed.
 
@@ -99,9 +100,10 @@ def choose(
         readers: The programs that should be able to read the result.
         aliases: More names of modules, to which `skip` applies too.
         is_written: The result is a checkpoint, so experts that a reader would misread stay wide.
+        kept: More modules to keep wide, each with its reason.
     """
     require_options(format, readers)
-    survey = _Survey(model, skip, set(readers) - {"narrowgemm"}, aliases or {})
+    survey = _Survey(model, skip, set(readers) - {"narrowgemm"}, aliases or {}, kept or {})
     if format is not None:
         return survey.choice(format, survey.misread_experts(format) if is_written else {})
 
@@ -147,6 +149,7 @@ class _Survey:
         skip: Sequence[str],
         readers: set[str],
         aliases: Mapping[str, Iterable[str]],
+        kept: Mapping[str, str],
     ) -> None:
         self._readers, self._family = readers, _family_of(model)
         modules = dict(model.named_modules())
@@ -162,7 +165,7 @@ class _Survey:
         }
         self._groups = self._find_groups()
         skipped = self._skipped(modules, [skip] if isinstance(skip, str) else skip, aliases)
-        self._always = self._unfit(model) | dict.fromkeys(skipped, "it was skipped")
+        self._always = {**kept, **self._unfit(model)} | dict.fromkeys(skipped, "it was skipped")
 
     def _family_at(self, name: str) -> "Family | None":
         return self._family if self._family and self._family.holds(name) else None

@@ -44,6 +44,12 @@ class StoredNames:
                 return spelling, spelling, False
         return None
 
+    def renamed(self, key: str) -> str:
+        """Return a stored name after the renamings, whether or not the model has such a tensor."""
+        for rule in self._renamings:
+            key = rule.rename_source_key(key)[0]
+        return key
+
     def stored(self, module: str, tensor: str = "weight") -> str:
         """Return a module's name in the family's own checkpoints."""
         return self._key(f"{module}.{tensor}").removesuffix(".weight").removesuffix(f".{tensor}")

@@ -13,6 +13,7 @@ from narrowgemm.nn import _wide
 
 _EXPERT_PART = re.compile(r"(.*experts)\.(?:(\d+)\.)?(\w+)")
 _PARTS = dict(zip(NUMBERED_PARTS, _wide.EXPERT_PARTS, strict=True))
+_KNOWN_PARTS = (*_wide.EXPERT_PARTS, "gate_up_proj")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -48,7 +49,10 @@ class Outline:
             part = _PARTS.get(match[3], match[3])
             found = self.find(f"{match[1]}.down_proj")
             module = found[1].rpartition(".")[0] if found else ""
-            if module in self._experts and part in (*_PARTS.values(), "gate_up_proj"):
+            if module in self._experts and part not in _KNOWN_PARTS:
+                # Saving reverses each renaming, also one that was meant for another `gate_proj`.
+                part = self.names.renamed(layer).rpartition(".")[2] if match[2] else part
+            if module in self._experts and part in _KNOWN_PARTS:
                 return Place((module,), part, None if match[2] is None else int(match[2]))
         # A family may store its stacks as the weights of layers with other names.
         if (found := self.find(f"{layer}.weight")) and not found[2]:

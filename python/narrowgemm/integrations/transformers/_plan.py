@@ -19,6 +19,10 @@ from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import Format
 
 _EXPERT = re.compile(r"(.*\.experts)\.(?:(\d+)\.)?(\w+)")
+_FOREIGN = (
+    "transformers rearranges them as it loads them. To quantise them, load the model with a "
+    "NarrowGemmConfig and save it"
+)
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,8 @@ class Plan:
             for name in place.modules:
                 self._stored[name].append(layer)
 
-        self.choice = choose(
-            self._outline.model, format, skip, readers, self._stored, is_written=True
-        )
+        model, kept = self._outline.model, dict.fromkeys(self._foreign_experts(layers), _FOREIGN)
+        self.choice = choose(model, format, skip, readers, self._stored, is_written=True, kept=kept)
         if not self.choice.modules:
             raise ValueError(f"{checkpoint.folder} {self.choice.why_empty()}")
         obstacles = self.choice.obstacles
@@ -77,6 +80,17 @@ class Plan:
         self.jobs = self._find_jobs()
         # compressed-tensors decodes these to BF16, which a model of another dtype cannot multiply.
         self.needs_bfloat16 = format in ("nvfp4", "mxfp4", "mxfp8") and "transformers" in readers
+
+    def _foreign_experts(self, layers: dict[str, dict[str, str]]) -> list[str]:
+        """Return the experts that are stored, but in a form that only transformers can undo."""
+        keys = (
+            key for x, roles in layers.items() if x not in self._places for key in roles.values()
+        )
+        tensors = (found[1] for found in map(self._outline.find, keys) if found)
+        names = {x.removesuffix(".down_proj") for x in tensors if x.endswith(".down_proj")}
+        return [
+            x for x in names - self._stored.keys() if _wide.is_experts(self._outline.modules[x])
+        ]
 
     def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
         options = options_without(readers, [obstacle, *self.choice.obstacles])

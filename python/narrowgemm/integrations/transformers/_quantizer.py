@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightRenaming
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers import register_quantization_config, register_quantizer
@@ -184,6 +185,9 @@ class Quantizer(Saver):
         # With `is_quantized`, transformers refuses `half` and `float`, which our modules take.
         del model.hf_quantizer, model.is_quantized, model.quantization_method
         del model.config.quantization_config
+        # With this, some families take another route, so as not to read a layer's weight.
+        for part in (x for x in model.modules() if isinstance(x, PreTrainedModel)):
+            vars(part.config).pop("_is_quantized", None)
         if self._wanted is not None:
             model.config.quantization_config = self._wanted
         make_savable(model, self._wanted.readers if self._wanted else READERS)

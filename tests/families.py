@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 VOCABULARY = 256
 TOKENS = torch.randint(8, 128, (2, 16), generator=torch.Generator().manual_seed(0))
 EXPERTS = r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num"
-_MOST_PARAMETERS = 40e6
+_MOST_PARAMETERS = 43e6
 _DEPTH = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks"
 
 # The first pattern that matches the whole name of a setting gives its value.
@@ -63,6 +63,7 @@ _SPECIAL = {
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xlstm": {"chunk_size": 64},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }

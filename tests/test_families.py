@@ -42,7 +42,7 @@ SAMPLE = {
     ("sarvam_moe", None): False,
     ("falcon", None): False,
     ("hy_v4", None): False,
-    ("inkling2_text", None): False,
+    ("inkling2_text", "fp8-block"): False,
     ("llama4_text", "fp8-block"): False,
     ("llama4_text", "nvfp4"): False,
     ("gemma4_text", "nvfp4"): False,

@@ -20,6 +20,8 @@ def add_hints(settings: dict[str, Any], model: Any, names: Collection[str], form
     linears = [module for module in modules if _wide.is_linear(module)]
     # It has no FP8 form of other classes, and on a GPU would keep their codes.
     lacks_form = format == "fp8-block" and any(type(x) is not torch.nn.Linear for x in linears)
+    if format == "fp8-block" and _misses_a_wide_layer(model, names):
+        settings["dequantize"] = True
     if lacks_form or (format in PACKED and _initialises_weights(model, names)):
         settings["dequantize"] = True
     # It decodes whatever it rearranges by the first group that names experts, and under a packed
@@ -27,6 +29,18 @@ def add_hints(settings: dict[str, Any], model: Any, names: Collection[str], form
     if format in PACKED and len(linears) == len(modules) and StoredNames(model).rearranged():
         (group,) = describe("fp8-channel", (), {})["config_groups"].values()
         settings["config_groups"]["wide_experts"] = group | {"targets": ["re:no experts$"]}
+
+
+def _misses_a_wide_layer(model: Any, names: Collection[str]) -> bool:
+    """It renames the list of wide layers, and on a GPU takes any that it then lacks for FP8."""
+    stored = StoredNames(model)
+
+    def is_found(name: str) -> bool:
+        listed = (stored.renamed(f"{x}.") for x in (name, stored.stored(name)))
+        return any(f"{name}.".startswith(x) or f"{name}.".endswith(x) for x in listed)
+
+    wide = (x for x, m in model.named_modules() if type(m) is torch.nn.Linear and x not in names)
+    return not all(map(is_found, wide))
 
 
 def _initialises_weights(model: Any, names: Collection[str]) -> bool:

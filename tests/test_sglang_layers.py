@@ -177,7 +177,7 @@ def test_the_callers_output(read, device, spelling):
 @pytest.mark.parametrize("spelling", [*DYNAMIC, *NVFP4, "compressed int4", "compressed mxfp4"])
 def test_expert_layers(read, report, device, spelling, split):
     source, is_mxfp4 = read(spelling), "mxfp4" in spelling
-    factor = None if is_mxfp4 and device == "cpu" else 2.5
+    factor = None if is_mxfp4 else 2.5
     arguments, shard = {
         "whole": ({}, {}),
         "tp": ({"rank": 1, "tp_size": 2}, {"tp": (1, 2)}),
@@ -193,7 +193,7 @@ def test_expert_layers(read, report, device, spelling, split):
         for count in (0, 1, 7, 200):
             x, topk = tokens(count, HIDDEN, device), support.routing(count, device)
             topk.topk_ids[5:6] = -1  # Padding.
-            assert_experts(layer(x.clone(), topk), x, topk, source, 1 if is_mxfp4 else 2.5, **shard)
+            assert_experts(layer(x.clone(), topk), x, topk, source, factor or 1, **shard)
 
 
 @pytest.mark.parametrize(

@@ -211,10 +211,8 @@ def _load_packed(method: Any, layer: Any, process: Callable[[], None]) -> Decisi
     )
     description = _describe(layer, gate_up, down)
     kind = description.kind(layer)
-    # Where the router has the factor, models on the CPU would apply it a second time.
-    is_routed = layer.should_fuse_routed_scaling_factor_in_topk and layer.w2_weight_scale.is_cuda
     is_scaled = layer.moe_runner_config.routed_scaling_factor not in (None, 1)
-    is_scaled = is_scaled and packing == "mxfp4" and not is_routed
+    is_scaled = is_scaled and packing == "mxfp4"
     is_other = getattr(method, "num_bits", 4) != 4 or getattr(method, "actorder", None) == "group"
     refusal = (
         _settings_refusal(method, layer, "marlin")
@@ -281,13 +279,12 @@ def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any
 
 
 def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any) -> Any:
-    format = call.gate_up.format
+    is_fp8 = call.gate_up.format.startswith("fp8")
     out = x = dispatch_output.hidden_states
-    if not (format.startswith("fp8") and config.inplace):  # Models count on Marlin to keep `x`.
+    if not (is_fp8 and config.inplace):  # Models count on Marlin to keep `x`.
         with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
             out = torch.empty_like(x)
-    # With MXFP4, the router's weights hold the factor.
-    factor = None if format == "mxfp4" else config.routed_scaling_factor
+    factor = config.routed_scaling_factor
     call(
         tensors,
         x,

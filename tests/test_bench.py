@@ -149,6 +149,7 @@ def test_the_quantiser_check_finds_wrong_scales_and_codes(granularity, block):
         ("shapes", "shapes", ["narrowgemm"]),
         ("host", "module", ["narrowgemm", "torch BF16"]),
         ("nvfp4", "nvfp4", ["W4A4", "W4A16", "torch BF16"]),
+        ("formats", "formats", ["MXFP4", "MXFP4 W4A8", "INT4", "MXFP8", "torch BF16"]),
         ("nvfp4", "nvfp4 quantize", ["narrowgemm", "copy"]),
         ("host", "host", ["narrowgemm", "compat.deep_gemm"]),
         ("host", "first call", ["narrowgemm"]),

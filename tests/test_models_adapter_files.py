@@ -117,7 +117,7 @@ def test_a_saved_weight_is_compared_with_a_quantised_one(tmp_path, format):
 @pytest.mark.parametrize(
     ("kind", "settings", "words"),
     [
-        ("moe", {"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ("gpt_oss", {"target_parameters": ["experts.down_proj_bias"]}, "target_parameters"),
         ("gpt2", {"target_parameters": ["attn.c_proj.weight"]}, "target_parameters"),
     ],
 )

@@ -44,6 +44,10 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def _is_stack(name: Any) -> bool:
+    return str(name).rpartition(".")[2] in ("gate_up_proj", "up_proj", "down_proj")
+
+
 def _is_plain_start(value: Any) -> bool:
     return value in (True, False, None) or str(value).lower() in _PLAIN_STARTS
 
@@ -64,7 +68,7 @@ _PLAIN: dict[str, Callable[[Any], bool]] = {
     "peft_type": lambda value: value == "LORA",
     "task_type": lambda value: value in (None, *_TASKS.split()),
     "target_parameters": lambda value: all(
-        str(name).endswith(".weight") for name in _listed(value)
+        str(name).endswith(".weight") or _is_stack(name) for name in _listed(value)
     ),
     "init_lora_weights": _is_plain_start,
     "layers_to_transform": _one_or_list_of(int),
@@ -151,8 +155,16 @@ class Adapter:
 
     def targets_weight(self, names: Sequence[str]) -> bool:
         """Whether PEFT would adapt a module's weight as a parameter."""
+        return self.targets_parameter([f"{name}.weight" for name in names])
+
+    def targets_parameter(self, names: Sequence[str]) -> bool:
+        """Whether PEFT would adapt the parameter that has these names."""
         tails = tuple(f".{tail}" for tail in _listed(self.config.get("target_parameters")))
-        return any(f".{name}.weight".endswith(tails) for name in names)
+        return any(f".{name}".endswith(tails) for name in names)
+
+    def targets_stacks(self) -> bool:
+        """Whether it is meant for stacks of experts."""
+        return any(map(_is_stack, _listed(self.config.get("target_parameters"))))
 
     def targets(self, names: Sequence[str], *, is_inner_linear: bool) -> bool:
         """Whether PEFT would adapt a module. It ignores the factors of any other."""

@@ -1,5 +1,6 @@
 """An expert layer as two grouped GEMMs, for what `moe` cannot put between or before them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from narrowgemm._matmul import matmul
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import quantize
 from narrowgemm._steps import Activation
+from narrowgemm.nn._expert_updates import ExpertUpdates
 
 _E4M3_MAX = 448.0
 
@@ -26,9 +28,10 @@ def run(
     down: Operand | Tensor,
     *,
     limit: float | None,
+    updates: Sequence[ExpertUpdates] = (),
     **options: Any,
 ) -> Tensor:
-    """Compute what `moe` would with these options. Nothing is read on the host."""
+    """Compute what `moe` would with these options, plus `updates`. Nothing is read on the host."""
     leading = leading_shape("hidden_states", tokens)
     if top_k_weights.shape != top_k_index.shape:
         raise InvalidArgumentError(
@@ -44,6 +47,12 @@ def run(
     is_local = (ids >= 0) & (ids < len(down))
     groups, order = torch.where(is_local, ids, -1).sort(stable=True)
     experts = groups.clamp(min=0)
+    plans = [update.plan(order) for update in updates]
+
+    def adapted(name: str, rows: Tensor, out: Tensor) -> Tensor:
+        for update, plan in zip(updates, plans, strict=True):
+            out = update.add(name, rows, plan, out)
+        return out
 
     def product(name: str, rows: Tensor, w: Operand | Tensor) -> Tensor:
         bias, static = options[f"{name}_bias"], options[f"{name}_input_scale"]
@@ -53,16 +62,16 @@ def run(
         out = _multiply(rows, w, groups, options["activations"], options["pow2_scales"])
         return out if bias is None else out + bias[experts]
 
-    hidden, function = (
-        product("gate_up", x[order // shares.shape[1]], gate_up),
-        options["activation"],
-    )
+    routed, function = x[order // shares.shape[1]], options["activation"]
+    hidden = product("gate_up", routed, gate_up)
     if options["up_scale"] is not None:
         gate, up = hidden.chunk(2, dim=1)
         hidden = torch.cat([gate, up * options["up_scale"].expand(len(down))[experts, None]], dim=1)
-    hidden = hidden.to(x.dtype)
+    hidden = adapted("gate_up", routed, hidden).to(x.dtype)
     hidden = activate(hidden, function) if isinstance(function, Activation) else function(hidden)
-    rows = product("down", hidden.to(x.dtype), down)[order.argsort()] * shares.reshape(-1, 1)
+    hidden = hidden.to(x.dtype)
+    rows = adapted("down", hidden, product("down", hidden, down))
+    rows = rows[order.argsort()] * shares.reshape(-1, 1)
     rows = torch.where(is_local[:, None], rows, 0).view(*shares.shape, down.shape[1])
     out = restore(rows.sum(dim=1).to(x.dtype), leading)
     forbid_derivatives(out, [tokens, top_k_weights])

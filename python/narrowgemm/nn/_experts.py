@@ -18,6 +18,7 @@ from narrowgemm._steps import Activation
 from narrowgemm.nn import _operands, _wide
 from narrowgemm.nn._activations import Function
 from narrowgemm.nn._block_linear import BLOCK
+from narrowgemm.nn._expert_updates import ExpertUpdates
 from narrowgemm.nn._grouped_experts import GroupedExperts
 from narrowgemm.nn._layers import has_operand, layer_of, part_of, wide_layer
 from narrowgemm.nn._linear import QuantizedLinear
@@ -180,11 +181,19 @@ class LinearExperts(GroupedExperts):
             self._expert_map = torch.tensor(places_of_all, dtype=torch.int32, device=w2.device)
         return self
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        _updates: Sequence[ExpertUpdates] = (),
+    ) -> Tensor:
         """Give each of `[T, H]` tokens the weighted sum of its `[T, top_k]` experts' outputs."""
-        out = GroupedExperts.forward(self, hidden_states, top_k_index, top_k_weights)
+        given = hidden_states, top_k_index, top_k_weights
+        out = GroupedExperts.forward(self, *given, _updates=_updates)
         for other in self._modules["others"]:  # type: ignore[union-attr]
-            out = out + other(hidden_states, top_k_index, top_k_weights)
+            out = out + other(*given, _updates=_updates)
         return out
 
 
@@ -194,7 +203,7 @@ class DealtExperts(LinearExperts):
     A token that did not choose an expert is zeros there, and so is its result.
     """
 
-    def forward(self, hidden_states: Tensor, *_: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *_: Tensor) -> Tensor:  # type: ignore[override]
         """Apply each expert to the rows of its run that are not zeros."""
         x = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
         ids = torch.arange(self.num_experts, device=x.device)[:, None].where((x != 0).any(2), -1)

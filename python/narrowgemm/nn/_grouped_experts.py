@@ -1,5 +1,6 @@
 """Stacked experts of any format."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from narrowgemm._spellings import Spelling
 from narrowgemm._steps import Activation, find_activation
 from narrowgemm.nn import _expert_steps, _operands
 from narrowgemm.nn._activations import Function, identify
+from narrowgemm.nn._expert_updates import ExpertUpdates
 from narrowgemm.nn._module import QuantizedModule
 from narrowgemm.nn._wide import STACKS
 
@@ -109,7 +111,14 @@ class GroupedExperts(QuantizedModule):
         """The second weights, likewise."""
         return self._stack("down_proj")
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        _updates: Sequence[ExpertUpdates] = (),
+    ) -> Tensor:
         """Give each of `[T, H]` tokens the weighted sum of its `[T, top_k]` experts' outputs."""
         x, held = autocast(hidden_states) if any_autocast() else hidden_states, self._buffers
         stacks = [self._stack(name, x.dtype) for name in STACKS]
@@ -124,10 +133,10 @@ class GroupedExperts(QuantizedModule):
             "pow2_scales": self.pow2_scales,
             "expert_map": held["_expert_map"],
         }
-        if self._is_fused and not (self._decoded and x.dtype == torch.float32):
+        if self._is_fused and not _updates and not (self._decoded and x.dtype == torch.float32):
             return moe(x, top_k_index, top_k_weights, *stacks, **options)
-        limit = self.input_limit
-        return _expert_steps.run(x, top_k_index, top_k_weights, *stacks, limit=limit, **options)
+        options |= {"limit": self.input_limit, "updates": _updates}
+        return _expert_steps.run(x, top_k_index, top_k_weights, *stacks, **options)
 
     def extra_repr(self) -> str:
         """Give the sizes and the format."""

@@ -13,8 +13,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm._lora import LoraPlan
+from narrowgemm._settings import settings
 from narrowgemm.integrations.transformers._adapters import _media, _rows
 from narrowgemm.integrations.transformers._adapters._choice import Choice, Choices, is_recording
+from narrowgemm.integrations.transformers._adapters._expert_layer import (
+    ExpertLayer,
+    expert_sizes,
+    is_routed,
+)
 from narrowgemm.integrations.transformers._adapters._layer import Layer, device_of, sizes
 from narrowgemm.integrations.transformers._adapters._rows import Batch, Rows
 
@@ -38,7 +44,7 @@ class Adapters:
             )
         self._model: Any = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
         self._slots, self._max_rank = slots, max_rank
-        self._layers: dict[str, Layer] = {}
+        self._layers: dict[str, Layer | ExpertLayer] = {}
         self._loaded: set[int] = set()
         self._choices = Choices()
         self._media: set[str] = set()
@@ -66,7 +72,8 @@ class Adapters:
         dtype = self._dtype()
         for name in updates.keys() - self._layers.keys():
             module = self._model.get_submodule(name)
-            self._layers[name] = Layer(name, module, self._slots, self._max_rank, dtype)
+            kind = ExpertLayer if is_routed(module) else Layer
+            self._layers[name] = kind(name, module, self._slots, self._max_rank, dtype)
         self._follow_model()
         self.unload(slot)
         for name, update in updates.items():
@@ -124,19 +131,27 @@ class Adapters:
         dtype = self._dtype()
         for name, layer in self._layers.items():
             module = _rows.path_to(self._model, name)[-1]  # Quicker than get_submodule.
-            if layer.hook not in module._forward_hooks:
+            if not (layer.hook in module._forward_hooks or layer.hook in module._forward_pre_hooks):
                 self._attach(layer, module)
             layer.follow(module, dtype)
 
-    def _attach(self, layer: Layer, module: Module) -> None:
+    def _attach(self, layer: Layer | ExpertLayer, module: Module) -> None:
         from narrowgemm.integrations.transformers._adapters._fit import is_adaptable
 
-        if not is_adaptable(module) or sizes(module) != layer.sizes:
+        if isinstance(layer, ExpertLayer):
+            fits = is_routed(module) and expert_sizes(module) == layer.sizes
+        else:
+            fits = is_adaptable(module) and sizes(module) == layer.sizes
+        if not fits:
             raise ValueError(f"{layer.name} has been replaced by a module of another kind or size")
         rows = _rows.rows_of(self._model, layer.name)
-        hook = functools.partial(self._adapt, layer, rows)
-        # It goes first, so that other hooks see the adapted result.
-        layer.hook = module.register_forward_hook(hook, prepend=True, with_kwargs=True).id
+        if isinstance(layer, ExpertLayer):
+            hook = functools.partial(self._adapt_experts, layer, rows)
+            layer.hook = module.register_forward_pre_hook(hook, with_kwargs=True).id
+        else:
+            hook = functools.partial(self._adapt, layer, rows)
+            # It goes first, so that other hooks see the adapted result.
+            layer.hook = module.register_forward_hook(hook, prepend=True, with_kwargs=True).id
         if rows is Rows.MEDIA:
             self._media.add(layer.name)
             self._watch(_rows.media_model(self._model, layer.name))
@@ -204,20 +219,34 @@ class Adapters:
         layer.check(x, out)
         batch = batches[-1] if batches else Batch("", (x,), {})
         inputs, slots = x if batch.input is None else batch.input, choice.slots
-        if batch.slot is not None:
-            slots = slots.new_full((1,), batch.slot)
-        elif choice.is_uniform:
-            slots = slots[:1]
-        elif layer.is_embedding and _rows.is_shared_positions(rows, x, inputs):
+        is_mixed = batch.slot is None and not choice.is_uniform
+        if is_mixed and layer.is_embedding and _rows.is_shared_positions(rows, x, inputs):
             x, out = x.expand(inputs.shape[0], -1), out.repeat(inputs.shape[0], 1, 1)
-        elif _rows.is_by_sequence(rows, x, layer.is_embedding, inputs):
-            _check_count(inputs, choice)
         else:
-            _check_alike(layer, rows, x, choice)
-            slots = slots[:1]
+            slots = _slots_of(layer, rows, x, batch, choice)
         if not out.numel():
             return out
         return layer.add_updates(x, *self._plan(batch, slots, out, layer.device), out)
+
+    def _adapt_experts(
+        self, layer: ExpertLayer, rows: Rows, _: Module, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """One update comes before the activation, so the module is given them to add itself."""
+        choice, batches = self._choices.current(), self._choices.batches
+        if choice is None:
+            return None
+        # The two paths round differently, and in this mode the neighbours must not choose one.
+        if choice.avoids(layer.factors) and (
+            is_recording(choice.slots) or not settings().batch_invariant
+        ):
+            return None
+        given = dict(zip(("hidden_states", "top_k_index"), args, strict=False)) | kwargs
+        x, top_k_index = given["hidden_states"], given["top_k_index"]
+        if not top_k_index.numel():
+            return None
+        slots = _slots_of(layer, rows, x, batches[-1] if batches else Batch("", (x,), {}), choice)
+        updates = (*kwargs.get("_updates", ()), layer.updates(slots, top_k_index))
+        return args, kwargs | {"_updates": updates}
 
     def _plan(
         self, batch: Batch, slots: Tensor, out: Tensor, device: torch.device
@@ -246,7 +275,22 @@ def _check_count(inputs: Tensor, choice: Choice) -> None:
         raise ValueError(f"the batch has {sequences} sequences, but {slots} slots are in use")
 
 
-def _check_alike(layer: Layer, rows: Rows, x: Tensor, choice: Choice) -> None:
+def _slots_of(
+    layer: Layer | ExpertLayer, rows: Rows, x: Tensor, batch: Batch, choice: Choice
+) -> Tensor:
+    """Return the slots among which the rows of a layer's input are divided evenly, in order."""
+    if batch.slot is not None:
+        return choice.slots.new_full((1,), batch.slot)
+    if not choice.is_uniform:
+        inputs = x if batch.input is None else batch.input
+        if _rows.is_by_sequence(rows, x, isinstance(layer, Layer) and layer.is_embedding, inputs):
+            _check_count(inputs, choice)
+            return choice.slots
+        _check_alike(layer, rows, x, choice)
+    return choice.slots[:1]
+
+
+def _check_alike(layer: Layer | ExpertLayer, rows: Rows, x: Tensor, choice: Choice) -> None:
     """Rows of unknown sequences can be served only if all sequences want the same of the layer."""
     slots = choice.read()
     if slots is not None and len({slot if slot in layer.factors else -1 for slot in slots}) == 1:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ class Choice:
         self.is_uniform = len(slots) == 1 or (fixed is not None and len(set(fixed)) == 1)
         is_main = threading.current_thread() is threading.main_thread()
         self.older_threads = threading.enumerate() if is_main else None
+
+    def avoids(self, slots: Collection[int]) -> bool:
+        """Whether none of these slots can be in use, which is told without asking the device."""
+        if self._fixed is None or is_recording(self.slots):
+            return not slots
+        return not any(slot in slots for slot in self._fixed)
 
     def read(self) -> list[int] | None:
         """Return the slots, if the host may know them."""

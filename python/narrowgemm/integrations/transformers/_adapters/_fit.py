@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import Embedding, Module
 
 from narrowgemm.checkpoints._peft import Adapter, Update
+from narrowgemm.integrations.transformers._adapters._expert_fit import ExpertFactors
+from narrowgemm.integrations.transformers._adapters._expert_layer import Place
 from narrowgemm.integrations.transformers._adapters._layer import sizes
 from narrowgemm.nn import Nvfp4Linear, QuantizedLinear, _wide
 
@@ -56,15 +58,30 @@ class _Names:
         return [rule for rule in rules if isinstance(rule, WeightRenaming)]
 
 
-def fit(adapter: Adapter, model: Any, max_rank: int) -> dict[str, Update]:
-    """Return the updates that PEFT would apply, by their modules' names in the model."""
+def fit(adapter: Adapter, model: Any, max_rank: int) -> dict[str, Any]:
+    """Return the updates that PEFT would apply, by their modules' names in the model.
+
+    A module of experts has a dictionary of them, by their places.
+    """
     names = _Names(model)
     if any(map(adapter.replaces, names.modules)):
         raise adapter.refusal("modules_to_save")
     head = getattr(model, "get_output_embeddings", lambda: None)()
     places = Counter(id(child) for parent in model.modules() for child in parent._modules.values())
     updates, ignored = {}, []
+    experts: dict[str, dict[Place, Update]] = {}
     for saved, pair in adapter.factors.items():
+        if routed := ExpertFactors.find(adapter, saved, names.find, names.modules):
+            dealt, held = routed.updates(), experts.get(routed.name, {})
+            if places[id(names.modules[routed.name])] > 1 or any(at in held for at in dealt):
+                raise ValueError(f"{adapter.path} adapts {saved}, a module that has several names")
+            for (gemm, _, _), update in dealt.items():
+                _check_update(adapter, saved, update, routed.sizes[gemm][2:], max_rank)
+            if dealt:
+                experts.setdefault(routed.name, held).update(dealt)
+            else:
+                ignored.append(saved)
+            continue
         name = names.find(saved) or saved
         module = names.modules.get(name)
         if module is None or ".experts." in f".{name}" or not is_adaptable(module):
@@ -84,22 +101,24 @@ def fit(adapter: Adapter, model: Any, max_rank: int) -> dict[str, Update]:
         if places[id(module)] > 1 or name in updates:
             raise ValueError(f"{adapter.path} adapts {saved}, a module that has several names")
         updates[name] = adapter.update(aliases, pair["A"], pair["B"])
+    if adapter.targets_stacks() and not experts:
+        raise adapter.refusal("target_parameters")
     if adapter.ties_head():
         tied = _tied_updates(adapter, updates, names.modules)
         ignored = [saved for saved in ignored if names.find(saved) not in tied]
         updates |= tied
     for name, update in updates.items():
-        _check_update(adapter, name, update, names.modules[name], max_rank)
+        _check_update(adapter, name, update, sizes(names.modules[name]), max_rank)
     _check_others(adapter, names)
     if ignored:
         fault = (
             f"target_modules, exclude_modules and layers_to_transform leave out {len(ignored)} of "
             f"the layers in {adapter.path}, such as {ignored[0]}"
         )
-        if not updates:
+        if not updates and not experts:
             raise ValueError(f"{fault}, and none remains")
         warnings.warn(f"{fault}; as in PEFT, those are not adapted", stacklevel=3)
-    return updates
+    return updates | experts
 
 
 def is_adaptable(module: Module) -> bool:
@@ -131,12 +150,12 @@ def _tied_updates(
 
 
 def _check_update(
-    adapter: Adapter, name: str, update: Update, module: Module, max_rank: int
+    adapter: Adapter, name: str, update: Update, wanted: tuple[int, int], max_rank: int
 ) -> None:
     shape, rank = (len(update.b), update.a.shape[1]), len(update.a)
-    if shape != sizes(module):
+    if shape != wanted:
         raise ValueError(
-            f"{adapter.path} adapts {name} as {list(shape)}; the model's is {list(sizes(module))}"
+            f"{adapter.path} adapts {name} as {list(shape)}; the model's is {list(wanted)}"
         )
     if rank > max_rank:
         raise ValueError(f"{name} in {adapter.path} has rank {rank}; max_rank is {max_rank}")

@@ -56,7 +56,7 @@ class Layer:
 
     def load(self, slot: int, update: "Update") -> None:
         """Fill a slot."""
-        self.factors[slot] = _balanced(update.a, update.b, update.scaling * self._scale)
+        self.factors[slot] = balanced(update.a, update.b, update.scaling * self._scale)
         self._fill(slot)
 
     def unload(self, slot: int) -> None:
@@ -105,7 +105,7 @@ class Layer:
         self._pool.load(slot, a, b, scaling)
 
 
-def _balanced(a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor, float]:
+def balanced(a: Tensor, b: Tensor, scaling: float) -> tuple[Tensor, Tensor, float]:
     """Move powers of two into the scaling, so that the factors and `x @ a.T` fit float16.
 
     The largest value in each row of A comes to about 1/16, and the largest of B to about 1.

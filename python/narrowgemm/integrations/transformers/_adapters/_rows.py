@@ -10,6 +10,7 @@ from torch.nn import Embedding, Module, ModuleDict, ModuleList
 
 from narrowgemm._lora import LoraPlan
 from narrowgemm.integrations.transformers._adapters._media import KINDS
+from narrowgemm.nn import GroupedExperts
 
 _INPUTS = ("input_ids", "inputs", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
 _MEDIA = re.compile(
@@ -86,7 +87,9 @@ def rows_of(model: Module, name: str) -> Rows:
         if isinstance(module, (ModuleList, ModuleDict))
     ]
     is_listed = len(lists) > 1 or not all(map(_STACK.search, lists))
-    is_expert = any("expert" in part and "shared" not in part for part in parts)
+    # A whole stack of experts gets every token.
+    outer = parts[:-1] if isinstance(path[-1], GroupedExperts) else parts
+    is_expert = any("expert" in part and "shared" not in part for part in outer)
     return Rows.GATHERED if is_listed or is_expert else Rows.SEQUENCES
 
 

@@ -1,12 +1,12 @@
-"""Stores weights as the writers of MXFP4, MXFP8 and INT4 do, in plain torch.
+"""Stores weights as the writers of MXFP4, MXFP8, NVFP4 and INT4 do, in plain torch.
 
 Each function returns a weight's tensors by their roles, and the float32 values that they mean.
 """
 
 import torch
 
-from narrowgemm._checker import decode_mxfp4
-from nvfp4_reference import nearest_code, pack
+from narrowgemm._checker import decode_mxfp4, decode_nvfp4
+from nvfp4_reference import nearest_code, pack, quantize
 
 
 def _to_words(codes, order=range(8)):
@@ -37,6 +37,8 @@ def store_int4(weight, packing, size, symmetric, dtype=torch.float16):
     else:
         stored = (zeros - int(packing == "gptq")) % 16
         tensors = {"qweight": _to_words(codes).T, "qzeros": _to_words(stored.T), "scales": scale.T}
+        if packing == "gptqmodel":
+            tensors["qzeros"] -= 0x11111111
         tensors["g_idx"] = group.int()
     return tensors, (codes - zeros[:, group]) * steps
 
@@ -58,3 +60,12 @@ def store_mxfp8(weight, scale="weight_scale"):
     exponents, steps = _exponents(weight, 448)
     codes = (weight / steps).to(torch.float8_e4m3fn)
     return {"weight": codes, scale: exponents}, codes.float() * steps
+
+
+def store_nvfp4(weight):
+    """As ModelOpt does, for activations of NVFP4."""
+    whole = weight.float().abs().max() / (6 * 448)
+    codes, scale = quantize(weight, 1 / whole)
+    tensors = {"weight": codes, "weight_scale": scale.view(torch.float8_e4m3fn)}
+    tensors |= {"weight_scale_2": whole, "input_scale": torch.tensor(0.01)}
+    return tensors, (decode_nvfp4(codes, scale) * whole).float()

@@ -7,13 +7,15 @@ import pytest
 import torch
 import transformers
 
+import families
 import narrowgemm as ng
 import tiny_models as tiny
-from packed_checkpoints import store_int4, store_mxfp4, store_mxfp8
+from packed_checkpoints import store_int4, store_mxfp4, store_mxfp8, store_nvfp4
 
 pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
+SIGNATURE = {"meta": {"quantizer": ["optimum:2.0.0", "gptqmodel:7.7.0"]}}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
 DEEPSEEK = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 MINIMAX = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
@@ -31,8 +33,13 @@ def modelopt(algorithm):
 WRITERS = {
     "gptq": (GPTQ, int4("gptq", 64, True)),
     "gptq-long-groups": (GPTQ | {"group_size": 256, "sym": False}, int4("gptq", 256, False)),
+    "gptqmodel": (GPTQ | SIGNATURE | {"sym": False}, int4("gptqmodel", 64, False)),
+    "gptqmodel-early": (
+        GPTQ | {"meta": {"quantizer": "gptqmodel:0.9.0"}, "sym": False},
+        int4("gptqmodel", 64, False),
+    ),
     "gptq-v2": (
-        GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1},
+        GPTQ | SIGNATURE | {"checkpoint_format": "gptq_v2", "group_size": -1},
         int4("gptq_v2", 999, True),
     ),
     "gptq-own-groups": (GPTQ | {"dynamic": {".*": {"group_size": 32}}}, int4("gptq", 32, True)),
@@ -115,6 +122,43 @@ def test_blocks_of_32_beside_mxfp4_experts(tmp_path, device):
     layer = model.model.layers[0]
     assert layer.self_attn.q_proj.operand.format == "fp8-block32"
     assert layer.mlp.experts.down.format == "mxfp4"
+
+
+def test_nvfp4_experts_beside_ignored_ones_in_mxfp4(tmp_path, device):
+    """As NVIDIA exports DeepSeek V4, whose own configuration it keeps and adds to."""
+    if "deepseek_v4" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
+    wide = families.build("deepseek_v4")
+    tensors, config = tiny.read(tiny.save(wide, tmp_path / "wide"))
+    values = dict(tensors)
+    for name in [x for x in tensors if re.search(r"\.(w[123]|wq_[ab]|wo_[ab])\.weight", x)]:
+        weight = tensors.pop(name)
+        if "layers.0.ffn.experts" in name:
+            roles, values[name] = store_nvfp4(weight)
+        elif "ffn.experts" in name:
+            roles, values[name] = WRITERS["deepseek"][1](weight)
+        else:
+            codes, scale, values[name] = tiny.to_blocks(
+                weight, round_scale=lambda scale: scale.log2().ceil().exp2()
+            )
+            roles = {"weight": codes, "scale": scale.to(torch.float8_e8m0fnu)}
+        tensors |= {name.removesuffix("weight") + role: x for role, x in roles.items()}
+    tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    config["expert_dtype"] = "fp4"
+    config["quantization_config"] = DEEPSEEK | {
+        "activation_scheme": "dynamic",
+        "quant_algo": "MIXED_PRECISION",
+        "moe_quant_algo": "NVFP4",
+        "group_size": 16,
+        "quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16}},
+        "ignore": ["*.attn.*", "*.ffn.shared_experts.*", "head", "layers.1.ffn.experts"],
+    }
+    model = ng.from_pretrained(tiny.write(tmp_path / "in", tensors, config), device=device)
+    assert [each.mlp.experts.down.format for each in model.model.layers] == ["nvfp4", "mxfp4"]
+    expected = tiny.load_wide(values, wide)
+    # NVFP4's global scales cost a few roundings in float32.
+    tiny.assert_same_weights(tiny.widened(model, expected), expected)
+    assert tiny.distance(families.logits(model), families.logits(expected)) < 0.15
 
 
 def test_gpt_oss_is_what_transformers_decodes(tmp_path, device):

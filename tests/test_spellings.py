@@ -7,7 +7,7 @@ import narrowgemm as ng
 from narrowgemm._spellings import GPT_OSS, Int4, usual
 from packed_checkpoints import store_int4
 
-PACKINGS = ("compressed-tensors", "gptq", "gptq_v2", "awq")
+PACKINGS = ("compressed-tensors", "gptq", "gptqmodel", "gptq_v2", "awq")
 
 
 def words(value, *shape):
@@ -34,9 +34,15 @@ def test_a_word_runs_along_k_in_gptq_and_along_n_in_awq():
         ("gptq", 0x77777777, [0] * 8),
         ("gptq_v2", 0x77777777, [1] * 8),
         ("gptq", 0x7777777F, [8] + [0] * 7),
+        ("gptq", 0xFFFFFF77, [0, 0] + [8] * 6),
+        ("gptqmodel", 0x77777777, [0] * 8),
+        ("gptqmodel", 0x7777776F, [8] + [0] * 7),
+        ("gptqmodel", 0xF7776EEF, [8, 8, 8, 0, 0, 0, 0, 8]),
     ],
 )
-def test_gptq_stores_one_less_than_its_zero_points_without_a_carry(packing, zeros, wanted):
+def test_gptq_stores_one_less_than_its_zero_points_and_only_gptqmodel_borrows(
+    packing, zeros, wanted
+):
     tensors = {"qweight": words(0x88888888, 4, 8), "qzeros": words(zeros, 1, 1)}
     w = Int4(packing, symmetric=False).read(tensors | {"scales": torch.ones(1, 8).half()})
     assert w.dequantize()[:, 5].tolist() == wanted

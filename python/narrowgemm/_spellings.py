@@ -16,9 +16,12 @@ from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._nibbles import MX_BLOCK, SYMMETRIC_ZERO_POINT, pack, unpack
 from narrowgemm._operand import Operand
 
-Packing = Literal["compressed-tensors", "gptq", "gptq_v2", "awq"]
+Packing = Literal["compressed-tensors", "gptq", "gptqmodel", "gptq_v2", "awq"]
+"""`gptq` stores each zero point less 1, modulo 16. `gptqmodel` takes those ones from the whole
+word, so that a zero point of 0 borrows from the next. The others store them as they are."""
 
 _WORD = 8  # The codes in an int32.
+_ONES = 0x11111111
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -97,7 +100,8 @@ class Int4:
         if zeros not in tensors:
             return None
         is_upright = self.packing == "compressed-tensors"
-        values = self._unpack(tensors[zeros].mT if is_upright else tensors[zeros])
+        words = tensors[zeros].mT if is_upright else tensors[zeros]
+        values = self._unpack(_add(words, _ONES) if self.packing == "gptqmodel" else words)
         values = values[..., : tensors[scale].shape[-2 if is_upright else -1]].mT
         return (values + 1) & 15 if self.packing == "gptq" else values
 
@@ -144,6 +148,7 @@ class Int4:
             zeros = torch.full_like(scale, SYMMETRIC_ZERO_POINT, dtype=torch.uint8)
         scale, zeros = (each[..., :: size // linear.group_size] for each in (scale, zeros))
         zeros = self._pack((zeros.mT + (15 if self.packing == "gptq" else 0)) & 15)
+        zeros = _add(zeros, -_ONES) if self.packing == "gptqmodel" else zeros
         words = linear.codes.contiguous().view(torch.int32)
         if self.packing == "compressed-tensors":
             parts = [words, scale] if linear.zero_point is None else [words, scale, zeros.mT]
@@ -169,6 +174,11 @@ class Int4:
         if self.packing == "awq":
             values = values.unflatten(-1, (-1, _WORD))[..., _AWQ_ORDER].flatten(-2)
         return pack(values).flatten().view(torch.int32).view(*values.shape[:-1], -1)
+
+
+def _add(words: Tensor, number: int) -> Tensor:
+    """Add modulo 2^32."""
+    return (words.long() + number).int()
 
 
 def _as_bytes(words: Tensor) -> Tensor:

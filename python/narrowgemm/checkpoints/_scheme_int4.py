@@ -23,14 +23,23 @@ def _groups(settings: Settings) -> tuple[int, int] | None:
     return None if size is None else int4_groups(key, size)
 
 
+def _is_by_gptqmodel(settings: Settings) -> bool:
+    """It signs as `gptqmodel:<release>`, alone or in a list with the programs that called it."""
+    writers = (settings.get("meta") or {}).get("quantizer")
+    writers = writers if isinstance(writers, list) else [writers]
+    return any(str(writer).lower().partition(":")[0] == "gptqmodel" for writer in writers)
+
+
 def read_gptq(settings: Settings) -> dict[str, Scheme]:
     """`desc_act` is left to each layer's `g_idx`, which may be in order even so."""
     packing = one_of(*_first(settings, "checkpoint_format", "format"), ("gptq", "gptq_v2", None))
+    if packing != "gptq_v2":
+        packing = "gptqmodel" if _is_by_gptqmodel(settings) else "gptq"
     scheme = Scheme(
         "int4",
         "wide",
         _groups(settings),
-        packing=packing or "gptq",
+        packing=packing,
         symmetric=bool(settings.get("sym", True)),
     )
     return {ANY_LAYER: scheme}

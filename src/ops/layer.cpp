@@ -155,8 +155,8 @@ registry::FusedForm Layer::gated_form(const Layer& next, bool keeps_quantiser) c
                  step.pow2_scales, step.scale};
   gemm.epilogue.out = keeps_quantiser ? scratch_matrix(step.x.dtype, step.cols) : step.out;
   const int64_t read = gemm.n * element_bytes(step.x.dtype);
-  const int64_t kept = keeps_quantiser ? step.cols * element_bytes(step.x.dtype)
-                                       : -step.cols * element_bytes(step.out.dtype);
+  const int64_t kept = int64_t{step.cols} * (keeps_quantiser ? element_bytes(step.x.dtype)
+                                                             : -element_bytes(step.out.dtype));
   form.saved_bytes = static_cast<double>(gemm.m) * static_cast<double>(read - kept);
   return form;
 }

@@ -47,6 +47,8 @@ def _calls(device):
     groups = ids[:, 0].int()
     pool = ng.LoraPool(EXPERTS, K, N, 8, device=device)
     pool.load(1, draw(8, K), draw(N, 8))
+    expert_pool = ng.ExpertLoraPool(EXPERTS, EXPERTS, N, K, 8, shared="b", device=device)
+    expert_pool.load(1, draw(EXPERTS, 8, N), draw(K, 8))
 
     def block_linear(n, k):
         return ng.nn.Fp8BlockLinear(*fp8("w", "block", n, k).values(), draw(n))
@@ -151,6 +153,14 @@ def _calls(device):
         "dequantize_nvfp4": (
             ng.dequantize_nvfp4,
             {"codes": packed["x"], "scale": packed["x_scale"], "global_scale": one},
+        ),
+        "linear-lora": (
+            functools.partial(ng.linear, lora=pool),
+            {"x": x, "w": draw(N, K, dtype=BF16), "adapters": ids[:, 0]},
+        ),
+        "moe-lora": (
+            functools.partial(ng.moe, down_lora=expert_pool),
+            routed | {"adapters": ids[:, 0]} | {n: w.to(BF16) for n, w in wide_stacks.items()},
         ),
         "LoraPool": (pool.apply, {"x": x, "adapters": ids[:, 0], "out": out.to(BF16)}),
         **{name: (layer, {"x": x}) for name, layer in linears.items()},

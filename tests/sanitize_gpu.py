@@ -26,7 +26,8 @@ import torch
 
 import narrowgemm as ng
 from operands import OUT_DTYPES, token_major
-from random_calls import HALVES, SCALINGS, random_call
+from random_calls import random_call
+from recipes import HALVES, SCALINGS
 from sweep import GATED, LAYER_LOOP, family_of
 from trials import LAYERS, launch, moved, offered
 
@@ -194,6 +195,12 @@ PLANNED += [
         {"table": True, "wild": True},
         {"table": False, "scoring": "softmax", "renormalize": False, "top_k": 40},
     )
+]
+_ADAPTED = {"n": 96, "k": 160, "adapted": ("gate_up", "down")}
+PLANNED += [
+    ("lora_linear", (13,), {"pair": "block", "n": 80, "k": 144}),
+    ("lora_mlp", (13,), _ADAPTED | {"format": "block"}),
+    *(("lora_moe", (13, 141), _ADAPTED | {"format": "block", "dtype": x}) for x in OUT_DTYPES),
 ]
 FORMS = EVERY_VARIANT + EACH_FAMILY + PLANNED
 

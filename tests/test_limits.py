@@ -30,7 +30,9 @@ def spelt(operator, name):
     """As an error has it, which names an operand's tensors as its members."""
     if name == "norm_weight":
         return r"norm\.weight"
-    if operator in ("linear", "norm_linear", "activation_linear", "mlp", "matmul", "moe"):
+    if member := re.fullmatch(r"(\w*lora)_(\w+)", name):
+        return rf"{member[1]}\.(batch\.)?{member[2]}"
+    if operator.endswith(("linear", "mlp", "matmul", "moe")):
         if member := re.fullmatch(r"(x|w|w_gate_up|w_down)(?:_(scale|global_scale))?", name):
             return rf"{member[1]}\.{member[2] or 'codes'}" + (f"|{name}" if name == "x" else "")
         return name

@@ -155,7 +155,7 @@ def test_each_sequence_gets_its_own(tmp_path, device, compiled):
     adapters = ng.Adapters(block, 3, max_rank=24)
     adapters.load(1, write_adapter(tmp_path / "old", singles(24, every), r=24))
     for pool in adapters._layers["experts"]._pools.values():
-        pool._a.fill_(torch.nan), pool._b.fill_(torch.nan)
+        pool._factors.a.fill_(torch.nan), pool._factors.b.fill_(torch.nan)
     adapters.load(0, write_adapter(tmp_path / "a", first, r=11))
     adapters.load(1, write_adapter(tmp_path / "b", second, r=3, rank_pattern={"down_proj": 5}))
     slots, moved = torch.zeros(6, dtype=torch.int64, device=device), [x.to(device) for x in given]

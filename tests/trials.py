@@ -47,12 +47,15 @@ EAGER = {
     "lora_shrink": _lora.run_shrink,
     "lora_expand": _lora.run_expand,
     "lora_lookup": _lora.run_lookup,
+    "lora_linear": _linear._run_adapted,
+    "lora_mlp": _mlp._run_adapted,
+    "lora_moe": _moe._run_adapted,
 }
 
 # The planner offers these only when they are forced, on some GPUs or on all.
 WITHHELD = {"portable_sm89", "sm120_nvfp4_model"} & {k.name for k in ng.kernels() if k.built}
 
-LAYERS = ("fp8_experts", "moe", "mlp")
+LAYERS = ("fp8_experts", "moe", "mlp", "lora_moe", "lora_mlp")
 
 # The operands whose layout can rule the tuned kernels out.
 STREAMED = {"x", "w", "codes", "weights", "w_gate_up", "w_down"}
@@ -238,7 +241,9 @@ class Trial:
             # A kernel that is offered for a layer's first product may not suit its second.
             return self.call.operator in LAYERS and "cannot run this call" in self.error
         # The library names an operand's members after a dot, where an operator has "_".
-        names = "|".join(name.removeprefix("device_").replace("_", "[._]") for name in self.blamed)
+        names = "|".join(
+            name.removeprefix("device_").replace("_", r"(_|\.|\.batch\.)") for name in self.blamed
+        )
         return re.search(rf"(\b|device_)({names})\b.*(should|no operation takes)", self.error)
 
     def __str__(self):

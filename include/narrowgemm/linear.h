@@ -3,6 +3,7 @@
 #define NARROWGEMM_LINEAR_H_
 
 #include "narrowgemm/base.h"
+#include "narrowgemm/lora.h"
 #include "narrowgemm/matmul.h"
 #include "narrowgemm/prologue.h"
 
@@ -49,6 +50,7 @@ typedef struct ng_linear_args {
   int32_t pow2_scales;      /* Raises each FP8 scale that is found from x to a power of two. */
   ng_norm norm;             /* Optional. */
   ng_activation activation; /* Optional, and not with a norm. */
+  ng_lora lora;             /* Optional. Its update is added last, to the rounded result. */
 } ng_linear_args;
 
 NG_API ng_status ng_linear(const ng_linear_args* args, const ng_call* call);
@@ -73,7 +75,9 @@ typedef struct ng_mlp_args {
   ng_tensor out;       /* [M, N]. */
   int32_t activations; /* Of both GEMMs. */
   int32_t pow2_scales;
-  int32_t add_input; /* In place of `addend`, adds x, or its sum with the norm's residual. */
+  int32_t add_input;    /* In place of `addend`, adds x, or its sum with the norm's residual. */
+  ng_lora gate_up_lora; /* With an interleaved activation, it has one slice. */
+  ng_lora down_lora;
 } ng_mlp_args;
 
 NG_API ng_status ng_mlp(const ng_mlp_args* args, const ng_call* call);

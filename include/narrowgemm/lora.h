@@ -1,4 +1,4 @@
-/* Many LoRA adapters in one batch: the shrink, the expand and the embedding look-up. */
+/* Many LoRA adapters in one batch: the shrink, the expand, the look-up, and a layer's pool. */
 #ifndef NARROWGEMM_LORA_H_
 #define NARROWGEMM_LORA_H_
 
@@ -78,6 +78,26 @@ typedef struct ng_lora_lookup_args {
 NG_API ng_status ng_lora_lookup(const ng_lora_lookup_args* args, const ng_call* call);
 NG_API ng_status ng_lora_lookup_plan(const ng_lora_lookup_args* args, const ng_call* call,
                                      ng_plan* plan);
+
+/* The adapters of a linear layer, for ng_linear and ng_mlp. They are off while `a` is absent. The
+ * layer's input, after any step and before it is quantised, is shrunk by `a`, and expanded by `b`
+ * into the layer's result. That input and that result have the dtype of `a`. */
+typedef struct ng_lora {
+  ng_tensor a;        /* [L, n * R, K]. */
+  ng_tensor b;        /* [L, N, R]. */
+  ng_tensor scalings; /* This and the rest are as in ng_lora_expand_args. */
+  ng_tensor offsets;
+  ng_lora_batch batch;
+} ng_lora;
+
+/* The same for one GEMM of ng_moe, with n slices of equal width. A factor that all experts share
+ * has 1 for E. In any other, a slot's stride is E times an expert's. L * E is at most 16384. */
+typedef struct ng_expert_lora {
+  ng_tensor a;        /* [L, E, n * R, K]. */
+  ng_tensor b;        /* [L, E, N, R]. */
+  ng_tensor scalings; /* As in ng_lora_expand_args. */
+  ng_tensor ranks;    /* As in ng_lora_batch. */
+} ng_expert_lora;
 
 #ifdef __cplusplus
 }

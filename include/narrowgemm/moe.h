@@ -4,6 +4,7 @@
 
 #include "narrowgemm/base.h"
 #include "narrowgemm/linear.h"
+#include "narrowgemm/lora.h"
 #include "narrowgemm/matmul.h"
 #include "narrowgemm/prologue.h"
 
@@ -18,8 +19,8 @@ extern "C" {
  *
  * An expert computes what ng_mlp does, and its two weights may have different formats. The results
  * of both GEMMs and of the activation are rounded to one 16-bit dtype, and so is an input that is
- * not quantised. That is the dtype of any 16-bit weights; FLOAT16 if x is and some weights meet it
- * unquantised; and otherwise BFLOAT16.
+ * not quantised. That is the dtype of any 16-bit weights or adapters; FLOAT16 if x is and some
+ * weights meet it unquantised; and otherwise BFLOAT16.
  *
  * A forced kernel runs both GEMMs. A plan names the first one's, and has the whole scratch. */
 typedef struct ng_moe_args {
@@ -51,6 +52,12 @@ typedef struct ng_moe_args {
   int32_t pow2_scales; /* Raises each FP8 scale that is found to a power of two. */
   /* The weight multiplies x[t], with a rounding to the dtype of x, and not the expert's result. */
   int32_t weigh_input;
+  /* With either pool: [T], INT32 or INT64, each token's slot, or any other number for none. */
+  ng_tensor adapters;
+  /* With an interleaved activation, this has one slice. With `up_scale`, it has a slice for the
+   * gate and one for up, and a `b` for each expert. */
+  ng_expert_lora gate_up_lora;
+  ng_expert_lora down_lora;
 } ng_moe_args;
 
 NG_API ng_status ng_moe(const ng_moe_args* args, const ng_call* call);

@@ -10,7 +10,8 @@ from narrowgemm._fused import activate, rms_norm
 from narrowgemm._gemm import fp8_block_gemm, fp8_scaled_gemm, gemm
 from narrowgemm._linear import linear
 from narrowgemm._log import PerformanceWarning
-from narrowgemm._lora import LoraPlan, LoraPool
+from narrowgemm._lora import LoraPlan
+from narrowgemm._lora_pool import ExpertLoraPool, LoraPool
 from narrowgemm._matmul import matmul
 from narrowgemm._mlp import mlp
 from narrowgemm._moe import moe
@@ -33,6 +34,7 @@ __all__ = [
     "Adapters",
     "Candidate",
     "DeviceInfo",
+    "ExpertLoraPool",
     "Explanation",
     "InvalidArgumentError",
     "KernelInfo",

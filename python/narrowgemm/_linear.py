@@ -11,12 +11,17 @@ from narrowgemm._errors import InvalidArgumentError, UnsupportedError
 from narrowgemm._formats import FORMATS, PLAIN, either, formats_that_meet
 from narrowgemm._gemm import _output
 from narrowgemm._leading import Shape, leading_shape, merge, merge_output, restore
+from narrowgemm._lora import LoraPlan
+from narrowgemm._lora_arguments import lora_members
+from narrowgemm._lora_pool import LoraPool
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import require_values
 from narrowgemm._operation import eager_layer, is_eager, operation
 from narrowgemm._options import Options
 from narrowgemm._steps import (
+    NO_ACTIVATION,
+    NO_NORM,
     Activation,
     RMSNorm,
     activation_members,
@@ -28,6 +33,7 @@ from narrowgemm._steps import (
 _OPERATORS = ("linear", "norm_linear", "activation_linear")
 _RUNS = {name: operation(name) for name in _OPERATORS}
 _EAGER_RUNS = {name: eager_layer(name) for name in _OPERATORS}
+_run_adapted = operation("lora_linear")
 
 # The values of `ng_activations`, by a format's granularity.
 _DEFAULT, _ACTIVATIONS = 0, {"group": 2, "row": 3, "tensor": 4, None: 5}
@@ -42,6 +48,8 @@ def linear(
     residual: None = ...,
     bias: Tensor | None = ...,
     addend: Tensor | None = ...,
+    lora: LoraPool | None = ...,
+    adapters: Tensor | LoraPlan | None = ...,
     activations: str | None = ...,
     input_scale: Tensor | None = ...,
     pow2_scales: bool = ...,
@@ -59,6 +67,8 @@ def linear(
     residual: Tensor,
     bias: Tensor | None = ...,
     addend: Tensor | None = ...,
+    lora: LoraPool | None = ...,
+    adapters: Tensor | LoraPlan | None = ...,
     activations: str | None = ...,
     input_scale: Tensor | None = ...,
     pow2_scales: bool = ...,
@@ -75,6 +85,8 @@ def linear(
     residual: Tensor | None = None,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
+    lora: LoraPool | None = None,
+    adapters: Tensor | LoraPlan | None = None,
     activations: str | None = None,
     input_scale: Tensor | None = None,
     pow2_scales: bool = False,
@@ -98,6 +110,10 @@ def linear(
         residual: Like `x`, to which it is added before the norm.
         bias: `[N]`.
         addend: Of the result's shape, such as a residual. Pass `out` itself to accumulate in place.
+        lora: A pool of adapters, whose updates of the unquantised input are added to the rounded
+            result. `x` and the result then have its dtype.
+        adapters: With `lora`: each token's slot or -1, in the shape of `x` without K; or a
+            `LoraPlan` of that, which saves a sort.
         activations: The format to which `x` is quantised: one that `w` meets in `matmul`, or for
             any FP8 weights "fp8-token" or "fp8-tensor". By default FP8 weights get a scale for each
             token and each of their blocks of K, and other weights get `x` in 16 bits.
@@ -127,7 +143,10 @@ def linear(
     if meets_nvfp4:
         check_on_first_use(x)
 
-    if is_new and x.dtype != torch.float32 and is_eager():
+    adapted = None
+    if lora is not None or adapters is not None:
+        adapted = lora_members(x, adapters, lora=lora)
+    elif is_new and x.dtype != torch.float32 and is_eager():
         name, step = _step(before, x, residual, None)
         out = _EAGER_RUNS[name](
             x, *step, *weights, input_scale, bias, addend, None, *quantizer, kernel, options
@@ -153,7 +172,13 @@ def linear(
     if before is None and not meets_nvfp4:
         x = as_16_bit(x, w, w_format)
     name, step = _step(before, x, residual, leading)
-    _RUNS[name](x, *step, *weights, input_scale, bias, addend, out, *quantizer, kernel, options)
+    layer = (*weights, input_scale, bias, addend, out, *quantizer)
+    if adapted is None:
+        _RUNS[name](x, *step, *layer, kernel, options)
+    else:
+        norm = step if name == "norm_linear" else NO_NORM
+        function = step if name == "activation_linear" else NO_ACTIVATION
+        _run_adapted(x, *norm, *function, *layer, *adapted, kernel, options)
     return restore_layer(out, None if residual is None else step[2], leading, whole)
 
 

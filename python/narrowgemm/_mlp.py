@@ -1,6 +1,6 @@
 """The MLP block: a norm, two GEMMs and the activation between them in one call."""
 
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._gemm import _output
 from narrowgemm._linear import activations_code, as_16_bit, merge_layer, restore_layer
+from narrowgemm._lora import LoraPlan
+from narrowgemm._lora_arguments import lora_members
+from narrowgemm._lora_pool import LoraPool
 from narrowgemm._nvfp4_check import check_on_first_use
 from narrowgemm._operand import Operand
 from narrowgemm._operand_quantize import require_values
@@ -18,6 +21,7 @@ from narrowgemm._options import Options
 from narrowgemm._steps import Activation, RMSNorm, activation_members, find_activation, norm_members
 
 _run_mlp, _run_eagerly = operation("mlp"), eager_layer("mlp")
+_run_adapted = operation("lora_mlp")
 
 
 @overload
@@ -33,6 +37,9 @@ def mlp(
     addend: Tensor | None = ...,
     gate_up_bias: Tensor | None = ...,
     down_bias: Tensor | None = ...,
+    gate_up_lora: LoraPool | None = ...,
+    down_lora: LoraPool | None = ...,
+    adapters: Tensor | LoraPlan | None = ...,
     activations: str | None = ...,
     gate_up_input_scale: Tensor | None = ...,
     down_input_scale: Tensor | None = ...,
@@ -55,6 +62,9 @@ def mlp(
     addend: Tensor | None = ...,
     gate_up_bias: Tensor | None = ...,
     down_bias: Tensor | None = ...,
+    gate_up_lora: LoraPool | None = ...,
+    down_lora: LoraPool | None = ...,
+    adapters: Tensor | LoraPlan | None = ...,
     activations: str | None = ...,
     gate_up_input_scale: Tensor | None = ...,
     down_input_scale: Tensor | None = ...,
@@ -76,6 +86,9 @@ def mlp(
     addend: Tensor | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: LoraPool | None = None,
+    down_lora: LoraPool | None = None,
+    adapters: Tensor | LoraPlan | None = None,
     activations: str | None = None,
     gate_up_input_scale: Tensor | None = None,
     down_input_scale: Tensor | None = None,
@@ -99,6 +112,9 @@ def mlp(
         addend: Is added to the result instead. It may be `out` itself.
         gate_up_bias: One for each row of `w_gate_up`.
         down_bias: `[N]`.
+        gate_up_lora: The first GEMM's `lora`, as in `linear`.
+        down_lora: The second one's.
+        adapters: As in `linear`, for both.
         activations: As in `linear`, the format to which the inputs of both GEMMs are quantised.
         gate_up_input_scale: The first GEMM's `input_scale`, as in `linear`.
         down_input_scale: The second one's.
@@ -134,7 +150,10 @@ def mlp(
     scales, biases = (gate_up_input_scale, down_input_scale), (gate_up_bias, down_bias)
     layers = (*function, *members(w_gate_up), *down, *scales, *biases)
 
-    if is_new and x.dtype != torch.float32 and is_eager():
+    adapted: tuple[Any, ...] = ()
+    if gate_up_lora is not None or down_lora is not None or adapters is not None:
+        adapted = lora_members(x, adapters, gate_up_lora=gate_up_lora, down_lora=down_lora)
+    elif is_new and x.dtype != torch.float32 and is_eager():
         step = norm_members(norm, x, residual, None)
         out = _run_eagerly(
             x, *step, *layers, addend, None, *quantizer, bool(add_input), kernel, options
@@ -164,5 +183,6 @@ def mlp(
             addend, add_input = x, False  # Before x loses any bits.
         x = as_16_bit(x, w_gate_up, first)
     step = norm_members(norm, x, residual, leading)
-    _run_mlp(x, *step, *layers, addend, out, *quantizer, bool(add_input), kernel, options)
+    run = _run_adapted if adapted else _run_mlp
+    run(x, *step, *layers, addend, out, *quantizer, bool(add_input), *adapted, kernel, options)
     return restore_layer(out, step[2], leading, whole)

@@ -1,5 +1,7 @@
 """The expert layer, for weights of any format."""
 
+from typing import Any
+
 from torch import Tensor
 
 from narrowgemm._arguments import autocast_plain, format_of, members, named_tensors
@@ -7,6 +9,9 @@ from narrowgemm._autocast import any_autocast, autocast
 from narrowgemm._errors import InvalidArgumentError
 from narrowgemm._leading import leading_shape, merge, merge_output, restore
 from narrowgemm._linear import activations_code
+from narrowgemm._lora import LoraPlan
+from narrowgemm._lora_arguments import expert_lora_members
+from narrowgemm._lora_pool import ExpertLoraPool
 from narrowgemm._operand import Operand
 from narrowgemm._operand_checks import require_tensor
 from narrowgemm._operation import operation
@@ -14,6 +19,7 @@ from narrowgemm._options import Options
 from narrowgemm._steps import Activation, activation_members, find_activation
 
 run_moe = operation("moe")
+_run_adapted = operation("lora_moe")
 
 
 def moe(
@@ -28,6 +34,9 @@ def moe(
     down_bias: Tensor | None = None,
     up_scale: Tensor | None = None,
     weigh_input: bool = False,
+    gate_up_lora: ExpertLoraPool | None = None,
+    down_lora: ExpertLoraPool | None = None,
+    adapters: Tensor | LoraPlan | None = None,
     activations: str | None = None,
     gate_up_input_scale: Tensor | None = None,
     down_input_scale: Tensor | None = None,
@@ -60,6 +69,10 @@ def moe(
         up_scale: Float32, one element or `[E]`. It multiplies u before the activation, for gate
             and up whose global scales differ.
         weigh_input: Each weight multiplies the expert's input and not its result, as in Llama 4.
+        gate_up_lora: A pool of adapters of the local experts' first GEMM. `up_scale` does not
+            multiply their updates.
+        down_lora: One of the second, with as many slots.
+        adapters: With either: `[T]`, each token's slot or -1; or a `LoraPlan` of that.
         activations: As in `linear`, the format to which the inputs of both GEMMs are quantised,
             other than "nvfp4". Without a static scale, "fp8-tensor" is "fp8-token".
         gate_up_input_scale: The first GEMM's static FP8 scale: float32, one element or `[E]`.
@@ -92,6 +105,9 @@ def moe(
     function = activation_members(find_activation("activation", activation))
     code = activations_code(activations, "gate_up", gate_up, format_of("gate_up", gate_up))
     activations_code(activations, "down", down, format_of("down", down))
+    adapted: tuple[Any, ...] = ()
+    if gate_up_lora is not None or down_lora is not None or adapters is not None:
+        adapted = expert_lora_members(x, adapters, gate_up_lora=gate_up_lora, down_lora=down_lora)
 
     leading, whole = None, out
     if x.ndim != 2:
@@ -118,7 +134,7 @@ def moe(
         expert_weights = merge("expert_weights", expert_weights, leading)
     if out is None:
         out = x.new_empty(x.shape)
-    run_moe(
+    (_run_adapted if adapted else run_moe)(
         x,
         expert_ids,
         expert_weights,
@@ -139,6 +155,7 @@ def moe(
         code,
         bool(pow2_scales),
         bool(weigh_input),
+        *adapted,
         kernel,
         options,
     )

@@ -14,6 +14,9 @@ from narrowgemm._operand_checks import require_tensor
 # The values of `ng_function`.
 FUNCTIONS = {"swiglu": 1, "gpt-oss": 2, "situ": 3, "geglu": 4, "geglu-tanh": 5, "relu2": 6}
 _GPT_OSS_LIMIT = 7.0
+# The members of an `ng_norm` and of an `ng_activation` that are off.
+NO_NORM = (None, None, None, 0.0, False)
+NO_ACTIVATION = (0, False, 0.0, 0.0, 0.0, 0.0)
 
 
 def _number(name: str, value: object) -> float:
@@ -94,7 +97,7 @@ def norm_members(
     """The members of `ng_norm` for a merged `x`. The third is a new tensor for the sum, or None."""
     if norm is None:
         require_no_residual(residual)
-        return None, None, None, 0.0, False
+        return NO_NORM
     require_tensor("the norm's weight", norm.weight)
     total = None
     if residual is not None:

@@ -93,6 +93,8 @@ struct ExpertsProblem {
   }
 };
 
+struct ExpertAdapters;
+
 // One back end's steps, in their order.
 struct ExpertSteps {
   using Step = Status (*)(const ExpertsProblem&, const Launch&);
@@ -101,6 +103,8 @@ struct ExpertSteps {
   // Adds up each token's rows of `down.out`. This and `activate` read what the sort wrote before
   // their PDL wait, so a kernel of ours must lie between.
   Step combine;
+  // With adapters, it follows the sort.
+  Status (*pair_up)(const ExpertsProblem&, const ExpertAdapters&, const Launch&);
 };
 
 }  // namespace ng

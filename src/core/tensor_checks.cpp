@@ -21,11 +21,6 @@ constexpr int64_t kMaxElements = int64_t{1} << 56;
 constexpr std::array kDtypeNames{"absent",        "float32", "float16", "bfloat16",
                                  "float8_e4m3fn", "int32",   "int64",   "uint8"};
 
-std::string dtype_name(int32_t dtype) {
-  if (dtype >= 0 && std::cmp_less(dtype, kDtypeNames.size())) return kDtypeNames[dtype];
-  return format("%d (unknown)", dtype);
-}
-
 std::string dtype_names(Dtypes dtypes) {
   std::vector<const char*> names;
   for (int dtype = NG_ABSENT + 1; std::cmp_less(dtype, kDtypeNames.size()); ++dtype) {
@@ -165,6 +160,11 @@ Status check_placement(Argument argument, Argument first, bool planning) {
 }
 
 }  // namespace
+
+std::string dtype_name(int32_t dtype) {
+  if (dtype >= 0 && std::cmp_less(dtype, kDtypeNames.size())) return kDtypeNames[dtype];
+  return format("%d (unknown)", dtype);
+}
 
 Status check_tensor(Argument argument, Dtypes dtypes, int ndim) {
   const auto& [name, tensor] = argument;

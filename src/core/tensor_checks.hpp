@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string>
 
 #include "core/matrix.hpp"
 #include "core/status.hpp"
@@ -31,6 +32,9 @@ struct Dtypes {
 
 inline constexpr Dtypes kFloats{NG_FLOAT32, NG_FLOAT16, NG_BFLOAT16};
 inline constexpr Dtypes kOptionalFloats{NG_ABSENT, NG_FLOAT32, NG_FLOAT16, NG_BFLOAT16};
+inline constexpr Dtypes kIndices{NG_INT32, NG_INT64};
+
+std::string dtype_name(int32_t dtype);
 
 // Checks a tensor on its own: dtype, rank, device, extents, strides and the alignment of `data`.
 // Everything below takes only tensors that have passed.

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/activation.hpp"
 #include "core/epilogue.hpp"
+#include "core/expert_adapters.hpp"
 #include "core/output_tile.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/runs.hpp"
@@ -72,6 +74,17 @@ void assign_rows(const ExpertsProblem& problem) {
   }
 }
 
+// What the expert of a token's `choice` is given.
+std::vector<float> read_input(const ExpertsProblem& problem, int64_t token, int choice) {
+  std::vector<float> values = read_row(problem.x, token, problem.hidden());
+  if (problem.weighs_input) {
+    const float weight = load_float(problem.weights, 0, token, choice);
+    for (float& value : values) value *= weight;
+    round_run(problem.x.dtype, values.data(), problem.hidden());
+  }
+  return values;
+}
+
 void scatter_token(const ExpertsProblem& problem, int64_t token) {
   int earlier_row = kNoRow;
   for (int choice = 0; choice < problem.top_k; ++choice) {
@@ -82,12 +95,7 @@ void scatter_token(const ExpertsProblem& problem, int64_t token) {
       continue;
     }
     earlier_row = row;
-    std::vector<float> values = read_row(problem.x, token, problem.hidden());
-    if (problem.weighs_input) {
-      const float weight = load_float(problem.weights, 0, token, choice);
-      for (float& value : values) value *= weight;
-      round_run(problem.x.dtype, values.data(), problem.hidden());
-    }
+    std::vector<float> values = read_input(problem, token, choice);
     write_row(problem.gate_up, row, expert_at(problem, token, choice), values);
   }
 }
@@ -99,6 +107,39 @@ Status sort(const ExpertsProblem& problem, const Launch& launch) {
     if (problem.sources == nullptr) return scatter_token(problem, token);
     std::vector<float> values = read_row(problem.x, token, problem.hidden());
     write_row(problem.gate_up, token, 0, values);
+  });
+  return {};
+}
+
+// A counting sort, in which each pair's counter becomes its next position.
+void list_segments(const ExpertsProblem& problem, const ExpertAdapters& adapters) {
+  std::vector<int32_t> counters(adapters.pairs);
+  for (int slot = 0; slot < problem.slots(); ++slot) {
+    if (const int pair = adapters.pair_of(problem, slot); pair != kNoPair) ++counters[pair];
+  }
+  int segment = 0;
+  int position = 0;
+  for (int pair = 0; pair < adapters.pairs; ++pair) {
+    adapters.fill_tables(problem, pair);
+    if (counters[pair] != 0) adapters.set_segment(problem, segment++, position, pair);
+    position += std::exchange(counters[pair], position);
+  }
+  while (segment <= adapters.segments) adapters.set_segment(problem, segment++, position, kNoPair);
+  for (int slot = 0; slot < problem.slots(); ++slot) {
+    const int pair = adapters.pair_of(problem, slot);
+    if (pair != kNoPair) adapters.permutation[counters[pair]++] = problem.rows[slot];
+  }
+}
+
+Status pair_up(const ExpertsProblem& problem, const ExpertAdapters& adapters,
+               const Launch& launch) {
+  list_segments(problem, adapters);
+  if (!adapters.inputs.codes.present()) return {};
+  parallel_for(problem.slots(), launch.cpu_threads, [&](int64_t index) {
+    const int slot = static_cast<int>(index);
+    if (adapters.pair_of(problem, slot) == kNoPair) return;
+    std::vector<float> values = read_input(problem, slot / problem.top_k, slot % problem.top_k);
+    write_row(adapters.inputs, problem.rows[slot], 0, values);
   });
   return {};
 }
@@ -147,6 +188,6 @@ Status combine(const ExpertsProblem& problem, const Launch& launch) {
 
 }  // namespace
 
-ExpertSteps expert_steps() { return {sort, activate_rows, combine}; }
+ExpertSteps expert_steps() { return {sort, activate_rows, combine, pair_up}; }
 
 }  // namespace ng::cpu

@@ -25,11 +25,12 @@ Matrix scratch_matrix(ng_dtype dtype, int64_t cols) {
 }
 
 Layer::Layer(const PrologueProblem& prologue, const GemmProblem& gemm, const char* operation,
-             const Input& input)
+             const Input& input, LoraUpdate* lora)
     : operation_(operation),
       activations_(input.activations),
       prologue_{prologue},
-      gemm_{gemm, gemm.m != 0 && gemm.n != 0} {
+      gemm_{gemm, gemm.m != 0 && gemm.n != 0},
+      lora_(lora) {
   PrologueProblem& step = prologue_.problem;
   const bool is_16bit = activations_ == NG_ACTIVATIONS_16BIT;
   step.out = scratch_matrix(is_16bit ? gemm.x.format.dtype() : step.x.dtype, gemm.k);
@@ -71,7 +72,7 @@ void Layer::describe_fp8(const Input& input) {
   }
 
   PrologueProblem& step = prologue_.problem;
-  if (step.is_present() && scaling_ != Scaling::kNone) {
+  if (step.is_present() && scaling_ != Scaling::kNone && lora_ == nullptr) {
     step.scaling = scaling_;
     step.group_shift = problem.block_shift;
     step.pow2_scales = problem.pow2_scales;
@@ -103,6 +104,7 @@ void Layer::place(Arena& arena) {
     step.out.data = take_rows(arena, step.out, gemm.m);
     values = step.out;
   }
+  if (lora_ != nullptr) lora_->place(values, arena);
   if (makes_own_input_) return;
 
   if (activations_ == NG_ACTIVATIONS_16BIT) {
@@ -164,8 +166,9 @@ registry::FusedForm Layer::gated_form(const Layer& next, bool keeps_quantiser) c
 Fusion Layer::fusion_with_input() const {
   Fusion fusion = gemm_.problem.fusion == nullptr ? Fusion{} : *gemm_.problem.fusion;
   PrologueProblem& input = fusion.input = prologue_.problem;
-  if (follows_gated_gemm_) {
+  if (follows_gated_gemm_ || (lora_ != nullptr && input.is_present())) {
     input.x = input.out;
+    input.norm = {};
     input.activation = {};
   }
   input.scaling = scaling_;
@@ -188,6 +191,7 @@ int Layer::list_forms(const Layer* next, const Fusion& fusion, Forms& forms) con
   };
   add_with_input({gemm_.problem});
   if (next == nullptr || !next->prologue_.is_needed) return count;
+  if (lora_ != nullptr || next->lora_ != nullptr) return count;
   const PrologueProblem& step = next->prologue_.problem;
   const bool is_quantised = step.scaling != Scaling::kNone;
   if (step.is_norm() || (!is_quantised && step.out.dtype != step.x.dtype)) return count;
@@ -230,7 +234,8 @@ Status Layer::plan_gemm(int device, const ng_call& call, ng_plan* report, Layer*
     next->leave_step_to_earlier_gemm(chosen.gating.scaling);
   }
   makes_own_input_ = chosen.fusion == &fusion;
-  if (makes_own_input_) prologue_.is_needed = fp8_.is_needed = false;
+  if (makes_own_input_) fp8_.is_needed = false;
+  if (makes_own_input_ && lora_ == nullptr) prologue_.is_needed = false;
   chosen.fusion = gemm_.problem.fusion;
   gemm_.problem = chosen;
   return {};
@@ -253,6 +258,7 @@ Status Layer::plan(int device, const ng_call& call, ng_plan* report, Layer* next
     return dispatch.copy_plan(step.problem, step.plan);
   };
   NG_TRY(plan_step(prologue_.problem.operation(), prologue_));
+  if (lora_ != nullptr) NG_TRY(lora_->plan(device, call, report));
   NG_TRY(plan_step(kQuantizeFp8, fp8_));
   return plan_step(kQuantizeNvfp4, nvfp4_);
 }
@@ -262,13 +268,20 @@ size_t Layer::kernel_scratch_bytes() const {
                    nvfp4_.plan.config.scratch_bytes, gemm_.plan.config.scratch_bytes});
 }
 
-Status Layer::launch(Launch launch) const {
+Status Layer::launch(const Launch& launch) const {
   Launch earlier = gemm_.is_needed ? launch.before_another() : launch;
   earlier.target.options.constant_weights = false;  // Only the GEMM has that promise.
   if (prologue_.is_needed) NG_TRY(run_plan(prologue_.plan, prologue_.problem, earlier));
   if (fp8_.is_needed) NG_TRY(run_plan(fp8_.plan, fp8_.problem, earlier));
   if (nvfp4_.is_needed) NG_TRY(run_plan(nvfp4_.plan, nvfp4_.problem, earlier));
-  if (!gemm_.is_needed) return {};
+  if (lora_ == nullptr) return gemm_.is_needed ? launch_gemm(launch) : Status{};
+  // The shrink comes first, so that the GEMM's weights are in flight while it runs.
+  NG_TRY(lora_->launch_shrink(launch));
+  NG_TRY(launch_gemm(launch.before_another()));
+  return lora_->launch_expand(gemm_.problem.epilogue.out, launch);
+}
+
+Status Layer::launch_gemm(Launch launch) const {
   if (follows_own_kernel()) launch.target.options.constant_weights = true;  // As it was planned.
   launch.gemm_us = gemm_.plan.config.estimated_us;
   if (!makes_own_input_) return run_plan(gemm_.plan, gemm_.problem, launch);

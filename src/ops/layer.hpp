@@ -1,4 +1,4 @@
-// The kernels of one linear layer: a prologue, a quantiser and a GEMM, each where it is needed.
+// The kernels of one linear layer: a prologue, a quantiser, a GEMM and LoRA's two, where needed.
 #pragma once
 
 #include <array>
@@ -11,6 +11,7 @@
 #include "core/quant_problem.hpp"
 #include "narrowgemm/linear.h"
 #include "ops/arena.hpp"
+#include "ops/lora_update.hpp"
 #include "registry/forms.hpp"
 
 namespace ng::ops {
@@ -29,9 +30,10 @@ class Layer {
   };
 
   // Arguments are already checked. `prologue` has x, and perhaps a step. `gemm` lacks all of x but
-  // its format. It may have a gating with a 16-bit result, and a fusion with no input.
+  // its format. It may have a gating with a 16-bit result, and a fusion with no input. Any
+  // `lora` has work, and outlives this. It reads the step's result, which is then kept in 16 bits.
   Layer(const PrologueProblem& prologue, const GemmProblem& gemm, const char* operation,
-        const Input& input);
+        const Input& input, LoraUpdate* lora = nullptr);
 
   // Runs layers in turn, or only fills `report`, with the first one's GEMM. Between two layers, the
   // output of one and the x of the next are a matrix that this places in the scratch, unless the
@@ -60,10 +62,13 @@ class Layer {
   Status plan_gemm(int device, const ng_call& call, ng_plan* report, Layer* next);
   Status plan(int device, const ng_call& call, ng_plan* report, Layer* next);
   size_t kernel_scratch_bytes() const;
-  bool precedes_gemm() const { return prologue_.is_needed || fp8_.is_needed || nvfp4_.is_needed; }
+  bool precedes_gemm() const {
+    return prologue_.is_needed || fp8_.is_needed || nvfp4_.is_needed || lora_ != nullptr;
+  }
   bool follows_own_kernel() const { return precedes_gemm() || follows_gemm_; }
   bool is_idle() const { return !precedes_gemm() && !gemm_.is_needed; }
-  Status launch(Launch launch) const;
+  Status launch(const Launch& launch) const;
+  Status launch_gemm(Launch launch) const;
 
   const char* operation_;
   ng_activations activations_;
@@ -71,11 +76,12 @@ class Layer {
   Step<QuantProblem> fp8_;
   Step<Nvfp4Problem> nvfp4_;
   Step<GemmProblem> gemm_;
+  LoraUpdate* lora_;
   int64_t scale_count_ = 1;           // Of FP8.
   Scaling scaling_ = Scaling::kNone;  // Of FP8, unless it takes a scale from several tokens.
   bool follows_gemm_ = false;         // That of an earlier layer.
   bool follows_gated_gemm_ = false;   // Which writes what the prologue would have.
-  bool makes_own_input_ = false;      // The GEMM does the prologue's work and the quantiser's.
+  bool makes_own_input_ = false;      // The GEMM quantises, and without adapters does the step too.
 };
 
 }  // namespace ng::ops

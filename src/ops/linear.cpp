@@ -19,13 +19,16 @@ struct Names {
   OperandNames w;
   const char* input_scale;
   const char* bias;
+  LoraNames lora;
 };
 
-constexpr Names kLinearNames{"x", NG_OPERAND_NAMES("w"), "input_scale", "bias"};
+constexpr Names kLinearNames{"x", NG_OPERAND_NAMES("w"), "input_scale", "bias",
+                             NG_LORA_NAMES("lora.", "batch.", "a", "b")};
 constexpr Names kGateUpNames{"x", NG_OPERAND_NAMES("w_gate_up"), "gate_up_input_scale",
-                             "gate_up_bias"};
+                             "gate_up_bias", NG_LORA_NAMES("gate_up_lora.", "batch.", "a", "b")};
 constexpr Names kDownNames{"the result of w_gate_up", NG_OPERAND_NAMES("w_down"),
-                           "down_input_scale", "down_bias"};
+                           "down_input_scale", "down_bias",
+                           NG_LORA_NAMES("down_lora.", "batch.", "a", "b")};
 
 Status read_input(const Args& args, const char* scale_name, bool has_step, GemmProblem& gemm,
                   ng_activations& activations) {
@@ -43,8 +46,31 @@ Status read_input(const Args& args, const char* scale_name, bool has_step, GemmP
   return check_tensor({"x", args.x}, {NG_FLOAT16, NG_BFLOAT16}, 2);
 }
 
+// A layer, with the adapters that it points to.
+struct Stage {
+  std::optional<LoraUpdate> lora;
+  std::optional<Layer> layer;
+
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): read_layer fills it, or fails.
+  Layer* get() { return &*layer; }
+};
+
+Status read_lora(const Args& args, const Names& names, const GemmProblem& gemm,
+                 std::optional<LoraUpdate>& lora) {
+  if (args.lora.a.dtype == NG_ABSENT) return {};
+  NG_TRY(lora.emplace().read(args.lora, names.lora, gemm));
+  for (const auto& [name, tensor] : {Argument{names.x, args.x}, Argument{"out", args.out}}) {
+    if (tensor.dtype == args.lora.a.dtype) continue;
+    return invalid_argument("%s has dtype %s; with adapters it should be %s, as %s is", name,
+                            dtype_name(tensor.dtype).c_str(), dtype_name(args.lora.a.dtype).c_str(),
+                            names.lora.a);
+  }
+  if (!lora->has_work()) lora.reset();
+  return {};
+}
+
 // Makes all checks but those of memory.
-Status read_layer(const Args& args, const Names& names, std::optional<Layer>& layer) {
+Status read_layer(const Args& args, const Names& names, Stage& stage) {
   PrologueProblem prologue;
   NG_TRY(read_prologue({names.x, args.x}, args.norm, args.activation, prologue));
   GemmProblem gemm;
@@ -66,9 +92,11 @@ Status read_layer(const Args& args, const Names& names, std::optional<Layer>& la
                       gemm.epilogue));
   const char* operation = nullptr;
   NG_TRY(find_pairing(gemm.x.format, gemm.w.format, operation));
-  layer.emplace(prologue, gemm, operation,
-                Layer::Input{activations, args.input_scale.dtype != NG_ABSENT,
-                             args.input_scale.data, args.pow2_scales != 0});
+  NG_TRY(read_lora(args, names, gemm, stage.lora));
+  stage.layer.emplace(prologue, gemm, operation,
+                      Layer::Input{activations, args.input_scale.dtype != NG_ABSENT,
+                                   args.input_scale.data, args.pow2_scales != 0},
+                      stage.lora ? &*stage.lora : nullptr);
   return {};
 }
 
@@ -76,6 +104,8 @@ Status read_layer(const Args& args, const Names& names, std::optional<Layer>& la
 Status check_layer_memory(const Args& args, const Names& names, const NormMemory& norm,
                           const ng_tensor& addend, const ng_tensor& out, bool planning) {
   const OperandReader w(args.w, names.w);
+  NG_TRY(
+      check_lora_memory(args.lora, names.lora, norm.first(), {{"out", out}, norm.sum}, planning));
   return check_memory({{"out", out}, norm.sum},
                       {norm.first(),
                        norm.weight,
@@ -120,12 +150,11 @@ Status find_addend(const ng_mlp_args& args, ng_tensor& addend) {
 }  // namespace
 
 Status linear(const Args& args, const ng_call& call, ng_plan* report) {
-  std::optional<Layer> layer;
-  NG_TRY(read_layer(args, kLinearNames, layer));
+  Stage only;
+  NG_TRY(read_layer(args, kLinearNames, only));
   NG_TRY(check_layer_memory(args, kLinearNames, {args.x, args.norm}, args.addend, args.out,
                             report != nullptr));
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): read_layer fills it, or fails.
-  return Layer::run({&*layer}, args.x.device, call, report);
+  return Layer::run({only.get()}, args.x.device, call, report);
 }
 
 Status mlp(const ng_mlp_args& args, const ng_call& call, ng_plan* report) {
@@ -141,24 +170,27 @@ Status mlp(const ng_mlp_args& args, const ng_call& call, ng_plan* report) {
   gate_up.w = args.w_gate_up;
   gate_up.input_scale = args.gate_up_input_scale;
   gate_up.bias = args.gate_up_bias;
+  gate_up.lora = args.gate_up_lora;
   NG_TRY(describe_gate_up_result(args, gate_up.out));
   down.x = gate_up.out;
   down.activation = args.activation;
   down.w = args.w_down;
   down.input_scale = args.down_input_scale;
   down.bias = args.down_bias;
+  down.lora = args.down_lora;
   down.out = args.out;
   NG_TRY(find_addend(args, down.addend));
 
-  std::optional<Layer> first;
-  std::optional<Layer> second;
+  Stage first;
+  Stage second;
   NG_TRY(read_layer(gate_up, kGateUpNames, first));
   NG_TRY(read_layer(down, kDownNames, second));
+  if (first.lora)
+    NG_TRY(first.lora->check_slices(kGateUpNames.lora, args.activation.interleaved != 0));
   const NormMemory norm(args.x, args.norm);
   NG_TRY(check_layer_memory(gate_up, kGateUpNames, norm, args.addend, args.out, report != nullptr));
   NG_TRY(check_layer_memory(down, kDownNames, norm, args.addend, args.out, report != nullptr));
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): read_layer fills it, or fails.
-  return Layer::run({&*first, &*second}, args.x.device, call, report);
+  return Layer::run({first.get(), second.get()}, args.x.device, call, report);
 }
 
 }  // namespace ng::ops

@@ -2,95 +2,22 @@
 
 #include <algorithm>
 #include <array>
-#include <cinttypes>
 
 #include "core/lora_key.hpp"
 #include "core/tensor_checks.hpp"
 #include "ops/dispatch.hpp"
+#include "ops/lora_arguments.hpp"
 
 namespace ng::ops {
 namespace {
 
-constexpr Dtypes kValues{NG_BFLOAT16, NG_FLOAT16};
-constexpr Dtypes kIndices{NG_INT32, NG_INT64};
-constexpr Dtypes kOptionalIndices{NG_ABSENT, NG_INT32, NG_INT64};
+using namespace lora_arguments;
+
+constexpr LoraNames kNames = NG_LORA_NAMES("", "", "weights", "weights");
 constexpr ng_tensor kAbsent{};
-
-ng_dtype dtype_of(const ng_tensor& tensor) { return static_cast<ng_dtype>(tensor.dtype); }
-
-// `dim` counts from the end if it is negative.
-int extent(const ng_tensor& tensor, int dim) {
-  return static_cast<int>(tensor.shape[dim < 0 ? tensor.ndim + dim : dim]);
-}
-
-int64_t stride(const ng_tensor& tensor, int dim) {
-  return extent(tensor, dim) > 1 ? tensor.strides[dim < 0 ? tensor.ndim + dim : dim] : 0;
-}
-
-Matrix view_of(const ng_tensor& tensor, int64_t group_stride, int64_t row_stride) {
-  const int64_t col_stride = extent(tensor, -1) > 1 ? stride(tensor, -1) : 1;
-  return {tensor.data, dtype_of(tensor), group_stride, row_stride, col_stride};
-}
 
 Matrix by_head(const ng_tensor& tensor) {
   return view_of(tensor, tensor.ndim == 3 ? stride(tensor, 1) : 0, stride(tensor, 0));
-}
-
-Matrix by_slot(const ng_tensor& tensor) {
-  return view_of(tensor, stride(tensor, 0), stride(tensor, -2));
-}
-
-int64_t stride_bytes(const ng_tensor& vector) {
-  return stride(vector, 0) * element_bytes(dtype_of(vector));
-}
-
-Indices as_indices(const ng_tensor& tensor) {
-  if (tensor.dtype == NG_ABSENT) return {};
-  return {static_cast<const char*>(tensor.data), static_cast<uint32_t>(stride_bytes(tensor)), true,
-          tensor.dtype == NG_INT64};
-}
-
-Status check_at_least(Argument argument, int dim, int64_t least, const char* meaning) {
-  if (!argument.present() || extent(argument.tensor, dim) >= least) return {};
-  return invalid_argument("%s has %d %s; it should have at least %" PRId64 ", %s", argument.name,
-                          extent(argument.tensor, dim), dim == 0 ? "entries" : "columns", least,
-                          meaning);
-}
-
-Status check_indices(Argument argument, Dtypes dtypes, int64_t least, const char* meaning) {
-  NG_TRY(check_tensor(argument, dtypes, 1));
-  if (argument.present() && stride_bytes(argument.tensor) > UINT32_MAX) {
-    return invalid_argument("%s has stride %" PRId64 "; its entries should be under 4 GiB apart",
-                            argument.name, argument.tensor.strides[0]);
-  }
-  return check_at_least(argument, 0, least, meaning);
-}
-
-// Completes `batch`, whose tokens and pool are known.
-Status read_batch(const ng_lora_batch& given, LoraBatch& batch) {
-  const int64_t count = given.segments;
-  if (count < 0) {
-    return invalid_argument("segments is %d; it should be 0 or more", given.segments);
-  }
-  batch.segments = given.segments;
-  batch.has_lengths = given.lengths.dtype != NG_ABSENT;
-  constexpr const char* kEach = "one for each segment";
-  const bool has_end = !batch.has_lengths && count > 0;
-  NG_TRY(check_indices({"starts", given.starts}, kIndices, has_end ? count + 1 : count,
-                       has_end ? "one for each segment and then the end" : kEach));
-  NG_TRY(check_indices({"lengths", given.lengths}, kOptionalIndices, count, kEach));
-  NG_TRY(check_indices({"slots", given.slots}, kIndices, count, kEach));
-  NG_TRY(check_indices({"ranks", given.ranks}, kIndices, batch.pool_slots,
-                       "one for each slot of weights"));
-  NG_TRY(check_indices({"permutation", given.permutation}, kOptionalIndices, batch.tokens,
-                       "one for each token"));
-  batch.starts = as_indices(given.starts);
-  batch.ends = batch.has_lengths ? as_indices(given.lengths) : batch.starts;
-  if (has_end && batch.ends.data != nullptr) batch.ends.data += batch.ends.stride_bytes;
-  batch.slots = as_indices(given.slots);
-  batch.ranks = as_indices(given.ranks);
-  batch.permutation = as_indices(given.permutation);
-  return {};
 }
 
 // What all three have. `input` has an entry for each token.
@@ -102,9 +29,7 @@ Status read_pool(Argument input, const ng_tensor& weights, const ng_tensor& out,
   problem.out = by_head(out);
   problem.columns = extent(weights, -2);
   problem.depth = extent(weights, -1);
-  const int64_t rows = int64_t{problem.batch.tokens} * problem.heads;
-  if (rows <= kMaxLoraRows) return {};
-  return invalid_argument("%s has %" PRId64 " rows; it should have at most 2^26", input.name, rows);
+  return check_row_count(input.name, int64_t{problem.batch.tokens} * problem.heads);
 }
 
 // What the shrink and the expand have.
@@ -142,7 +67,7 @@ Status finish(const char* operation, const Args& args, Argument input,
               const std::array<Argument, 2>& others, LoraProblem& problem, const ng_call& call,
               ng_plan* report) {
   const ng_lora_batch& batch = args.batch;
-  NG_TRY(read_batch(batch, problem.batch));
+  NG_TRY(read_batch(batch, kNames, problem.batch));
   NG_TRY(check_memory({{"out", args.out}},
                       {input,
                        {"weights", args.weights},
@@ -165,25 +90,6 @@ Status finish(const char* operation, const Args& args, Argument input,
   return dispatch(operation, problem, device, call, report);
 }
 
-Status read_slices(const ng_lora_expand_args& args, LoraProblem& problem) {
-  const Argument scalings{"scalings", args.scalings};
-  const bool per_slice = args.scalings.ndim == 2;
-  NG_TRY(check_tensor(scalings, {NG_FLOAT32}, per_slice ? 2 : 1));
-  NG_TRY(check_at_least(scalings, 0, problem.batch.pool_slots, "one for each slot of weights"));
-  if (per_slice)
-    NG_TRY(check_shape(scalings, {args.scalings.shape[0], args.slices}, "[L, slices]"));
-  problem.scalings = {args.scalings.data, NG_FLOAT32, 0, stride(args.scalings, 0),
-                      per_slice ? stride(args.scalings, 1) : 0};
-
-  NG_TRY(check_indices({"offsets", args.offsets}, kOptionalIndices, 0, ""));
-  NG_TRY(check_shape({"offsets", args.offsets}, {args.slices + 1}, "[slices + 1]"));
-  problem.offsets = as_indices(args.offsets);
-  if (problem.offsets.present || problem.columns % args.slices == 0) return {};
-  return invalid_argument(
-      "weights has %d rows; without offsets that should be a multiple of the %d slices",
-      problem.columns, args.slices);
-}
-
 }  // namespace
 
 Status lora_shrink(const ng_lora_shrink_args& args, const ng_call& call, ng_plan* report) {
@@ -204,7 +110,7 @@ Status lora_expand(const ng_lora_expand_args& args, const ng_call& call, ng_plan
   LoraProblem problem;
   NG_TRY(read_product(args, problem));
   problem.batch.max_rank = problem.depth;
-  NG_TRY(read_slices(args, problem));
+  NG_TRY(read_slices(args.scalings, args.offsets, kNames, problem));
   NG_TRY(check_rows({"x", args.x}, problem, int64_t{args.slices} * problem.depth,
                     "[S, ..., slices * R] with the R of weights"));
   NG_TRY(check_at_least({"out", args.out}, -1, problem.columns, "one for each row of weights"));

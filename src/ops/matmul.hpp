@@ -5,8 +5,6 @@
 
 namespace ng::ops {
 
-inline constexpr Dtypes kIndices{NG_INT32, NG_INT64};
-
 // How one entry point presents the GEMM.
 struct MatmulForm {
   OperandNames x;

@@ -101,14 +101,22 @@ bool meets(const Stage& stage, const Format& plain) {
          });
 }
 
-// The 16-bit format between the steps. It is FP16 only where a GEMM reads it, since BF16 cannot
-// overflow.
-Status find_inner_format(const Args& args, const Stage& first, const Stage& second, Format& inner) {
+// The 16-bit format between the steps. It is FP16 only where a GEMM or adapters read it, since BF16
+// cannot overflow.
+Status find_inner_format(const Args& args, const Stage& first, const Stage& second,
+                         ng_dtype of_adapters, Format& inner) {
   const bool is_read =
       first.product.scaling == Scaling::kNone || second.product.scaling == Scaling::kNone;
   const auto serves = [&](const Format& plain) {
     return meets(first, plain) && meets(second, plain);
   };
+  if (of_adapters != NG_ABSENT) {
+    inner = of_adapters == NG_FLOAT16 ? formats::kF16 : formats::kBf16;
+    if (serves(inner)) return {};
+    return unsupported("the adapters are %s; w_gate_up, in %s, and w_down, in %s, should meet that",
+                       dtype_name(of_adapters).c_str(), format_name(first.gemm.w.format),
+                       format_name(second.gemm.w.format));
+  }
   const bool is_f16 = is_read && args.x.dtype == NG_FLOAT16 && serves(formats::kF16);
   inner = is_f16 || !serves(formats::kBf16) ? formats::kF16 : formats::kBf16;
   if (serves(inner)) return {};
@@ -230,9 +238,17 @@ Status read_moe(const MoeForm& form, const Args& args, bool planning, MoeLayer& 
   take_tokens(args, problem);
   NG_TRY(read_group_factors({"up_scale", args.up_scale}, problem.experts, problem.up_scale));
   NG_TRY(check_layer_memory(args, first, second, planning));
+  ng_dtype of_adapters = NG_ABSENT;
+  if (args.adapters.dtype != NG_ABSENT || args.gate_up_lora.a.dtype != NG_ABSENT ||
+      args.down_lora.a.dtype != NG_ABSENT) {
+    MoeAdapters& adapters = layer.adapters.emplace();
+    NG_TRY(adapters.read(args, problem, layer.gate_up, layer.down, planning));
+    of_adapters = adapters.dtype();
+    if (!adapters.has_work()) layer.adapters.reset();
+  }
 
   Format inner;
-  NG_TRY(find_inner_format(args, first, second, inner));
+  NG_TRY(find_inner_format(args, first, second, of_adapters, inner));
   problem.inner_dtype = inner.dtype();
   layer.device = args.x.device;
   NG_TRY(pair_input(inner, first, layer.gate_up_operation));

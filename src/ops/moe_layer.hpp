@@ -1,8 +1,11 @@
 // A checked call of the expert layer, and the ways to run one.
 #pragma once
 
+#include <optional>
+
 #include "core/experts_problem.hpp"
 #include "ops/moe.hpp"
+#include "ops/moe_adapters.hpp"
 
 namespace ng::ops {
 
@@ -16,6 +19,7 @@ struct MoeLayer {
   const char* gate_up_operation = "";
   const char* down_operation = "";
   int device = NG_CPU;
+  std::optional<MoeAdapters> adapters;  // Only if they have work.
 };
 
 // Makes all checks. Only the tokens and H may then be 0.

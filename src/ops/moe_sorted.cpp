@@ -80,11 +80,12 @@ registry::FusedForm gathering(registry::FusedForm form, const ExpertsProblem& la
   return form;
 }
 
-Status plan_first(const Dispatch& steps, const ExpertsProblem& layer, Product& first,
+Status plan_first(const Dispatch& steps, const MoeLayer& whole, Product& first,
                   const GemmProblem& second) {
+  const ExpertsProblem& layer = whole.problem;
   const ExpertProduct& down = layer.down;
   if (down.scaling != Scaling::kGroup || 1 << down.group_shift != kScaleBlock ||
-      layer.up_scale.present()) {
+      layer.up_scale.present() || whole.adapters) {
     return steps.copy_plan(first.gemm, first.plan);
   }
   const registry::FusedForm gated = gated_form(layer, first.gemm, second);
@@ -162,7 +163,8 @@ void* place_in_scratch(ExpertsProblem& problem, Product& first, Product& second,
 ExpertSteps steps_for([[maybe_unused]] int device) {
 #ifdef NG_WITH_CUDA
   if (device != NG_CPU)
-    return {portable::sort_slots, portable::activate_rows, portable::combine_rows};
+    return {portable::sort_slots, portable::activate_rows, portable::combine_rows,
+            portable::pair_rows};
 #endif
   return cpu::expert_steps();
 }
@@ -177,7 +179,7 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
   shape_product(problem, down);
   Dispatch first(layer.gate_up_operation, layer.device, call, report);
   NG_TRY(first.prepare());
-  NG_TRY(plan_first(first, problem, gate_up, down.gemm));
+  NG_TRY(plan_first(first, layer, gate_up, down.gemm));
   // The caller hears of the first product's candidates only. A kernel that is forced for the sake
   // of the activation need not suit the second.
   Unheard unheard(report);
@@ -189,6 +191,11 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
 
   Arena sizes(nullptr);
   place_in_scratch(problem, gate_up, down, sizes);
+  MoeAdapters* const adapters = layer.adapters ? &*layer.adapters : nullptr;
+  if (adapters != nullptr) {
+    adapters->place(problem, sizes);
+    NG_TRY(adapters->plan(layer.device, call, report));
+  }
   if (report != nullptr) {
     first.report(gate_up.plan, sizes.used());
     return {};
@@ -197,16 +204,21 @@ Status run_sorted_moe(MoeLayer& layer, const ng_call& call, ng_plan* report) {
   NG_TRY(first.begin_launch(gate_up.plan, sizes.used(), launch));
   Arena arena(launch.scratch);
   launch.scratch = place_in_scratch(problem, gate_up, down, arena);
+  if (adapters != nullptr) adapters->place(problem, arena);
 
   const ExpertSteps steps = steps_for(layer.device);
   Launch inner = launch.before_another();
   Launch sort = inner;
   sort.upcoming = upcoming_of(gate_up.gemm);
   NG_TRY(steps.sort(problem, sort));
+  if (adapters != nullptr) NG_TRY(adapters->before_gate_up(problem, steps, inner));
   NG_TRY(run_plan(gate_up.plan, gate_up.gemm, inner));
+  if (adapters != nullptr) NG_TRY(adapters->after_gate_up(problem, inner));
   if (!gate_up.plan.form) NG_TRY(steps.activate(problem, inner));
+  if (adapters != nullptr) NG_TRY(adapters->before_down(problem, steps, inner));
   inner.target.options.constant_weights = true;  // As it was planned.
   NG_TRY(run_plan(down.plan, down.gemm, inner));
+  if (adapters != nullptr) NG_TRY(adapters->after_down(problem, inner));
   return steps.combine(problem, launch);
 }
 

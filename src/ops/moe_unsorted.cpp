@@ -52,7 +52,8 @@ Layer layer_of(const Matrix& x, const GemmProblem& gemm, const char* operation,
 Status run_unsorted_moe(const MoeLayer& layer, const ng_call& call, ng_plan* report, bool& taken) {
   const ExpertsProblem& problem = layer.problem;
   taken = problem.tokens <= kMostFusedTokens && has_fp8_input(problem.gate_up) &&
-          has_fp8_input(problem.down) && !problem.weighs_input && !problem.up_scale.present();
+          has_fp8_input(problem.down) && !problem.weighs_input && !problem.up_scale.present() &&
+          !layer.adapters;
   if (!taken) return {};
 
   const Fusion picks{.experts = &problem};

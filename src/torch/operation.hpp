@@ -19,7 +19,7 @@
 
 namespace ng::binding {
 
-inline constexpr size_t kMaxParameters = 48;
+inline constexpr size_t kMaxParameters = 61;  // With the last three, the most that torch takes.
 inline constexpr size_t kMaxArgsBytes = 4096;
 
 // How a call fails. Python has a type of exception for each status.

@@ -172,6 +172,21 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
     args.w_gate_up = fp4_weights(s.g, s.n, s.k);
     args.w_down = fp4_weights(s.g, s.k, s.n / 2);
   };
+  const auto lora_linear = [=](auto& args, Sizes s) {
+    linear(args, s);
+    ng_lora_batch& batch = args.lora.batch;
+    batch.starts = batch.lengths = batch.slots = batch.ranks = dense(NG_INT32, {s.g});
+    batch.segments = narrow(s.g);
+    args.lora.a = dense(NG_BFLOAT16, {s.g, 16, s.k});
+    args.lora.b = dense(NG_BFLOAT16, {s.g, s.n, 16});
+    args.lora.scalings = dense(NG_FLOAT32, {s.g});
+  };
+  const auto lora_moe = [=](auto& args, Sizes s) {
+    moe(args, s);
+    args.adapters = dense(NG_INT32, {s.m});
+    args.gate_up_lora = {dense(NG_BFLOAT16, {4, s.g, 32, s.k}), dense(NG_BFLOAT16, {4, 1, s.n, 16}),
+                         dense(NG_FLOAT32, {4}), dense(NG_INT32, {4})};
+  };
   const auto route = [](auto& args, Sizes s) {
     args.x = dense(NG_BFLOAT16, {s.m, s.k});
     args.weight = dense(NG_BFLOAT16, {s.n, s.k});
@@ -226,6 +241,8 @@ inline std::vector<std::pair<const char*, Operation>> operations() {
       {"weight-only nvfp4", of(ng_nvfp4_gemm, ng_nvfp4_gemm_plan, weight_only)},
       {"matmul", of(ng_matmul, ng_matmul_plan, matmul)},
       {"linear", of(ng_linear, ng_linear_plan, linear)},
+      {"linear with adapters", of(ng_linear, ng_linear_plan, lora_linear)},
+      {"moe with adapters", of(ng_moe, ng_moe_plan, lora_moe)},
       {"mlp", of(ng_mlp, ng_mlp_plan, mlp)},
       {"rms_norm", of(ng_rms_norm, ng_rms_norm_plan, norm)},
       {"activate", of(ng_activate, ng_activate_plan, activate)},

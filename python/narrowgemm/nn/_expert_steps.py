@@ -47,7 +47,7 @@ def run(
     is_local = (ids >= 0) & (ids < len(down))
     groups, order = torch.where(is_local, ids, -1).sort(stable=True)
     experts = groups.clamp(min=0)
-    plans = [update.plan(order) for update in updates]
+    plans = [update.plan(top_k_index, order) for update in updates]
 
     def adapted(name: str, rows: Tensor, out: Tensor) -> Tensor:
         for update, plan in zip(updates, plans, strict=True):

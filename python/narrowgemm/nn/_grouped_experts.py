@@ -133,8 +133,13 @@ class GroupedExperts(QuantizedModule):
             "pow2_scales": self.pow2_scales,
             "expert_map": held["_expert_map"],
         }
-        if self._is_fused and not _updates and not (self._decoded and x.dtype == torch.float32):
-            return moe(x, top_k_index, top_k_weights, *stacks, **options)
+        if self._is_fused and not (self._decoded and x.dtype == torch.float32):
+            if not _updates:
+                return moe(x, top_k_index, top_k_weights, *stacks, **options)
+            # The pools are for all of the layer's experts, of which a map would give us some.
+            if len(_updates) == 1 and _updates[0].suit(x) and held["_expert_map"] is None:
+                options |= _updates[0].for_moe(x)
+                return moe(x, top_k_index, top_k_weights, *stacks, **options)
         options |= {"limit": self.input_limit, "updates": _updates}
         return _expert_steps.run(x, top_k_index, top_k_weights, *stacks, **options)
 

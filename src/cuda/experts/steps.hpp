@@ -1,4 +1,4 @@
-// The expert layer's sort, activation and weighted sum, for every GPU from SM80 on.
+// The expert layer's steps around its GEMMs, for every GPU from SM80 on.
 #pragma once
 
 #include "core/experts_problem.hpp"
@@ -9,5 +9,7 @@ namespace ng::portable {
 Status sort_slots(const ExpertsProblem& problem, const Launch& launch);
 Status activate_rows(const ExpertsProblem& problem, const Launch& launch);
 Status combine_rows(const ExpertsProblem& problem, const Launch& launch);
+Status pair_rows(const ExpertsProblem& problem, const ExpertAdapters& adapters,
+                 const Launch& launch);
 
 }  // namespace ng::portable

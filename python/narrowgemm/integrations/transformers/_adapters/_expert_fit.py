@@ -10,6 +10,7 @@ from narrowgemm.checkpoints._peft import Adapter, Update
 from narrowgemm.integrations.transformers._adapters._expert_layer import (
     Place,
     expert_sizes,
+    is_interleaved,
     is_routed,
 )
 from narrowgemm.nn import GroupedExperts, _wide
@@ -61,10 +62,11 @@ class ExpertFactors:
         if slices == 2:
             places["gate_proj"] = "gate_up", expert, 0
         place = places.get(_MIXTRAL.get(part, part))
-        is_interleaved = getattr(self._module.activation, "interleaved", False) or not getattr(
-            self._module, "is_concatenated", True
-        )
-        if place is None or expert >= count or (is_interleaved and place[0] == "gate_up"):
+        if (
+            place is None
+            or expert >= count
+            or (is_interleaved(self._module) and place[0] == "gate_up")
+        ):
             raise self._refusal(f"no layer of the {count} experts here")
         aliases, pair = (f"{self.name}.{expert}.{part}", self._saved), self._pair()
         if self._adapter.targets(aliases, is_inner_linear=True):
@@ -88,7 +90,8 @@ class ExpertFactors:
 
     def _stack(self) -> tuple[str, list[str]]:
         """PEFT wraps the module once for each stack that it adapts, the last one outermost."""
-        first = "gate_up_proj" if self.sizes["gate_up"][1] == 2 else "up_proj"
+        has_gate = self._module.gate_up.shape[1] > self._module.intermediate_size
+        first = "gate_up_proj" if has_gate else "up_proj"
         stacks = [
             (gemm, [f"{name}.{stack}" for name in (self.name, self._match[1])])
             for gemm, stack in (("down", "down_proj"), ("gate_up", first))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Module
 
-from narrowgemm._lora import LoraPlan, LoraPool
+from narrowgemm._lora import LoraPlan
+from narrowgemm._lora_pool import LoraPool
 from narrowgemm.nn import _wide
 
 if TYPE_CHECKING:

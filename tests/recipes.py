@@ -262,6 +262,7 @@ def draw_routing(draw, step=None):
     draw.named["broadcast"] = False  # The checker's bound is for independent errors.
     m, inner = draw.size("m", 80), draw.size("n", 150, step or draw.choice((1, 16)), least=1)
     hidden = draw.size("k", 300, step or draw.choice((1, 16, 16)))
+    inner = round_up(inner, step or 1)  # It is a K too, even where it was fixed as an N.
     count, top_k = draw.option("groups", (1, 2, 3, 6)), draw.option("top_k", (1, 2, 3, 9))
     first = draw.option("first_expert", (0, 0, 2, 2**31 - 8))
     # A 7 in each group makes its scale a power of two, so quantising changes nothing.

@@ -200,7 +200,8 @@ _ADAPTED = {"n": 96, "k": 160, "adapted": ("gate_up", "down")}
 PLANNED += [
     ("lora_linear", (13,), {"pair": "block", "n": 80, "k": 144}),
     ("lora_mlp", (13,), _ADAPTED | {"format": "block"}),
-    *(("lora_moe", (13, 141), _ADAPTED | {"format": "block", "dtype": x}) for x in OUT_DTYPES),
+    *(("lora_moe", (13,), _ADAPTED | {"format": "block", "dtype": x}) for x in OUT_DTYPES),
+    ("lora_moe", (300,), _ADAPTED | {"format": "nvfp4", "top_k": 3}),
 ]
 FORMS = EVERY_VARIANT + EACH_FAMILY + PLANNED
 

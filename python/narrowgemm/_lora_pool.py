@@ -20,7 +20,8 @@ _RANK_STEP = 8
 _MAX_SLICES, MAX_EXPERT_PAIRS = 64, 16384
 
 
-def _padded(rank: int) -> int:
+def padded_rank(rank: int) -> int:
+    """The least that is as large, and that the quickest kernels take."""
     return -(-rank // _RANK_STEP) * _RANK_STEP
 
 
@@ -57,7 +58,7 @@ class Pool:
         if dtype not in (torch.bfloat16, torch.float16):
             raise InvalidArgumentError(f"dtype is {dtype}; it should be bfloat16 or float16")
         self._widths, self._max_rank, self._stacks = widths, max_rank, stacks
-        rank, edges = _padded(max_rank), [0, *itertools.accumulate(widths)]
+        rank, edges = padded_rank(max_rank), [0, *itertools.accumulate(widths)]
         # Beside a stack, a factor that is shared is a stack of one.
         of_a, of_b = (stack or (1,) * any(stacks) for stack in stacks)
         a = torch.empty(slots, *of_a, len(widths) * rank, in_features, dtype=dtype, device=device)
@@ -102,7 +103,7 @@ class Pool:
                 raise InvalidArgumentError(
                     f"{name} has {len(given)} entries; it should have {count}, one for each layer"
                 )
-        rank = _padded(max(map(self._rank_of, downs, ups, self._widths)))
+        rank = padded_rank(max(map(self._rank_of, downs, ups, self._widths)))
 
         held = self._factors
         held.a[slot].zero_()

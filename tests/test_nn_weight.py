@@ -179,3 +179,19 @@ def test_a_block_that_is_another_function_is_left_alone(forward):
 
     assert fused(lambda m, x: m.down(m.up(x) * silu(m.gate(x)))) == ["gate", "up", "down"]
     assert fused(forward) is None
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp8"])
+@pytest.mark.parametrize("part", ["self_attn", "mlp.experts"])
+def test_a_wide_state_dict_is_never_taken_for_codes(part, format):
+    model = ng.quantize_(tiny.build("moe", 1), format, readers=["narrowgemm"])
+    expected, state = tiny.logits(model), copy.deepcopy(model.state_dict())
+    wide = {key: x for key, x in tiny.build("moe", 1).state_dict().items() if part in key}
+    report = model.load_state_dict(wide, strict=False)
+    assert any(part in key and "scale" in key for key in report.missing_keys)
+    with pytest.raises(ng.InvalidArgumentError, match=f"{part}.* are no .* codes"):
+        model.load_state_dict(state | wide)
+    assert torch.equal(tiny.logits(model), expected)
+    if format != "mxfp8":  # Codes that were only cast are still codes.
+        model.load_state_dict(state | {key: state[key].bfloat16() for key in wide})
+        assert torch.equal(tiny.logits(model), expected)

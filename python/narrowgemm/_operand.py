@@ -187,7 +187,7 @@ class Operand:
         is_simple = isinstance(index, (int, slice, list))
         if self.ndim < 3 or not (is_simple or (isinstance(index, Tensor) and index.ndim <= 1)):
             raise InvalidArgumentError(
-                f"{self!r} is indexed by a {type(index).__name__}; only a stack of matrices can "
+                f"{self!r} is indexed by {type(index).__name__}; only a stack of matrices can "
                 "be, along its first dimension"
             )
         codes, *scales = (_bits(x)[index].view(x.dtype) for x in tensors_of(self))

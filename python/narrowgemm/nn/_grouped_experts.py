@@ -16,7 +16,7 @@ from narrowgemm._steps import Activation, find_activation
 from narrowgemm.nn import _expert_steps, _operands
 from narrowgemm.nn._activations import Function, identify
 from narrowgemm.nn._expert_updates import ExpertUpdates
-from narrowgemm.nn._module import QuantizedModule
+from narrowgemm.nn._module import QuantizedModule, require_codes
 from narrowgemm.nn._wide import STACKS
 
 
@@ -179,16 +179,22 @@ class GroupedExperts(QuantizedModule):
             )
         for stack, (description, names) in self._parts.items():
             keys = [prefix + name for name in names]
+            own = dict(zip(keys, map(self.get_buffer, names), strict=True))
             roles = self.spelling.write(self._stack(stack)) if self.spelling else ()
             spelt = {role: f"{prefix}{stack}_{role}" for role in roles}
             if self.spelling and state_dict.keys() >= {*spelt.values()}:
                 w = self.spelling.read({role: state_dict[key] for role, key in spelt.items()})
                 state_dict = {k: x for k, x in state_dict.items() if k not in spelt.values()}
                 state_dict |= zip(keys, tensors_of(w), strict=True)
-            elif description and description.scale_layout and state_dict.keys() >= {*keys}:
+            elif not state_dict.keys() >= {*keys}:
+                # Codes mean nothing under other scales, so none is taken.
+                state_dict = {**state_dict, **{k: own[k] for k in keys if k in state_dict}}
+            elif description and description.scale_layout:
                 given = (state_dict[key].contiguous() for key in keys)
                 w = _operands.tiled(assemble(description._replace(scale_layout="linear"), *given))
                 state_dict = {**state_dict, **dict(zip(keys, tensors_of(w), strict=True))}
+            for key in (key for key in keys if key in state_dict):
+                require_codes(key, state_dict[key], own[key])
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
 

@@ -14,7 +14,7 @@ from narrowgemm._formats import FORMATS, PLAIN, formats_that_meet
 from narrowgemm._linear import linear
 from narrowgemm._operand import Operand, assemble, describe, tensors_of
 from narrowgemm.nn import _operands
-from narrowgemm.nn._module import QuantizedModule, require, single
+from narrowgemm.nn._module import QuantizedModule, require, require_codes, single
 from narrowgemm.nn._weight import Weight, refuse_change
 
 # The third is a global scale or zero points.
@@ -211,11 +211,14 @@ class QuantizedLinear(QuantizedModule, torch.nn.Linear):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
     ) -> None:
-        keys = {role: prefix + role for role in self._write()}
+        own = self._write()
+        keys = {role: prefix + role for role in own}
         held = dict(zip(_BUFFERS, self._held(), strict=True))
         if absent := [key for key in keys.values() if key not in state_dict]:
             missing += absent  # Codes mean nothing under other scales, so none is taken.
         else:
+            for role, key in keys.items():
+                require_codes(key, state_dict[key], own[role])
             held = self._read({role: state_dict[key] for role, key in keys.items()})
         state = {key: tensor for key, tensor in state_dict.items() if key not in keys.values()}
         state |= {prefix + name: tensor for name, tensor in held.items() if tensor is not None}

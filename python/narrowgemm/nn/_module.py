@@ -63,6 +63,17 @@ def require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) ->
         )
 
 
+def require_codes(key: str, given: Tensor, held: Tensor) -> None:
+    """Refuse values that loading would round to the codes' dtype, as a wide model's would be."""
+    if given.dtype == held.dtype or held.element_size() > 1 or given.is_meta:
+        return
+    if not torch.equal(given.to(held.dtype).to(given.dtype), given):
+        raise InvalidArgumentError(
+            f"{key} holds {given.dtype} values that are no {held.dtype} codes; load wide weights "
+            "into the wide model, and then quantise that"
+        )
+
+
 def single(name: str, scale: Tensor | None) -> Tensor | None:
     """Return a float32 scale of one element with the shape `[1]`."""
     if scale is not None:

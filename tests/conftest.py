@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -53,6 +54,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # `quantize_` searches the collector's objects, most of which are from imports.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -173,6 +174,68 @@ def test_transformers_refuses_a_saved_model_that_it_would_misread(tmp_path, capl
         AUTO.from_pretrained(tmp_path)
     ng.quantize_(tiny.build("moe", 1), "nvfp4", readers=["vllm"]).save_pretrained(tmp_path)
     assert tiny.read(tmp_path)[1]["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
+@pytest.mark.parametrize(
+    ("part", "format"),
+    [("model", "nvfp4"), ("model.layers", "fp8-block"), ("model.layers.1.mlp", "int4")],
+)
+def test_a_model_is_saved_with_its_scheme_when_only_a_part_was_given(tmp_path, part, format):
+    wide, model = tiny.build("llama"), tiny.build("llama")
+    ng.quantize_(model.get_submodule(part), format)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tiny.logits(ng.from_pretrained(tmp_path)), tiny.logits(model))
+    theirs = AUTO.from_pretrained(tmp_path)
+    assert tiny.distance(tiny.logits(theirs), tiny.logits(tiny.widened(model, wide))) < 0.02
+    assert not hasattr(wide, "hf_quantizer")
+
+
+@pytest.mark.parametrize(
+    ("name", "part"), [("sarvam_moe", "model.layers"), ("rwkv", "rwkv.blocks")]
+)
+def test_a_part_keeps_wide_what_its_model_rearranges_or_reads(tmp_path, name, part):
+    model, whole = families.build(name), families.build(name)
+    ng.quantize_(model.get_submodule(part), "fp8-channel", **OURS_ALONE)
+    ng.quantize_(whole, "fp8-channel", **OURS_ALONE)
+    assert tiny.narrow_layers(model).keys() == tiny.narrow_layers(whole).keys()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(families.logits(ng.from_pretrained(tmp_path)), families.logits(model))
+
+
+def test_saving_names_layers_that_other_readers_need_wide(tmp_path, caplog):
+    whole, model = tiny.build("deepseek", 1), tiny.build("deepseek", 1)
+    ng.quantize_(whole, "nvfp4").save_pretrained(tmp_path / "whole")
+    assert "Other readers" not in caplog.text
+    ng.quantize_(model.model.layers, "nvfp4")
+    model.save_pretrained(tmp_path / "part")
+    assert "Other readers need model.layers.0.self_attn.kv_b_proj wide" in caplog.text
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_saving_names_the_dtype_that_transformers_needs(tmp_path, caplog, format):
+    wide = tiny.build("llama", 1)
+    model = ng.quantize_(tiny.build("llama", 1), format)
+    model.save_pretrained(tmp_path)
+    assert "dtype=" not in caplog.text
+    model.float().save_pretrained(tmp_path)
+    assert "dtype=torch.bfloat16" in caplog.text
+    theirs = AUTO.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert tiny.distance(tiny.logits(theirs), tiny.logits(tiny.widened(model, wide))) < 0.08
+
+
+@pytest.mark.parametrize("earlier", [None, "fp8-block"])
+def test_an_earlier_save_is_not_loaded_in_place_of_the_last(tmp_path, earlier):
+    old, new = tiny.build("llama", 1), ng.quantize_(tiny.build("llama", 1), "nvfp4")
+    (ng.quantize_(old, earlier) if earlier else old).save_pretrained(tmp_path / "out")
+    new.save_pretrained(tmp_path / "out", max_shard_size="100KB")
+    with pytest.raises(ValueError, match=r"two checkpoints .* model\.safetensors"):
+        ng.from_pretrained(tmp_path / "out")
+    # Two forms of one checkpoint are no fault, nor is the index that a single file's save leaves.
+    new.save_pretrained(tmp_path / "single")
+    shutil.copy(tmp_path / "single" / "model.safetensors", tmp_path / "out")
+    assert torch.equal(tiny.logits(ng.from_pretrained(tmp_path / "out")), tiny.logits(new))
+    ng.quantize_(last := tiny.build("llama", 1), "int4").save_pretrained(tmp_path / "out")
+    assert torch.equal(tiny.logits(ng.from_pretrained(tmp_path / "out")), tiny.logits(last))
 
 
 def test_a_model_can_be_copied_and_pickled(folders, tmp_path):

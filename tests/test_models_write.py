@@ -267,3 +267,10 @@ def test_block_fp8_costs_a_real_model_under_3_percent_of_perplexity(tmp_path, ca
     found = perplexities(capsys, tmp_path / "out", PASSAGE, "--tokens", 256, "--device", "cpu")
     assert found["unquantised"] < 40
     assert found["quantised"] == pytest.approx(found["unquantised"], rel=0.03)
+
+
+def test_a_refusal_that_naming_the_format_lifts_says_so(tmp_path, capsys):
+    source = tiny.save(tiny.build("gpt2", 1), tmp_path / "wide")
+    assert main(["quantize", str(source), str(tmp_path / "out")]) == 1
+    assert "Pass --format fp8-block" in capsys.readouterr().err
+    tiny.quantize(source, tmp_path / "out", "fp8-block")

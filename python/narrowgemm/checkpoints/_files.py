@@ -183,12 +183,27 @@ class Checkpoint:
         if self._variant:
             single, index = (f".{self._variant}.".join(x.rsplit(".", 1)) for x in (single, index))
         self.fetch(map(glob.escape, (single, index)))
+        if "quantization_config" in self.config:
+            self._refuse_two_saves(single, index)
         for name in (single, index):
             if (self.folder / name).exists():
                 return name
         raise ValueError(
             f"{self.folder} has neither {single} nor {index}; pickled weights are never read"
         )
+
+    def _refuse_two_saves(self, single: str, index: str) -> None:
+        """`save_pretrained` writes shards beside an earlier single file, which would then win."""
+        if not (self.folder / single).is_file() or not (self.folder / index).is_file():
+            return
+        places = self._read_index(index)
+        shards = set(places.values())
+        is_whole = single not in shards and all((self.folder / x).is_file() for x in shards)
+        if is_whole and places.keys() != set(open_tensors(self.folder / single).keys()):
+            raise ValueError(
+                f"{self.folder} holds two checkpoints with other tensors, in {single} and in the "
+                f"shards of {index}; delete the one that is left from an earlier save"
+            )
 
     def _read_index(self, file: str) -> dict[str, str]:
         path = self.folder / file

@@ -16,6 +16,7 @@ from narrowgemm.calibration._model import Calibration
 from narrowgemm.calibration._samples import DEFAULT_TOKENS, Batch, Data, batches_of
 from narrowgemm.calibration._static import check_static
 from narrowgemm.conversion._choice import Choice, choose
+from narrowgemm.conversion._holders import models_around, needed_wide
 from narrowgemm.conversion._install import fuse_blocks, successor
 from narrowgemm.conversion._readers import ENGINES, READERS, Reader
 from narrowgemm.nn import QuantizedLinear, _wide
@@ -45,15 +46,15 @@ def quantize_(
     a replaced module move to the new one.
 
     Args:
-        model: Any module that holds `torch.nn.Linear` layers, or a transformers model.
+        model: Any module that holds `torch.nn.Linear` layers, or a transformers model or part.
         format: "fp8-block", "fp8-channel" or "mxfp8"; or for the weights alone "nvfp4", "mxfp4" or
             "int4". By default block FP8, unless `readers` would misread this model in it.
         skip: More modules to keep wide, with all that they hold. A pattern is a run of whole parts
             of a dotted name, with shell wildcards: "down_proj", "layers.0", "layers.*.self_attn".
         readers: The programs whose needs count. `["narrowgemm"]` quantises all that we can run.
         calibrate: Sample inputs, by which weights are rounded for the least error in each layer's
-            output: the path of a text file, a list of texts, or batches for the model, each a
-            tensor or a dictionary of its keyword arguments.
+            output: the path of a text file, a list of texts or of rows with a "text", or batches
+            for the model, each a tensor or a dictionary of its keyword arguments.
         tokenizer: The model's, for text.
         calibration_tokens: How many of a text's first tokens are used.
         static_activations: Gives each layer one scale for all its activations, from the largest in
@@ -69,7 +70,8 @@ def quantize_(
         raise ValueError(
             "the model is sharded across processes; quantise it as it loads, with NarrowGemmConfig"
         )
-    choice = choose(model, format, skip, readers)
+    around = models_around(model)
+    choice = choose(model, format, skip, readers, kept=needed_wide(model, around))
     if not choice.modules:
         done = any(isinstance(module, QuantizedModule) for module in model.modules())
         raise ValueError(f"the model {'is already quantised' if done else choice.why_empty()}")
@@ -87,6 +89,8 @@ def quantize_(
         from narrowgemm.conversion._saving import make_savable
 
         make_savable(model, readers)
+        for each in around:
+            make_savable(each, readers)
     return model
 
 

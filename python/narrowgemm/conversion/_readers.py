@@ -7,6 +7,8 @@ from typing import Literal, get_args
 Reader = Literal["narrowgemm", "transformers", "vllm", "sglang"]
 READERS: tuple[Reader, ...] = get_args(Reader)
 ENGINES = ("vllm", "sglang")
+UNPACKED_TO_BF16 = ("nvfp4", "mxfp4", "mxfp8")
+"""transformers decodes these to BF16, which a model of another dtype cannot multiply."""
 
 _TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 

@@ -22,7 +22,7 @@ from narrowgemm.checkpoints._describe import describe, group_of
 from narrowgemm.conversion._engines import spellings
 from narrowgemm.conversion._family import Family, is_built_singly
 from narrowgemm.conversion._hints import add_hints
-from narrowgemm.conversion._readers import Obstacle
+from narrowgemm.conversion._readers import UNPACKED_TO_BF16, Obstacle
 from narrowgemm.nn import Fp8BlockLinear, Fp8ScaledLinear, GroupedExperts, QuantizedLinear, _wide
 from narrowgemm.nn._block_linear import BLOCK
 from narrowgemm.nn._experts import layers_of
@@ -109,6 +109,13 @@ class _Export:
         self.settings = self._describe(is_misread)
         for obstacle, names in obstacles.items():
             _log.warning("%s, as in %s", obstacle, _wide.some(names))
+        self._warn_of_layers(readers)
+        is_unpacked = self._format in UNPACKED_TO_BF16 and "transformers" in readers
+        if is_unpacked and not is_misread and model.dtype != torch.bfloat16:
+            _log.warning(
+                "transformers unpacks %s only to BF16, so give it dtype=torch.bfloat16",
+                self._format,
+            )
         if is_misread:
             _log.warning(
                 "So config.json names no quant_method, and only narrowgemm loads it. For an "
@@ -177,6 +184,16 @@ class _Export:
                 cause = "experts in a model of several schemes"
                 found[Obstacle(("transformers",), cause).among(readers)].append(name)
         return {obstacle: names for obstacle, names in found.items() if obstacle.readers}
+
+    def _warn_of_layers(self, readers: Collection[str]) -> None:
+        """Whoever quantised a part of the model did not know what its readers need."""
+        others, found = {*readers} - {"narrowgemm"}, defaultdict(list)
+        for name in self._ours if others else ():
+            wide = self._wide[name]
+            if reason := self._family.reason_to_stay_wide(name, wide, self._format, others):
+                found[reason].append(name)
+        for reason, names in found.items():
+            _log.warning("Other readers need %s wide, since %s", _wide.some(names), reason)
 
     def _names(self, name: str) -> set[str]:
         both = name, self._family.stored_name(name, self._wide[name])

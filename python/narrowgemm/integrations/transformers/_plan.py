@@ -13,7 +13,7 @@ from narrowgemm.conversion._choice import choose
 from narrowgemm.conversion._engines import spellings
 from narrowgemm.conversion._family import is_built_singly
 from narrowgemm.conversion._hints import add_hints
-from narrowgemm.conversion._readers import Obstacle, options_without
+from narrowgemm.conversion._readers import UNPACKED_TO_BF16, Obstacle, options_without
 from narrowgemm.integrations.transformers._outline import Outline, Place
 from narrowgemm.nn import _wide
 from narrowgemm.nn._convert import Format
@@ -78,8 +78,7 @@ class Plan:
         self.warnings = [f"{o}, as in {_wide.some(names)}" for o, names in obstacles.items()]
         self.warnings += self.choice.warnings_of_experts()
         self.jobs = self._find_jobs()
-        # compressed-tensors decodes these to BF16, which a model of another dtype cannot multiply.
-        self.needs_bfloat16 = format in ("nvfp4", "mxfp4", "mxfp8") and "transformers" in readers
+        self.needs_bfloat16 = format in UNPACKED_TO_BF16 and "transformers" in readers
 
     def _foreign_experts(self, layers: dict[str, dict[str, str]]) -> list[str]:
         """Return the experts that are stored, but in a form that only transformers can undo."""
@@ -94,10 +93,15 @@ class Plan:
 
     def _refusal(self, obstacle: Obstacle, names: list[str], readers: Collection[str]) -> str:
         options = options_without(readers, [obstacle, *self.choice.obstacles])
+        way = (
+            "Choose another format"
+            if obstacle.is_fatal
+            else f"Pass --format {self.choice.format} to write it anyway"
+        )
         return (
             f"{self._outline.config.model_type} is not written as {self.choice.format}: "
             f"{obstacle}, as in {_wide.some(names)}. "
-            f"Choose another format, or other readers with {options}"
+            f"{way}, or choose other readers with {options}"
         )
 
     def _find_jobs(self) -> dict[str, Job]:

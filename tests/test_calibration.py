@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import random
 
 import pytest
@@ -194,7 +195,10 @@ def test_every_form_of_the_same_text_gives_the_same_bytes(tmp_path):
     ids = torch.tensor(tokenizer(lines).input_ids).view(-1, 64)
     padded = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     padded = {name: torch.nn.functional.pad(x, (3, 0)) for name, x in padded.items()}
-    for data in (tmp_path / "windows.txt", str(tmp_path / "thrice.txt"), padded):
+    rows = [{"text": lines, "id": 1}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps(rows[0]))
+    files = (tmp_path / "windows.txt", str(tmp_path / "thrice.txt"), tmp_path / "rows.jsonl")
+    for data in (*files, rows, padded):
         assert_same_bytes(calibrated(data), expected)
 
 

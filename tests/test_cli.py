@@ -180,6 +180,21 @@ def test_bad_input_gets_one_line_and_a_failing_status(tmp_path, capsys, command,
     assert not (tmp_path / "bench.json").exists()
 
 
+def test_a_tilde_in_any_path_is_the_home_folder(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    make_model(home / "wide", "llama")
+    for command in (
+        ["quantize", "~/wide", "~/out"],
+        ["demo", "--model=~/wide", "--layers=1", "--device=cpu", "--save=~/layers"],
+        [*SMALL_BENCH, "--json=~/times"],
+        ["bench", "--load=~/times", "--markdown=~/tables"],
+    ):
+        assert main(command) == 0
+    assert {path.name for path in home.iterdir()} >= {"out", "layers", "times", "tables"}
+    assert list(tmp_path.iterdir()) == [home]
+
+
 def test_the_package_runs_as_a_module():
     package_parent = str(Path(ng.__file__).parents[1])
     done = subprocess.run(

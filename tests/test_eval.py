@@ -15,7 +15,7 @@ import transformers
 
 import narrowgemm as ng
 import tiny_models as tiny
-from narrowgemm.calibration._tokens import read_tokens
+from narrowgemm.calibration._tokens import open_text, read_tokens
 from narrowgemm.checkpoints import _origin
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli import main
@@ -180,7 +180,64 @@ def test_another_model_in_the_originals_place_is_no_baseline(
     assert list(evaluate(out)[0]) == ["quantised"]
     found, messages = evaluate(out, "--baseline", source)
     assert list(found) == ["unquantised", "quantised"]
-    assert re.search(f"warning: --baseline .* is not the original .*{changed}", messages)
+    verdict = "may not be" if CHANGES[changed] is tune else "is not"
+    assert re.search(f"warning: --baseline .* {verdict} the original .*{changed}", messages)
+
+
+def test_only_a_fingerprint_tells_adjusted_weights_from_anothers(tmp_path, source, evaluate):
+    saved = tiny.save(ng.quantize_(tiny.build("llama"), "int4"), tmp_path / "saved")
+    assert "may not be the original" in evaluate(saved, "--baseline", source)[1]
+    written = tiny.quantize(source, tmp_path / "written", "int4")
+    assert "warning" not in evaluate(written, "--baseline", source)[1]
+    rewrite(source, tune)
+    assert "is not the original" in evaluate(written, "--baseline", source)[1]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
+def test_a_model_without_a_tokenizer_is_refused(tmp_path, capsys, evaluate, kind):
+    tiny.build(kind, 1).save_pretrained(bare := tmp_path / "bare")
+    assert "bare has no tokenizer" in evaluate(bare, status=1)[1]
+    options = ["--format", "fp8-block", "--calibrate", str(tmp_path / "text")]
+    assert main(["quantize", str(bare), str(tmp_path / "out"), *options]) == 1
+    assert "bare has no tokenizer" in capsys.readouterr().err
+
+
+def test_each_window_starts_with_the_bos_token(source, evaluate):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, bos_token="w")
+    bos = tokenizer.bos_token_id
+    template = tokenizers.processors.TemplateProcessing("w $A", special_tokens=[("w", bos)])
+    tokenizer.backend_tokenizer.post_processor = template
+    tokenizer.save_pretrained(source)
+    model, ids, loss = tiny.build("llama").float(), tokenizer(TEXT).input_ids[1:], 0.0
+    for start in range(0, len(ids), 20):
+        window = torch.tensor([[bos, *ids[start : start + 20]]])
+        loss += float(model(window, labels=window).loss) * (window.numel() - 1)
+    found = evaluate(source, "--format", "fp8-block", "--dtype", "float32")[0]["unquantised"]
+    assert found == pytest.approx(math.exp(loss / len(ids)), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("a.jsonl", "utf-8"), ("a.json", "utf-8-sig"), ("A.NDJSON", "utf-16")]
+)
+def test_json_lines_give_the_tokens_of_their_texts(tmp_path, name, encoding):
+    tokenizer, texts = (
+        trained("words"),
+        [PASSAGE * 9, '光あれ "a"\n\u2028b', "", *PASSAGE.split(".")],
+    )
+    rows = ({"id": index, "text": text} for index, text in enumerate(texts))
+    lines = [json.dumps(row, ensure_ascii=encoding == "utf-8") for row in rows]
+    (path := tmp_path / name).write_text("\n\n".join(lines), encoding, newline="\r\n")
+    with open_text(path) as file:
+        assert (
+            read_tokens(tokenizer, file, None).tolist() == tokenizer("\n\n".join(texts)).input_ids
+        )
+    for bad in ('{"messages": []}', '{"text": null}', '["a"]', "[", "words"):
+        path.write_text(f"{lines[1]}\n{bad}\n", encoding)
+        with (
+            open_text(path) as file,
+            pytest.raises(ValueError, match=f'line 2 of .*{name} .*"text"'),
+        ):
+            read_tokens(tokenizer, file, None)
 
 
 @pytest.mark.parametrize("kind", ["ragged", "gpt2", "shared", "llama4"])

@@ -5,13 +5,21 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from narrowgemm.calibration._tokens import longest_context, open_text, read_tokens
+from narrowgemm.calibration._tokens import (
+    BETWEEN_TEXTS,
+    Text,
+    longest_context,
+    open_text,
+    read_tokens,
+    start_of,
+    text_of,
+)
 
 Batch = Tensor | Mapping[str, Any]
 Data = str | os.PathLike[str] | Batch | Iterable[str] | Iterable[Batch]
@@ -28,6 +36,7 @@ def batches_of(model: Module, data: Data, tokenizer: Any, tokens: int) -> Sequen
     items: list[Any] = [data] if isinstance(data, (str, os.PathLike, Tensor, Mapping)) else [*data]
     if not items:
         raise ValueError("calibrate is empty")
+    items = [item if (text := text_of(item)) is None else text for item in items]
     if all(isinstance(item, (Tensor, Mapping)) for item in items):
         return [sequence for batch in items for sequence in _without_padding(batch)]
     if not is_path and not all(isinstance(item, str) for item in items):
@@ -35,7 +44,9 @@ def batches_of(model: Module, data: Data, tokenizer: Any, tokens: int) -> Sequen
     if tokenizer is None:
         raise ValueError("calibrate is text, so pass the model's tokenizer as tokenizer")
     if not is_path:
-        return windows_of(model, tokenizer, io.StringIO("\n\n".join(items)), "calibrate", tokens)
+        return windows_of(
+            model, tokenizer, io.StringIO(BETWEEN_TEXTS.join(items)), "calibrate", tokens
+        )
     path = Path(items[0])
     if not os.path.exists(path.expanduser()):  # noqa: PTH110 (That of Path raises on a long text.)
         raise ValueError(f"calibrate names no file: {str(path)[:200]!r}. Pass texts in a list")
@@ -43,7 +54,7 @@ def batches_of(model: Module, data: Data, tokenizer: Any, tokens: int) -> Sequen
         return windows_of(model, tokenizer, file, str(path), tokens)
 
 
-def windows_of(model: Any, tokenizer: Any, file: TextIO, name: str, limit: int) -> list[Tensor]:
+def windows_of(model: Any, tokenizer: Any, file: Text, name: str, limit: int) -> list[Tensor]:
     """Cut a text's first tokens into sequences, less those that only repeat earlier ones."""
     if limit < FEWEST_TOKENS:
         raise ValueError(f"calibration needs {FEWEST_TOKENS} tokens or more, not {limit}")
@@ -51,8 +62,7 @@ def windows_of(model: Any, tokenizer: Any, file: TextIO, name: str, limit: int) 
     table = getattr(model, "get_input_embeddings", lambda: None)()
     if len(tokens) and tokens.max() >= getattr(table, "num_embeddings", torch.inf):
         raise ValueError(f"the tokenizer gives {name} tokens that the model lacks")
-    # Some models predict nothing well unless each sequence starts so.
-    start = tokens[: tokens[:1].tolist() == [tokenizer.bos_token_id]]
+    start = start_of(tokenizer, tokens)
     context = longest_context(model, _CONTEXT) if hasattr(model, "config") else _CONTEXT
 
     # Repeats would pass for evidence, and the weights would be fitted to too few tokens.

@@ -43,10 +43,23 @@ def fingerprint(wide: Checkpoint) -> dict[str, str]:
     return {_FINGERPRINT: hashlib.sha256(b"".join(sorted(digests))).hexdigest()}
 
 
-def _has_fingerprint(quantized: Checkpoint, wide: Checkpoint) -> bool:
+def _recorded(quantized: Checkpoint) -> set[str | None]:
     notes = (open_tensors(path).metadata() or {} for path in set(quantized.files.values()))
-    recorded = {note.get(_FINGERPRINT) for note in notes}
+    return {note.get(_FINGERPRINT) for note in notes}
+
+
+def _has_fingerprint(quantized: Checkpoint, wide: Checkpoint) -> bool:
+    recorded = _recorded(quantized)
     return None not in recorded and recorded == {*fingerprint(wide).values()}
+
+
+def may_be_adjusted(quantized: Checkpoint, name: str) -> bool:
+    """Whether a differing tensor is a quantised layer, and no fingerprint says whose it is.
+
+    Calibration and the scale search give other values than the nearest, as a fine-tune does.
+    """
+    roles = _stored.group_by_layer(quantized.files).get(name)
+    return bool(roles and _stored.is_quantized(quantized, roles) and None in _recorded(quantized))
 
 
 def candidates(checkpoint: Checkpoint) -> Iterator[tuple[str, Checkpoint]]:

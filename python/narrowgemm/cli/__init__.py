@@ -13,6 +13,7 @@ from narrowgemm.cli._bench import BenchCommand, bench
 from narrowgemm.cli._demo import demo
 from narrowgemm.cli._eval import evaluate
 from narrowgemm.cli._inspect import explain, info
+from narrowgemm.cli._output import with_home
 from narrowgemm.cli._plain import say
 from narrowgemm.cli._quantize import quantize
 from narrowgemm.cli._run import CONTEXT, run
@@ -25,10 +26,10 @@ _INTERRUPTED = 130
 
 _app = typer.Typer(help="Low-precision matrix products for LLM inference.", add_completion=False)
 for _command in (demo, info, selftest, explain):
-    _app.command()(_command)
-_app.command(cls=BenchCommand)(bench)
-_app.command()(quantize)
-_app.command("eval")(evaluate)
+    _app.command()(with_home(_command))
+_app.command(cls=BenchCommand)(with_home(bench))
+_app.command()(with_home(quantize))
+_app.command("eval")(with_home(evaluate))
 _app.command(context_settings=CONTEXT)(run)
 
 

@@ -35,11 +35,7 @@ def choose(
                 f"--baseline {asked} has another tokenizer, so perplexities are not comparable"
             )
         if difference := _difference(checkpoint, baseline):
-            say(
-                f"narrowgemm: warning: --baseline {asked} is not the original of "
-                f"{checkpoint.folder}: {difference}. The change is not only that of quantising.",
-                err=True,
-            )
+            say(f"narrowgemm: warning: --baseline {asked} {difference}", err=True)
         return baseline, None
     for name, found in _origin.candidates(checkpoint):
         try:
@@ -51,16 +47,32 @@ def choose(
 
 
 def _difference(checkpoint: Checkpoint, baseline: Checkpoint) -> str | None:
+    """Finish a sentence about a baseline that is not known to be the original."""
+    if key := _differing_setting(checkpoint, baseline):
+        cause = f"{key} in {CONFIG} differs"
+    elif (tensor := _origin.differing_tensor(checkpoint, baseline)) is None:
+        return None
+    elif _origin.may_be_adjusted(checkpoint, tensor):
+        return (
+            f"may not be the original of {checkpoint.folder}: {tensor} is not its weight rounded "
+            "to nearest. That is expected after calibration, and in MXFP4 and INT4."
+        )
+    else:
+        cause = f"{tensor} does not match"
+    return (
+        f"is not the original of {checkpoint.folder}: {cause}. "
+        "The change is not only that of quantising."
+    )
+
+
+def _differing_setting(checkpoint: Checkpoint, baseline: Checkpoint) -> str | None:
     configs = (
         json.loads(read_config(each).to_json_string(use_diff=False))
         for each in (checkpoint, baseline)
     )
     ours, theirs = (_settings(_private.without_paths(config)) for config in configs)
     # A setting that only one has is unknown to transformers, which fills in all of its own.
-    if key := next((key for key in ours if key in theirs and ours[key] != theirs[key]), None):
-        return f"{key} in {CONFIG} differs"
-    tensor = _origin.differing_tensor(checkpoint, baseline)
-    return tensor and f"{tensor} does not match"
+    return next((key for key in ours if key in theirs and ours[key] != theirs[key]), None)
 
 
 def _settings(config: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,7 +15,7 @@ from narrowgemm.bench._tables import describe
 from narrowgemm.cli import _bench_common as common
 from narrowgemm.cli._bench_common import COUNT, split
 from narrowgemm.cli._bench_server import bench_server
-from narrowgemm.cli._output import DeviceOption
+from narrowgemm.cli._output import DeviceOption, with_home
 
 _SERVER = "server"
 
@@ -30,7 +30,7 @@ class BenchCommand(typer.core.TyperCommand):
         if args[:1] != [_SERVER]:
             return super().make_context(info_name, args, parent, **extra)
         app = typer.Typer(add_completion=False)
-        app.command()(bench_server)
+        app.command()(with_home(bench_server))
         command = typer.main.get_command(app)
         return command.make_context(f"{info_name} {_SERVER}", args[1:], parent, **extra)
 

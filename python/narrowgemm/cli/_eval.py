@@ -11,7 +11,7 @@ import typer
 import narrowgemm as ng
 from narrowgemm.bench._environment import pick_device
 from narrowgemm.bench._tables import MISSING, Table
-from narrowgemm.calibration._tokens import longest_context, open_text, read_tokens
+from narrowgemm.calibration._tokens import longest_context, open_text, read_tokens, start_of
 from narrowgemm.checkpoints._files import Checkpoint
 from narrowgemm.cli._output import DeviceOption, FormatName, ModelArgument, show
 from narrowgemm.cli._plain import plain, say
@@ -69,7 +69,9 @@ def evaluate(
             ng.quantize_(network, format.value)
         size = sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers()))
         observe = divergence.add if divergence else None
-        value = perplexity(network, ids, longest_context(network, context), observe)
+        value = perplexity(
+            network, ids, start_of(tokenizer, ids), longest_context(network, context), observe
+        )
         return size, value, divergence.finish() if divergence else None
 
     note, wide = None, f"unquantised ({dtype.name})"

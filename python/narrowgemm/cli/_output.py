@@ -1,8 +1,11 @@
 """What the commands print with."""
 
 import enum
+import functools
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import rich.box
 import rich.table
@@ -29,6 +32,17 @@ class FormatName(enum.Enum):
     MXFP4 = "mxfp4"
     MXFP8 = "mxfp8"
     INT4 = "int4"
+
+
+def with_home(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Expand `~` in a command's paths. A shell leaves it in `--json=~/a`, and in quotes."""
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> Any:
+        paths = {name: x.expanduser() for name, x in values.items() if isinstance(x, Path)}
+        return command(**values | paths)
+
+    return expanded
 
 
 def console() -> Console:

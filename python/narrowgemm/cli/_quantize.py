@@ -84,7 +84,9 @@ def quantize(
         )
         if text:
             tokens = calibration_tokens or DEFAULT_TOKENS
-            quantizer.calibrate(text, tokens, static_activations, pick_device(device))
+            quantizer.calibrate(
+                text, str(calibrate), tokens, static_activations, pick_device(device)
+            )
     # Being ended by `timeout` or a scheduler should remove the draft, as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -66,6 +66,11 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     config = read_config(checkpoint)
     with tempfile.TemporaryDirectory() as folder:
         _companions.copy_tokenizer(checkpoint, Path(folder))
+        # For some families transformers would make up a tokenizer without a vocabulary.
+        if not any(Path(folder).iterdir()):
+            raise ValueError(
+                f"{checkpoint.folder} has no tokenizer; add it with the tokenizer's save_pretrained"
+            )
         config.to_json_file(Path(folder, CONFIG))
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

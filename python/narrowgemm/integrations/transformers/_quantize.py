@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -17,6 +17,7 @@ from narrowgemm.calibration._progress import progress_bar
 from narrowgemm.calibration._samples import windows_of
 from narrowgemm.calibration._spill import Spill
 from narrowgemm.calibration._static import check_static
+from narrowgemm.calibration._tokens import Text
 from narrowgemm.checkpoints import (
     _companions,
     _files,
@@ -82,13 +83,15 @@ class Quantizer:
         self._batches: Sequence[Tensor] = ()
         self._calibration: Calibration | None = None
 
-    def calibrate(self, text: TextIO, tokens: int, is_static: bool, device: torch.device) -> None:
+    def calibrate(
+        self, text: Text, name: str, tokens: int, is_static: bool, device: torch.device
+    ) -> None:
         """Have `run` round the weights by a text, which is read and checked now."""
         choice, checkpoint = self._plan.choice, self._checkpoint
         if is_static:
             check_static(self._format, choice.modules, {*self._readers} & {*ENGINES})
         model, tokenizer = empty_model(checkpoint), load_tokenizer(checkpoint)
-        self._batches = windows_of(model, tokenizer, text, text.name, tokens)
+        self._batches = windows_of(model, tokenizer, text, name, tokens)
         self._is_static, self._device = is_static, device
         self._report.tokens = sum(window.numel() for window in self._batches)
 

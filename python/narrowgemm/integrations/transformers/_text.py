@@ -24,13 +24,19 @@ def load_with_tokenizer(source: str, device: torch.device, dtype: torch.dtype) -
 
 @torch.inference_mode()
 def perplexity(
-    model: Any, tokens: Tensor, context: int, observe: Callable[[Tensor], None] | None = None
+    model: Any,
+    tokens: Tensor,
+    start: Tensor,
+    context: int,
+    observe: Callable[[Tensor], None] | None = None,
 ) -> float:
     """Predict each token but the first, in windows that start afresh every `context` tokens.
 
+    `start` is empty, or holds the BOS token, which takes the place of each window's first.
     `observe` gets all the logits in order, some rows at a time.
     """
     windows = (tokens[at : at + context + 1] for at in range(0, len(tokens) - 1, context))
+    windows = (torch.cat([start, window[len(start) :]]) for window in windows)
     total = sum(_loss(model, window.to(model.device), observe) for window in windows)
     if math.isnan(total):
         raise RuntimeError("the model's predictions hold NaN")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.plugins.hook_registry import HookRegistry
@@ -29,7 +31,7 @@ import tiny_models
 from narrowgemm._checker import decode_nvfp4
 from narrowgemm.integrations import _routing, _sglang
 from narrowgemm.integrations.backend import _tuning
-from packed_checkpoints import store_int4, store_mxfp4
+from packed_checkpoints import store_int4, store_mxfp4, store_mxfp8
 from tiny_models import E4M3
 
 HIDDEN, INNER, EXPERTS, TOP_K = 256, 256, 4, 2
@@ -83,6 +85,21 @@ def _nvfp4(weight, is_modelopt=False, is_calibrated=False):
     return tensors | {"weight_scale": scale} | (extra if is_calibrated else {}), values
 
 
+def _power_of_two(scale):
+    return scale.log2().ceil().exp2()
+
+
+def _int4(packing, is_symmetric, size=128):
+    return lambda weight: store_int4(
+        weight.float(), packing, size or weight.shape[1], is_symmetric, torch.bfloat16
+    )
+
+
+def _deepseek_mxfp4(weight):
+    dtypes = torch.int8, torch.float8_e8m0fnu
+    return store_mxfp4(weight.float(), scale="weight_scale_inv", dtypes=dtypes)
+
+
 def _fp8(scheme="dynamic", **more):
     return "fp8", {"quant_method": "fp8", "activation_scheme": scheme, **more}
 
@@ -102,6 +119,9 @@ def _compressed(weights, activations, bits=8, format="float-quantized"):
 _BY_TOKEN = {"strategy": "token", "dynamic": True}
 _BY_128 = {"strategy": "group", "group_size": 128}
 _BY_16 = {"strategy": "tensor_group", "group_size": 16}
+_BY_32 = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 _static = functools.partial(_tensor, is_static=True)
 # Other libraries' spellings: SGLang's name for the method, its configuration, and a quantiser.
 _SPELLINGS = {
@@ -109,8 +129,27 @@ _SPELLINGS = {
     "fp8 static": (*_fp8("static"), _static),
     "fp8 ue8m0": (
         *_fp8(weight_block_size=[128, 128], scale_fmt="ue8m0"),
-        functools.partial(_block, round_scale=lambda scale: scale.log2().ceil().exp2()),
+        functools.partial(_block, round_scale=_power_of_two),
     ),
+    "fp8 in blocks of 32": (
+        *_fp8(weight_block_size=[32, 32], scale_fmt="ue8m0"),
+        functools.partial(_block, block=(32, 32), round_scale=_power_of_two),
+    ),
+    "fp8 by block": (*_fp8(weight_block_size=[128, 128]), _block),
+    "mxfp8": (
+        "mxfp8",
+        {"quant_method": "mxfp8", "activation_scheme": "dynamic"},
+        lambda weight: store_mxfp8(weight.float(), "weight_scale_inv"),
+    ),
+    "compressed mxfp8": (
+        *_compressed(_BY_32, {**_BY_32, "dynamic": True}, 8, "mxfp8-quantized"),
+        lambda weight: store_mxfp8(weight.float()),
+    ),
+    "deepseek mxfp4": (*_fp8(weight_block_size=[128, 128], expert_dtype="fp4"), _deepseek_mxfp4),
+    "kimi mxfp4": ("mxfp4", {"quant_method": "mxfp4"}, lambda weight: store_mxfp4(weight.float())),
+    "gptq": ("gptq_marlin", _GPTQ, _int4("gptq", True)),
+    "gptq by row": ("gptq_marlin", _GPTQ | {"group_size": -1}, _int4("gptq_v2", True, None)),
+    "awq": ("awq_marlin", _AWQ, _int4("awq", False)),
     "fp8 in blocks of 64": (
         *_fp8(weight_block_size=[64, 64]),
         functools.partial(_block, block=(64, 64)),
@@ -131,11 +170,11 @@ _SPELLINGS = {
     ),
     "compressed int4": (
         *_compressed({"type": "int", **_BY_128}, None, 4, "pack-quantized"),
-        lambda weight: store_int4(weight.float(), "compressed-tensors", 128, True, torch.bfloat16),
+        _int4("compressed-tensors", True),
     ),
     "compressed int4 with zeros": (
         *_compressed({"type": "int", "symmetric": False, **_BY_128}, None, 4, "pack-quantized"),
-        lambda weight: store_int4(weight.float(), "compressed-tensors", 128, False, torch.bfloat16),
+        _int4("compressed-tensors", False),
     ),
     "compressed mxfp4": (
         *_compressed({"strategy": "group", "group_size": 32}, None, 4, "mxfp4-pack-quantized"),
@@ -176,6 +215,20 @@ def checkpoint(spelling, folder):
     return Checkpoint(method, config, tensors, values)
 
 
+def experts_of_width(spelling, inner):
+    """Only experts, whose blocks differ enough in size for a misplaced scale to show."""
+    method, config, quantize = _SPELLINGS[spelling]
+    tensors, values = {}, {}
+    for expert, name in itertools.product(range(EXPERTS), ("gate", "up", "down")):
+        shape = (HIDDEN, inner) if name == "down" else (inner, HIDDEN)
+        sizes = 8 ** torch.rand(shape[0] // 128, 1, shape[1] // 128, 1) / 64
+        weight = (torch.randn(len(sizes), 128, sizes.shape[2], 128) * sizes).view(shape)
+        layer = f"{MLP}.{expert}.{name}_proj"
+        parts, values[layer] = quantize(weight.bfloat16())
+        tensors |= {f"{layer}.{leaf}": part for leaf, part in parts.items()}
+    return Checkpoint(method, config, tensors, values)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
 def device(request):
     if request.param == "cpu" and torch.cuda.is_available():
@@ -189,18 +242,31 @@ def read(tmp_path_factory):
     return functools.cache(lambda spelling: checkpoint(spelling, folder))
 
 
+def _pretend_hopper(stack):
+    """SGLang's configurations choose their methods by the GPU."""
+    layers = "sglang.srt.layers"
+    for target, value in {
+        "torch.cuda.get_device_capability": lambda *_: (9, 0),
+        f"{layers}.moe.token_dispatcher.standard.get_device": lambda: "cpu",
+        f"{layers}.quantization.marlin_utils._is_cuda": True,
+        f"{layers}.quantization.marlin_utils.get_device_capability": lambda: (9, 0),
+        f"{layers}.quantization.modelopt_quant._worker_device_capability": lambda: (9, 0),
+        f"{layers}.quantization.mxfp4_flashinfer_cutlass_moe.is_flashinfer_available": lambda: True,
+    }.items():
+        stack.enter_context(mock.patch(target, value))
+    stack.enter_context(runtime_context.override_platform(is_sm90=True))
+
+
 @contextlib.contextmanager
-def server(device, rank=0, resolved=None, **arguments):
+def server(device, rank=0, resolved=None, is_forced=False, **arguments):
     """One rank under our plugin. `resolved` holds what SGLang chose, and `arguments` the user."""
     with contextlib.ExitStack() as stack:
-        mode = "force" if device == "cpu" else "1"
+        mode = "force" if is_forced or device == "cpu" else "1"
         stack.enter_context(mock.patch.dict(os.environ, NARROWGEMM_ENGINES=mode))
         stack.enter_context(mock.patch.object(_routing, "_given_back", set()))
         stack.enter_context(mock.patch.object(_tuning, "_SLOW_FORMATS", ()))
-        if device == "cpu":  # SGLang's configurations choose their methods by the GPU.
-            stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0)))
-            dispatcher = "sglang.srt.layers.moe.token_dispatcher.standard"
-            stack.enter_context(mock.patch(f"{dispatcher}.get_device", lambda: "cpu"))
+        if device == "cpu":
+            _pretend_hopper(stack)
         _sglang.register()
         HookRegistry.apply_hooks()
 
@@ -220,11 +286,14 @@ def server(device, rank=0, resolved=None, **arguments):
 
 
 def quant_config(source):
-    kind = QUANTIZATION_METHODS[source.method]
+    kind = {"mxfp4": Mxfp4Config, **QUANTIZATION_METHODS}[source.method]
     packed = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
     if source.config is None:
         return kind()
-    return kind.from_config(source.config | {"packed_modules_mapping": packed})
+    config = kind.from_config(source.config | {"packed_modules_mapping": packed})
+    if source.config.get("expert_dtype") == "fp4":  # SGLang's loader does this.
+        config.is_fp4_experts = True
+    return config
 
 
 def _common(source, dtype):
@@ -305,9 +374,10 @@ def output_layer(source, device):
 
 
 def expert_layer(source, device, dtype=torch.bfloat16, **options):
+    inner = len(source.values[f"{MLP}.0.gate_proj"])
     with torch.device(device):
         layer = FusedMoE(
-            EXPERTS, HIDDEN, INNER, 0, TOP_K, prefix=MLP, **_common(source, dtype), **options
+            EXPERTS, HIDDEN, inner, 0, TOP_K, prefix=MLP, **_common(source, dtype), **options
         )
     load_experts(layer, source)
     return processed(layer, device)
@@ -316,7 +386,7 @@ def expert_layer(source, device, dtype=torch.bfloat16, **options):
 def tokens(count, width, device, dtype=torch.bfloat16):
     """Values that FP8 holds exactly, with scales by group, token or tensor."""
     codes = (torch.randn(count, width) * 128).clamp(-448, 448).to(E4M3).float()
-    codes[:, ::128] = 448
+    codes[:, ::32] = 448
     return (codes * STEP).to(device, dtype)
 
 

@@ -73,6 +73,10 @@ def test_vllm_fusion(drive):
     assert "fp8-block linear layers" in used(drive("vllm_fusion", "vllm", best_device()))
 
 
+def test_vllm_models(drive):
+    assert "mxfp4 expert layers" in used(drive("vllm_models", "vllm", best_device()))
+
+
 def test_vllm_layers(drive):
     log = drive("vllm_layers", "vllm", best_device())
     formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4")

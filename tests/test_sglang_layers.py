@@ -14,7 +14,7 @@ pytest.importorskip("sglang")
 from sglang.kernels.ops.gemm import tiny_gemm
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
-from sglang.srt.layers.moe.topk import PackedTopKOutput
+from sglang.srt.layers.moe.topk import BypassedTopKOutput, PackedTopKOutput
 from sglang.srt.layers.quantization import modelopt_quant
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor.model_runner_components import weight_updater
@@ -26,7 +26,7 @@ from graphs import capture
 from narrowgemm._checker import FP8_TENSOR_CORES, Reference
 from narrowgemm._expert_checker import LayerReference
 from narrowgemm.integrations import _routing
-from narrowgemm.integrations._sglang import _decision, _experts, _plugin
+from narrowgemm.integrations._sglang import _decision, _experts, _linear, _plugin
 from packed_checkpoints import store_mxfp4
 from sglang_support import ATTENTION, EXPERTS, HIDDEN, MLP, STEP, server, tokens
 from tiny_models import E4M3, FORMATS
@@ -34,8 +34,11 @@ from tiny_models import E4M3, FORMATS
 STATIC = ("fp8 static", "compressed static", "modelopt fp8")
 NVFP4 = ("nvfp4", "compressed w4a4", "modelopt w4a4", "modelopt w4a16")
 DYNAMIC = ("fp8-block", "fp8-channel", "fp8 by tensor", "fp8 ue8m0", "w8a8_fp8", "compressed block")
-PACKED = ("compressed int4", "compressed int4 with zeros", "compressed mxfp4")
+INT4 = ("compressed int4", "compressed int4 with zeros", "gptq", "gptq by row", "awq")
+PACKED = (*INT4, "compressed mxfp4", "mxfp8", "fp8 in blocks of 32")
+UNLOADABLE = ("compressed int4 with zeros", "compressed mxfp8", "mxfp8")  # But for --force.
 MARLIN = {"moe_runner_backend": "marlin"}  # SGLang's own choice for NVFP4 on Hopper.
+FLASHINFER = {"moe_runner_backend": "flashinfer_mxfp4"}  # And for DeepSeek V4.
 
 device, read = support.device, support.read
 
@@ -81,21 +84,23 @@ def assert_experts(out, x, topk, source, factor=1.0, tp=(0, 1), local=range(EXPE
         return torch.cat([gate, up]) if is_gated else gate, down
 
     ids = topk.topk_ids.where((topk.topk_ids >= local.start) & (topk.topk_ids < local.stop), -1)
-    is_fp8 = not any(x.dtype in (torch.uint8, torch.int32) for x in source.tensors.values())
+    leaves = (tensor for name, tensor in source.tensors.items() if name.endswith("proj.weight"))
+    is_fp8 = any(tensor.dtype in (E4M3, torch.bfloat16) for tensor in leaves)
     weights, inner = topk.topk_weights * factor, E4M3 if is_fp8 else x.dtype
     assert LayerReference(x, ids, weights, EXPERTS, weights_of, inner, **options).fault(out) is None
 
 
 def experts_server(spelling, device, **arguments):
-    return server(device, resolved=MARLIN if spelling in NVFP4 else None, **arguments)
+    resolved = {"deepseek mxfp4": FLASHINFER}.get(spelling, MARLIN if spelling in NVFP4 else None)
+    return server(device, resolved=resolved, is_forced=spelling in UNLOADABLE, **arguments)
 
 
 @pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (1, 2)])
-@pytest.mark.parametrize("spelling", [*DYNAMIC, *STATIC, *NVFP4, *PACKED])
+@pytest.mark.parametrize("spelling", [*DYNAMIC, *STATIC, *NVFP4, *PACKED, "compressed mxfp8"])
 def test_linear_layers(read, report, device, spelling, rank, ranks):
     source = read(spelling)
     limit = 448 * STEP / (2 if spelling in STATIC else 1)
-    with server(device, rank, tp_size=ranks):
+    with server(device, rank, is_forced=spelling in UNLOADABLE, tp_size=ranks):
         qkv, output = support.qkv_layer(source, device), support.output_layer(source, device)
         (line,) = report(qkv, output)
         assert line.startswith("took ") and "no layer" not in line
@@ -141,25 +146,28 @@ def test_weights_that_sglang_quantises_as_it_loads(read, report, device):
 
 def test_a_ue8m0_checkpoint_gets_scales_that_are_powers_of_two(read, device):
     source, x = read("fp8 ue8m0"), tokens(9, HIDDEN, device)
-    x[:, ::128] *= 9 / 8  # Only a scale that is a power of two still keeps the other values.
+    x[:, ::32] *= 9 / 8  # Only a scale that is a power of two still keeps the other values.
     rounded = (x / (2 * STEP)).to(E4M3).double() * (2 * STEP)
     with server(device):
         qkv = support.qkv_layer(source, device)
         assert_linear(qkv(x)[0], rounded, qkv_values(source), qkv.bias)
 
 
-@pytest.mark.parametrize("spelling", ["fp8-block", "fp8-channel", "fp8 static", "modelopt fp8"])
+@pytest.mark.parametrize(
+    "spelling", ["fp8-block", "fp8 in blocks of 32", "fp8-channel", "fp8 static", "modelopt fp8"]
+)
 def test_tokens_that_a_fused_kernel_has_quantised(read, device, spelling):
     source, codes = read(spelling), (tokens(12, HIDDEN, device) / STEP).to(E4M3)
     with server(device):
         qkv = support.qkv_layer(source, device)
         scale = {
             "fp8-block": torch.rand(2, 12, device=device).T / 64,
+            "fp8 in blocks of 32": torch.rand(8, 12, device=device).T / 64,
             "fp8-channel": torch.rand(12, 1, device=device) / 64,
         }.get(spelling, getattr(qkv, "input_scale", None))
         forms = {"fp8-block": (codes, scale), "modelopt fp8": codes}
         out = qkv(forms.get(spelling, (codes, scale, torch.bfloat16)))[0]
-    each = scale.repeat_interleave(128, 1) if spelling == "fp8-block" else scale
+    each = scale.repeat_interleave(HIDDEN // scale.shape[1], 1) if "block" in spelling else scale
     assert out.dtype == torch.bfloat16
     assert_linear(out, codes.double() * each, qkv_values(source), qkv.bias)
 
@@ -174,10 +182,9 @@ def test_the_callers_output(read, device, spelling):
 
 
 @pytest.mark.parametrize("split", ["whole", "tp", "ep"])
-@pytest.mark.parametrize("spelling", [*DYNAMIC, *NVFP4, "compressed int4", "compressed mxfp4"])
+@pytest.mark.parametrize("spelling", [*DYNAMIC, *NVFP4, *PACKED, "deepseek mxfp4"])
 def test_expert_layers(read, report, device, spelling, split):
-    source, is_mxfp4 = read(spelling), "mxfp4" in spelling
-    factor = None if is_mxfp4 else 2.5
+    source, is_scaled_by_router = read(spelling), "mxfp4" in spelling
     arguments, shard = {
         "whole": ({}, {}),
         "tp": ({"rank": 1, "tp_size": 2}, {"tp": (1, 2)}),
@@ -185,15 +192,65 @@ def test_expert_layers(read, report, device, spelling, split):
     }[split]
     with experts_server(spelling, device, **arguments):
         layer = support.expert_layer(
-            source, device, routed_scaling_factor=factor, serves_fused_mxfp4=False
+            source, device, routed_scaling_factor=2.5, serves_fused_mxfp4=False
         )
         (line,) = report(layer)
         assert line.startswith("took 1 ")
-        assert layer.should_fuse_routed_scaling_factor_in_topk == is_mxfp4
+        assert layer.should_fuse_routed_scaling_factor_in_topk == is_scaled_by_router
+        factor = 1 if is_scaled_by_router else 2.5
         for count in (0, 1, 7, 200):
             x, topk = tokens(count, HIDDEN, device), support.routing(count, device)
             topk.topk_ids[5:6] = -1  # Padding.
-            assert_experts(layer(x.clone(), topk), x, topk, source, factor or 1, **shard)
+            assert_experts(layer(x.clone(), topk), x, topk, source, factor, **shard)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "format"), [(2, "fp8-block"), (6, "fp8-block"), (4, "fp8-block32")]
+)
+def test_shards_that_cut_through_blocks(report, device, ranks, format):
+    source = support.experts_of_width("fp8 by block", 384)
+    x, topk = tokens(9, HIDDEN, device), support.routing(9, device)
+    for rank in range(ranks):
+        with server(device, rank, tp_size=ranks):
+            layer = support.expert_layer(source, device)
+            assert report(layer) == [f"took 1 {format} expert layer"]
+            assert_experts(layer(x.clone(), topk), x, topk, source, tp=(rank, ranks))
+            assert weight_updater._unsupported_derived_weight_cache_error(layer)
+            # Tokens that come quantised still reach SGLang's kernel, with the scales of its blocks.
+            info = layer.quant_method.get_triton_quant_info(layer)
+            assert info.w13_scale.shape[1] * info.block_shape[0] == 2 * 384 // ranks
+
+
+@pytest.mark.parametrize("resolved", [None, MARLIN], ids=["triton", "marlin"])
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_kimi_k3s_experts(report, device, resolved, ranks):
+    """As its model builds them. SGLang pads the shards of 96."""
+    source = support.experts_of_width("kimi mxfp4", 384)
+    x, topk = tokens(9, HIDDEN, device), support.routing(9, device)
+    options = {"gemm1_alpha": 0.5, "gemm1_clamp_limit": 2.0, "gate_up_interleaved": False}
+    with server(device, ranks - 1, resolved, tp_size=ranks):
+        layer = support.expert_layer(
+            source, device, activation="situ", routed_scaling_factor=2.5, **options
+        )
+        assert report(layer) == ["took 1 mxfp4 expert layer"]
+        assert layer.should_fuse_routed_scaling_factor_in_topk == bool(resolved)
+        out, situ = layer(x.clone(), topk), ng.Activation("situ", beta=0.5, linear_beta=2.0)
+    assert_experts(
+        out, x, topk, source, 1 if resolved else 2.5, (ranks - 1, ranks), activation=situ
+    )
+
+
+@pytest.mark.parametrize("is_bypassed", [False, True])
+def test_deepseek_v4s_experts(read, device, is_bypassed):
+    """With its clamp, and with a router that leaves its work to FlashInfer's runner."""
+    source, x, topk = read("deepseek mxfp4"), tokens(9, HIDDEN, device), support.routing(9, device)
+    given = BypassedTopKOutput(x, topk.router_logits, None) if is_bypassed else topk
+    with (
+        server(device, resolved=FLASHINFER),
+        mock.patch.object(BypassedTopKOutput, "to_standard", lambda _: topk),
+    ):
+        out = support.expert_layer(source, device, swiglu_limit=0.25)(x, given)
+    assert_experts(out, x, topk, source, activation=ng.Activation("swiglu", 0.25))
 
 
 @pytest.mark.parametrize(
@@ -458,7 +515,7 @@ def test_settings(read, report, device, spelling, arguments, linear, experts):
     ("change", "reason"),
     [
         ({"actorder": "group"}, "they have 8 bits, or permute K"),
-        ({"num_bits": 8}, "they have 8 bits, or permute K"),
+        ({"num_bits": 8, "packed_factor": 4}, "they have 8 bits, or permute K"),
         ({"sym": False}, "SGLang has its own order of zero points"),
     ],
 )
@@ -470,10 +527,74 @@ def test_other_int4_experts_stay_with_sglang(read, device, change, reason):
     process.assert_called_once()
 
 
-def test_a_shard_that_splits_a_block_stays_with_sglang(read, report, device):
-    with server(device, 1, tp_size=4):
-        lines = report(support.expert_layer(read("fp8-block"), device))
-    assert lines[1] == "left 1 fp8-block expert layer: the scale blocks are 64 x 128"
+@pytest.mark.parametrize(
+    ("spelling", "arguments", "options", "reason"),
+    [
+        ("gptq", {"tp_size": 2}, {}, "a shard ends inside a group"),
+        (
+            "gptq",
+            {},
+            {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0},
+            "their method has its own order of gate and up",
+        ),
+        (
+            "compressed mxfp4",
+            {"resolved": {"device": "cpu"}},
+            {"routed_scaling_factor": 2.5, "serves_fused_mxfp4": False},
+            "on the CPU, models apply their scaling factor a second time",
+        ),
+        (
+            "deepseek mxfp4",
+            {"resolved": FLASHINFER, "flashinfer_mxfp4_moe_precision": "fp8"},
+            {},
+            "--flashinfer-mxfp4-moe-precision is fp8",
+        ),
+        (
+            "deepseek mxfp4",
+            {"resolved": FLASHINFER, "tp_size": 3, "ep_size": 3},
+            {"num_fused_shared_experts": 1},
+            "their ids are global, and every rank has the shared experts",
+        ),
+    ],
+)
+def test_packed_experts_that_we_would_get_wrong(device, spelling, arguments, options, reason):
+    source, process = support.experts_of_width(spelling, 384), mock.Mock()
+    with server(device, **arguments), mock.patch.object(support, "processed", lambda x, _: x):
+        layer = support.expert_layer(source, device, **options)
+        assert _experts.judge(layer.scheme or layer.quant_method, layer, process).refusal == reason
+    process.assert_called_once()
+
+
+@pytest.mark.parametrize("change", [{"desc_act": True}, {"bits": 8}])
+def test_other_gptq_stays_with_sglang(read, device, change):
+    source, process = read("gptq"), mock.Mock()
+    source = source._replace(config=source.config | change, tensors={})
+    with server(device), mock.patch.object(support, "processed", lambda layer, _: layer):
+        for build, module in ((support.qkv_layer, _linear), (support.expert_layer, _experts)):
+            layer = build(source, device)
+            decision = module.judge(layer.scheme, layer, process)
+            assert decision.refusal == "they have 8 bits, or permute K"
+    assert process.call_count == 2
+
+
+def test_zero_points_that_nobody_reads(read, device):
+    with (
+        server(device, is_forced=True, moe_runner_backend="marlin"),
+        pytest.raises(NotImplementedError, match="leaves them: --moe-runner-backend is marlin"),
+    ):
+        support.expert_layer(read("compressed int4 with zeros"), device)
+
+
+def test_only_force_lets_sglang_load_what_it_cannot_run(read, device):
+    with server(device, is_forced=True):
+        config = support.quant_config(read("mxfp8"))
+        assert config.get_min_capability() == 80
+        os.environ["NARROWGEMM_ENGINES"] = "1"
+        assert config.get_min_capability() == 100
+        with pytest.raises(NotImplementedError, match="mxfp8"):
+            support.qkv_layer(read("compressed mxfp8"), device)
+        with pytest.raises(RuntimeError, match="size of tensor"):
+            support.expert_layer(read("compressed int4 with zeros"), device)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-import vllm
+import vllm_checks
 import vllm_ranks as ranks
 from driving import DEVICE
 from stored_layers import CHECKPOINTS, matrix, tokens
@@ -16,6 +16,7 @@ from vllm import envs
 from vllm.config import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import RowParallelLinearWithLoRA
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
@@ -24,22 +25,25 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
 )
 from vllm.model_executor.layers.fusion.quant_activation import expose_input_quant_key
 from vllm.model_executor.layers.linear import ReplicatedLinear
-from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    get_and_maybe_dequant_weights,
+    kFp8Dynamic128Sym,
+)
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
 from vllm.platforms.interface import DeviceCapability
-from vllm_ranks import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, build, finish_loading, forward, on_rank
+from vllm_checks import assert_experts, assert_linear, left
+from vllm_ranks import EXPERTS, HIDDEN, IS_RECENT, TOP_K, build, finish_loading, forward, on_rank
 
 import narrowgemm as ng
 from graphs import capture
-from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference
-from narrowgemm._expert_checker import LayerReference
 from narrowgemm.integrations import _report, _routing
 from narrowgemm.integrations.vllm import _absent_kernels, _takeover
 
-IS_RECENT = not vllm.__version__.startswith("0.26")
+said = vllm_checks.said
 WITH_EXPERTS = (
     "fp8-block",
+    "fp8-block32",
     "fp8-tensor",
     "compressed-block",
     "compressed-channel",
@@ -48,29 +52,14 @@ WITH_EXPERTS = (
     "compressed-mxfp4",
     "compressed-mxfp8",
     "modelopt-mxfp8",
+    "minimax-mxfp8",
+    "kimi-k3",
     "gptq",
     "awq",
     *(("compressed-int4", "compressed-int4-zeros") if IS_RECENT else ()),
 )
-LINEAR = [name for name in CHECKPOINTS if name != "gpt-oss"]
+LINEAR = [name for name in CHECKPOINTS if name not in ("gpt-oss", "kimi-k3")]
 ONE_OF_EACH = ("fp8-block", "fp8-static", "compressed-nvfp4", "modelopt-nvfp4")
-
-
-@pytest.fixture(autouse=True)
-def said(monkeypatch):
-    """The lines of the summary, without the engine's name."""
-    lines = []
-    monkeypatch.setattr(
-        _report.logger(), "log", lambda level, _, line: lines.append(line.partition(": ")[2])
-    )
-    torch.manual_seed(0)
-    return lines
-
-
-def assert_linear(out, x, values, bias=None):
-    reference = Reference(x, values.to(DEVICE), bias=bias)
-    verdict = reference.check(out, FP8_TENSOR_CORES if DEVICE == "cuda" else FP32_SUMS)
-    assert out.dtype == x.dtype and verdict.passed, verdict
 
 
 def eagerly_and_replayed(work, x):
@@ -88,20 +77,6 @@ def loaded_row(config, checkpoint, **arguments):
     values = ranks.load_linear(model.layer, checkpoint, HIDDEN, HIDDEN)
     finish_loading(config, model)
     return model, values
-
-
-def assert_experts(layer, values, out, x, ids, weights, rank=0, count=1, **options):
-    """`rank` of `count` has a slice of every expert, unless the layer has a map."""
-    if layer.expert_map is not None:
-        ids, rank, count = torch.where(layer.expert_map[ids] < 0, -1, ids), 0, 1
-
-    def weights_of(expert):
-        *parts, down = values[expert]
-        return torch.cat([part.chunk(count)[rank] for part in parts]), down.chunk(count, 1)[rank]
-
-    inner = torch.float8_e4m3fn if "fp8" in layer.quant_method.call.down.format else out.dtype
-    reference = LayerReference(x, ids, weights, EXPERTS, weights_of, inner, **options)
-    assert reference.fault(out) is None
 
 
 def routed(count):
@@ -426,6 +401,29 @@ def test_reloading_experts(checkpoint, way):
         assert_experts(model.layer.routed_experts, values, out, x, ids, weights)
 
 
+@pytest.mark.skipif(not IS_RECENT, reason="release 0.26 refuses such shards")
+@pytest.mark.parametrize(
+    ("count", "format"), [(2, "fp8-block"), (6, "fp8-block"), (4, "fp8-block32")]
+)
+def test_shards_of_experts_that_cut_through_blocks(said, count, format):
+    for rank in range(count):
+        with on_rank("fp8-block", rank, count) as config:
+            model = build(config, lambda quant_config: ranks.experts(quant_config, 384))
+            layer, values = (
+                model.layer.routed_experts,
+                ranks.load_experts(model.layer, "fp8-block", 384),
+            )
+            finish_loading(config, model)
+            assert said[-1] == f"took 1 {format} expert layer"
+            x, logits, weights, ids = routed(9)
+            for way in ("layerwise", "direct", None):
+                out = forward(config, model.layer, x, logits)
+                assert_experts(layer, values, out, x, ids, weights, rank, count)
+                if way:
+                    with reloading(config, model, way):
+                        values = ranks.load_experts(model.layer, "fp8-block", 384)
+
+
 def test_parameters_that_are_overwritten_in_place():
     with on_rank("fp8-block") as config:
         model, values = loaded_row(config, "fp8-block")
@@ -514,18 +512,6 @@ def test_layers_that_we_leave_get_the_real_deep_gemm(monkeypatch):
     assert not _routing.takes(*call)
 
 
-def left(config, model, said):
-    """The reason why the model's one layer stays with vLLM, which may have no kernel for it."""
-    methods = [getattr(module, "quant_method", None) for module in model.modules()]
-    parameters = list(map(id, model.parameters()))
-    with mock.patch.object(_absent_kernels, "require_kernel"):
-        _takeover.take_layers("vLLM", model, torch.device(DEVICE))
-    assert methods == [getattr(module, "quant_method", None) for module in model.modules()]
-    assert parameters == list(map(id, model.parameters()))
-    assert said[0] == "took no layer"
-    return said[1].partition(" layer: ")[2]
-
-
 @pytest.mark.parametrize(
     ("checkpoint", "arguments", "reason"),
     [
@@ -556,15 +542,20 @@ def test_experts_that_need_vllm(said, change, reason):
         assert left(config, model, said).startswith(reason)
 
 
-def test_a_shard_of_experts_that_cuts_through_blocks(said):
-    with on_rank("fp8-block", 1, 4) as config:
-        try:
-            model = build(config, ranks.experts)
-        except ValueError:
-            pytest.skip("this release refuses such shards")
-        if model.layer.routed_experts.intermediate_size_per_partition != INTERMEDIATE // 4:
-            pytest.skip("this platform pads such shards")
-        assert left(config, model, said) == "the scale blocks are 64 x 64"
+@pytest.mark.skipif(not IS_RECENT, reason="release 0.26 has none of these")
+def test_experts_that_the_model_or_humming_should_have(said):
+    with on_rank("kimi-k3", 1, 2) as config, mock.patch.dict(os.environ):
+        model = build(config, ranks.experts)
+        with mock.patch.object(config.kernel_config, "monokernel", True):
+            assert left(config, model, said) == "the specialised decode reads them"
+        said.clear()
+        os.environ["NARROWGEMM_ENGINES"] = "1"
+        method = model.layer.routed_experts.quant_method
+        method.mxfp4_backend, method.activation_key = Mxfp4MoeBackend.HUMMING, kFp8Dynamic128Sym
+        assert left(config, model, said).startswith("vLLM's FP8 activations are faster")
+        said.clear()
+        model.layer.moe_config.defer_moe_finalize(8)
+        assert left(config, model, said) == "the model sums their results itself"
 
 
 def test_a_linear_back_end_that_the_user_names(said):

@@ -61,11 +61,14 @@ PACKED = {
         "mxfp8",
     ),
     "modelopt-mxfp8": Checkpoint(_modelopt("MXFP8") | {"group_size": 32}, "mxfp8"),
+    "minimax-mxfp8": Checkpoint({"quant_method": "mxfp8"}, "mxfp8"),
     "gpt-oss": Checkpoint({"quant_method": "gpt_oss_mxfp4"}, "mxfp4"),
+    "kimi-k3": Checkpoint({"quant_method": "mxfp4"}, "mxfp4"),  # As vLLM renames its method.
 }
 CHECKPOINTS = {
     **PACKED,
     "fp8-block": Checkpoint(_FP8 | {"weight_block_size": [128, 128]}, "fp8-block"),
+    "fp8-block32": Checkpoint(_FP8 | {"weight_block_size": [32, 32]}, "fp8-block32"),
     "fp8-tensor": Checkpoint(_FP8, "fp8-tensor"),
     "fp8-static": Checkpoint(_FP8 | {"activation_scheme": "static"}, "fp8-tensor", True),
     "compressed-block": Checkpoint(
@@ -95,6 +98,7 @@ CHECKPOINTS = {
 def _fp8_matrix(checkpoint, n, k):
     grids = {
         "fp8-block": (ceil_div(n, 128), ceil_div(k, 128)),
+        "fp8-block32": (ceil_div(n, 32), ceil_div(k, 32)),
         "fp8-channel": (n, 1),
         "fp8-tensor": (),
     }
@@ -102,12 +106,13 @@ def _fp8_matrix(checkpoint, n, k):
         random_codes("gaussian", n, k, None),
         (torch.rand(grids[checkpoint.format]) + 0.5) / 2048,
     )
-    if checkpoint.format != "fp8-block":
+    if "block" not in checkpoint.format:
         stored = scale.squeeze() if checkpoint.is_modelopt else scale
         return {"weight": codes, "weight_scale": stored}, codes.double() * scale.double()
     name = "weight_scale_inv" if checkpoint.config["quant_method"] == "fp8" else "weight_scale"
     stored = scale[:, None, :, None] if checkpoint.is_modelopt else scale
-    return {"weight": codes, name: stored}, decode_blocks(codes, scale, (128, 128))
+    side = 32 if checkpoint.format == "fp8-block32" else 128
+    return {"weight": codes, name: stored}, decode_blocks(codes, scale, (side, side))
 
 
 def _nvfp4_matrix(checkpoint, n, k, divisor):
@@ -123,7 +128,7 @@ def _nvfp4_matrix(checkpoint, n, k, divisor):
 def _packed_matrix(checkpoint, n, k):
     weight, packing = torch.randn(n, k) / 16, checkpoint.config["quant_method"]
     if checkpoint.format == "mxfp4":
-        return store_mxfp4(weight, "weight_packed")
+        return store_mxfp4(weight, "weight" if packing == "mxfp4" else "weight_packed")
     if checkpoint.format == "mxfp8":
         return store_mxfp8(weight)
     is_symmetric = checkpoint in (PACKED["gptq"], PACKED["compressed-int4"])

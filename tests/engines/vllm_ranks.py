@@ -21,7 +21,7 @@ if not current_platform.device_type:  # Release 0.26 takes the CPU only if it wa
     current_platform.__class__ = importlib.import_module("vllm.platforms.cpu").CpuPlatform
 
 from stored_layers import CHECKPOINTS, matrix
-from vllm import EngineArgs, distributed
+from vllm import EngineArgs, __version__, distributed
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear
@@ -31,6 +31,7 @@ from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
 
 from narrowgemm.integrations.backend import _tuning
 
+IS_RECENT = not __version__.startswith("0.26")
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 256, 6, 2
 MODEL = {
     "architectures": ["Qwen3MoeForCausalLM"],

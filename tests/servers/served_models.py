@@ -55,6 +55,7 @@ SOURCES = {
     "dense": partial(_tiny, "llama", intermediate_size=512),
     "qwen3": partial(_tiny, "qwen3"),
     "experts": partial(_tiny, "moe"),
+    "cut-experts": partial(_tiny, "moe", moe_intermediate_size=384),
     "shared-experts": partial(
         _tiny, "shared", moe_intermediate_size=256, shared_expert_intermediate_size=256
     ),

@@ -54,6 +54,17 @@ class Server(serving.Server):
         return answers
 
 
+def as_minimax(folder):
+    """Respell MXFP8, for which SGLang would pick an expert runner of Blackwell's."""
+    tensors, config = tiny_models.read(folder)
+    renamed = {name.replace("weight_scale", "weight_scale_inv"): x for name, x in tensors.items()}
+    wide = config["quantization_config"]["ignore"]
+    scheme = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "ignored_layers": wide}
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    return tiny_models.write(folder, renamed, config | {"quantization_config": scheme})
+
+
 @pytest.mark.parametrize(
     ("model", "format", "options", "layers"),
     [
@@ -70,12 +81,23 @@ class Server(serving.Server):
             ["--tp-size=2"],
             "4 nvfp4 linear layers, 2 nvfp4 expert layers",
         ),
+        (
+            "cut-experts",
+            "fp8-block",
+            ["--tp-size=2"],
+            "4 fp8-block linear layers, 2 fp8-block expert layers",
+        ),
+        ("experts", "mxfp8", [], "4 mxfp8 linear layers, 2 mxfp8 expert layers"),
     ],
-    ids=["alone", "ep2", "tp2"],
+    ids=["alone", "ep2", "tp2", "cut-blocks", "minimax"],
 )
 def test_the_server_agrees_with_our_loader(tmp_path, model, format, options, layers):
-    source, readers = SOURCES[model](tmp_path / "wide"), ("--for=sglang", "--for=narrowgemm")
-    checkpoint = tiny_models.quantize(source, tmp_path / "narrow", format, *readers)
+    source, folder = SOURCES[model](tmp_path / "wide"), tmp_path / "narrow"
+    if format == "mxfp8":
+        checkpoint = as_minimax(tiny_models.quantize(source, folder, format, "--for=narrowgemm"))
+    else:
+        readers = ("--for=sglang", "--for=narrowgemm")
+        checkpoint = tiny_models.quantize(source, folder, format, *readers)
     command = (*_COMMAND, f"--model-path={checkpoint}", *options)
     log_file = tmp_path / "server.log"
     with serving.launch(Server, command, "sglang_plugin", _VARIABLES, log_file=log_file) as server:

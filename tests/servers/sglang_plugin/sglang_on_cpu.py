@@ -15,9 +15,12 @@ def register():
     from sglang.srt.layers.moe.token_dispatcher import standard
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.layers.rotary_embedding import base
+    from sglang.srt.model_executor import model_runner
 
     base._is_cpu = True  # Or it would import vLLM's kernel.
     standard.get_device = lambda: "cpu"
+    # Shards are to be those of a GPU. Only SGLang's build for the CPU can load padded ones.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     # The configuration chooses its methods by the GPU, which is to be Hopper.
     config = compressed_tensors.CompressedTensorsConfig
     config._check_scheme_supported = lambda self, capability, error=True: capability <= 90

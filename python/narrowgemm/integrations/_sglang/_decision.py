@@ -69,7 +69,7 @@ def decide(name: str, judge: Judge, original: Function, method: Any, layer: Any)
         original(method, layer)
         progress = "done"
 
-    if getattr(layer, _FROZEN, None) == _REARRANGED:
+    if is_rearranged(layer):
         return
     # A subclass has a kernel or a layout of its own, and a later call follows a weight update.
     if type(method).__name__ != name or hasattr(layer, "_narrowgemm"):
@@ -116,6 +116,11 @@ def discard(module: Module, name: str, tensor: Tensor) -> None:
 def forbid_updates(layer: Any) -> None:
     """SGLang then refuses to load new weights, whose scales would land in the wrong places."""
     setattr(layer, _FROZEN, _REARRANGED)
+
+
+def is_rearranged(layer: Any) -> bool:
+    """Whether the layer holds tensors as we have prepared them."""
+    return getattr(layer, _FROZEN, None) == _REARRANGED
 
 
 def conclude(engine: str, model: Module) -> None:

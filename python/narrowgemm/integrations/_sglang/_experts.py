@@ -1,7 +1,7 @@
 """Describes SGLang's expert layers, and runs those that are ours.
 
-We stand in for its Triton and Marlin runners, and SGLang goes on seeing those. So its dispatcher
-gives local ids, and its models leave `routed_scaling_factor` to the runner.
+We stand in for its Triton, Marlin and FlashInfer runners, and SGLang goes on seeing those. So ids
+are local or global, and `routed_scaling_factor` is the router's or ours, as they would be there.
 """
 
 import dataclasses
@@ -14,14 +14,16 @@ from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
-from sglang.srt.runtime_context import get_lora, get_parallel
+from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
+from sglang.srt.utils import is_cpu
 from torch import Tensor
 
 from narrowgemm._steps import Activation
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang import _decision
+from narrowgemm.integrations._sglang import _decision, _packed
+from narrowgemm.integrations._sglang._absent_kernels import has_our_zero_points
 from narrowgemm.integrations._sglang._decision import Decision
-from narrowgemm.integrations.backend import Experts, Weights
+from narrowgemm.integrations.backend import Experts, Weights, first_reason
 
 _CLAMPS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
 _BIASES = ("w13_weight_bias", "w2_weight_bias")
@@ -31,11 +33,7 @@ _PLAIN_ACTIVATIONS = {
     "gelu_tanh": "geglu-tanh",
     "relu2 without a gate": "relu2",
 }
-_PACKINGS: dict[str, Any] = {
-    "Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A16Mxfp4MoE": "mxfp4",
-    "CompressedTensorsWNA16MoE": "gptq_v2",  # Its loader transposes each tensor.
-}
+_FLASHINFER = "Mxfp4FlashinferCutlassMoEMethod"  # DeepSeek V4's on Hopper.
 # Of `MoeRunnerConfig`. Any other field, also a later release's, must have its default.
 _UNDERSTOOD = (
     *_CLAMPS,
@@ -86,7 +84,7 @@ def _may_get_lora() -> bool:
     return bool(lora.enable_lora or lora.lora_paths) and bool({"all", "down_proj"} & set(targets))
 
 
-def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
+def _settings_refusal(method: Any, layer: Any, *runners: str) -> str | None:
     draft = layer.is_draft and _decision.users_choice("speculative_moe_runner_backend")
     if choice := draft or _decision.users_choice("moe_runner_backend"):
         return choice
@@ -98,7 +96,7 @@ def _settings_refusal(method: Any, layer: Any, runner: str) -> str | None:
         return f"they run on {type(layer.quant_method).__name__}"
     if layer.with_bias and not all(hasattr(layer, name) for name in _BIASES):
         return "their method has no biases, and the model has"
-    if (backend := getattr(layer.runner_backend, "value", None)) != runner:
+    if (backend := getattr(layer.runner_backend, "value", None)) not in runners:
         return f"SGLang has chosen {backend} for this model"
     config = layer.moe_runner_config
     for field in dataclasses.fields(config):
@@ -138,6 +136,24 @@ def _describe(layer: Any, gate_up: Weights, down: Weights) -> Experts:
     )
 
 
+def _load_cut_blocks(
+    layer: Any, description: Experts, refusal: str | None, process: Callable[[], None]
+) -> Decision:
+    """Our scales get names of their own, since tokens that come quantised still go to Triton."""
+    process()
+    start, stacks = layer.moe_tp_rank * layer.intermediate_size_per_partition, {}
+    for field, name in (("gate_up", "w13_weight_scale"), ("down", "w2_weight_scale")):
+        setattr(layer, name, getattr(layer, f"{name}_inv"))
+        stacks[field] = dataclasses.replace(getattr(description, field), start=start)
+    description = dataclasses.replace(description, **stacks)
+    kind = description.kind(layer)
+    if refusal := refusal or _decision.layout_refusal() or description.refusal(layer):
+        del layer.w13_weight_scale, layer.w2_weight_scale
+        return Decision(kind, refusal)
+    _decision.forbid_updates(layer)
+    return Decision(kind, None, description.prepare(layer))
+
+
 def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     block = getattr(method, "weight_block_size", None)
     down_block = getattr(method, "w2_weight_block_size", None) or block
@@ -149,6 +165,8 @@ def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     kind = "fp8-block expert" if block else "fp8 expert"
     refusal = _settings_refusal(method, layer, "triton")
     is_stored = layer.w13_weight.dtype == torch.float8_e4m3fn
+    if down_block != block and method.quant_config.weight_block_size == [128, 128]:
+        return _load_cut_blocks(layer, description, refusal, process)
     if is_stored and not block and layer.w13_weight_scale.ndim < 3:
         # SGLang would round each expert's gate and up again, to the larger of their scales.
         refusal = refusal or description.refusal(layer) or _decision.layout_refusal()
@@ -202,37 +220,83 @@ def _load_nvfp4(method: Any, layer: Any, process: Callable[[], None]) -> Decisio
     return Decision("nvfp4 expert", None, call)
 
 
-def _load_packed(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
-    packing = _PACKINGS[type(method).__name__]
-    codes = "weight_packed" if hasattr(layer, "w13_weight_packed") else "weight"
-    gate_up, down = (
-        Weights(f"{stack}_{codes}", f"{stack}_weight_scale", packing=packing)
-        for stack in ("w13", "w2")
+def _runners(method: Any) -> tuple[str, ...]:
+    """Those that we stand in for, under a packed format's method."""
+    if _packed.packing(method) == "mxfp8":
+        return ("triton",)
+    if type(method).__name__ == "Mxfp4MoEMethod" and not is_cpu():
+        return ("marlin", "triton")  # For Triton, SGLang would widen the weights to 16 bits.
+    return ("flashinfer_mxfp4" if type(method).__name__ == _FLASHINFER else "marlin",)
+
+
+def _packed_refusal(method: Any, layer: Any, description: Experts) -> str | None:
+    config, name = layer.moe_runner_config, type(method).__name__
+    activation, is_fp8 = description.activation, _packed.packing(method) == "mxfp8"
+    is_scaled = config.routed_scaling_factor not in (None, 1)
+    is_scaled_by_router = is_scaled and layer.should_fuse_routed_scaling_factor_in_topk
+    has_other_zeros = not (getattr(method, "sym", True) or has_our_zero_points(layer))
+    return first_reason(
+        (type(layer) is not FusedMoE, "the model has its own layout for them"),
+        (
+            isinstance(activation, Activation)
+            and activation.interleaved
+            and not (is_fp8 or name == "Mxfp4MoEMethod"),
+            "their method has its own order of gate and up",
+        ),
+        (
+            is_scaled_by_router and get_device().device == "cpu",
+            "on the CPU, models apply their scaling factor a second time",
+        ),
+        (
+            _packed.cuts_groups(method, layer.intermediate_size_per_partition),
+            "a shard ends inside a group",
+        ),
+        (has_other_zeros, "SGLang has its own order of zero points"),
+        (
+            name == _FLASHINFER and get_exec().moe.flashinfer_mxfp4_moe_precision == "fp8",
+            "--flashinfer-mxfp4-moe-precision is fp8",
+        ),
+        (
+            name == _FLASHINFER and layer.moe_ep_size > 1 and layer.num_fused_shared_experts,
+            "their ids are global, and every rank has the shared experts",
+        ),
     )
-    description = _describe(layer, gate_up, down)
+
+
+def _put_gate_first(layer: Any, weights: Weights) -> None:
+    for name in (weights.codes, weights.scale):
+        for matrix in getattr(layer, name).data.view(torch.uint8):
+            matrix.copy_(matrix.roll(len(matrix) // 2, 0))
+
+
+def _load_packed(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    description = _describe(layer, *(_packed.weights(method, layer, x) for x in ("w13_", "w2_")))
     kind = description.kind(layer)
-    is_scaled = layer.moe_runner_config.routed_scaling_factor not in (None, 1)
-    is_scaled = is_scaled and packing == "mxfp4"
-    is_other = getattr(method, "num_bits", 4) != 4 or getattr(method, "actorder", None) == "group"
     refusal = (
-        _settings_refusal(method, layer, "marlin")
+        _settings_refusal(method, layer, *_runners(method))
         or _decision.layout_refusal()
-        or (None if type(layer) is FusedMoE else "the model has its own layout for them")
-        or ("SGLang moves their scaling factor to the router" if is_scaled else None)
-        or ("they have 8 bits, or permute K" if is_other else None)
-        or (None if getattr(method, "sym", True) else "SGLang has its own order of zero points")
+        or _packed.refusal(method)
+        or _packed_refusal(method, layer, description)
         or description.refusal(layer)
     )
+    if refusal and has_our_zero_points(layer):
+        raise NotImplementedError(
+            f"SGLang cannot read these experts' zero points, and narrowgemm leaves them: {refusal}"
+        )
     if refusal:
         process()
         return Decision(kind, refusal)
+    if type(method).__name__ == _FLASHINFER:  # It has up before the gate, and global ids.
+        _put_gate_first(layer, description.gate_up)
+        first = layer.moe_ep_rank * layer.num_local_experts
+        description = dataclasses.replace(description, first_expert=first)
     _decision.forbid_updates(layer)
     return Decision(kind, None, description.prepare(layer))
 
 
 def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     """Take a layer, or say why not."""
-    if type(method).__name__ in _PACKINGS:
+    if _packed.packing(method):
         return _load_packed(method, layer, process)
     load = _load_nvfp4 if "fp4" in type(method).__name__.lower() else _load_fp8
     return load(method, layer, process)
@@ -248,6 +312,8 @@ def leave_scaling_to_the_model(model: Any) -> None:
 def _routing(topk: Any) -> tuple[Tensor, Tensor]:
     if hasattr(topk, "topk_ids"):
         return topk.topk_ids, topk.topk_weights
+    if hasattr(topk, "to_standard"):  # FlashInfer's runner routes such tokens itself.
+        return _routing(topk.to_standard())
     packed = topk.packed_topk_ids  # Each word has an id above the bits of a bfloat16 weight.
     return packed >> 16, (packed << 16).view(torch.float32)
 
@@ -263,15 +329,16 @@ def run(
     """The hook on `MoeRunner.run`."""
     config = runner.config
     call = _decision.call_of(config.layer)
-    is_fp8 = call is not None and call.gate_up.format.startswith("fp8")
+    is_fp8 = call is not None and "fp8" in call.gate_up.format
     # Beside tokens that are already quantised, the 16-bit ones may be an empty placeholder.
     if call is None or (is_fp8 and dispatch_output.hidden_states_pre_quant is not None):
         return original(runner, dispatch_output, quant_info, *args, **kwargs)
-    return _run(call, config, _stacks(quant_info) if is_fp8 else config.layer, dispatch_output)
+    tensors = config.layer if _decision.is_rearranged(config.layer) else _stacks(quant_info)
+    return _run(call, config, tensors, dispatch_output)
 
 
 def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any) -> Any:
-    """The hook on `apply_weights` of the schemes that reach for Marlin's tensors themselves."""
+    """The hook on the methods and schemes that reach for their own kernel's tensors."""
     call = _decision.call_of(layer)
     if call is None:
         return original(scheme, layer, dispatch_output)
@@ -279,12 +346,13 @@ def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any
 
 
 def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any) -> Any:
-    is_fp8 = call.gate_up.format.startswith("fp8")
+    is_fp8 = "fp8" in call.gate_up.format
     out = x = dispatch_output.hidden_states
     if not (is_fp8 and config.inplace):  # Models count on Marlin to keep `x`.
         with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
             out = torch.empty_like(x)
-    factor = config.routed_scaling_factor
+    is_scaled = config.layer.should_fuse_routed_scaling_factor_in_topk
+    factor = None if is_scaled else config.routed_scaling_factor
     call(
         tensors,
         x,

@@ -15,16 +15,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang import _decision
+from narrowgemm.integrations._sglang import _decision, _packed
 from narrowgemm.integrations._sglang._decision import Decision
 from narrowgemm.integrations._sglang._fusion import Activated, Normed
 from narrowgemm.integrations.backend import Linear, Weights
-
-_PACKINGS: dict[str, Any] = {
-    "CompressedTensorsW4A16Mxfp4": "mxfp4",
-    "CompressedTensorsWNA16": "compressed-tensors",
-}
-_INT4S = 8  # In a packed word.
 
 
 class _Untransposed(NamedTuple):
@@ -98,11 +92,25 @@ def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     return Decision(description.kind(tensors), refusal, call)
 
 
+def _load_mxfp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
+    description = Linear(_packed.weights(method, layer), layer.params_dtype)
+    refusal = (
+        _decision.users_choice("fp8_gemm_runner_backend")
+        or _decision.layout_refusal()
+        or description.refusal(layer)
+    )
+    if refusal and getattr(method, "convert_mxfp8_to_block", False):
+        return _load_fp8(method, layer, process)
+    if refusal:
+        process()
+        return Decision("mxfp8 linear", refusal)
+    _decision.forbid_updates(layer)
+    return Decision("mxfp8 linear", None, description.prepare(layer, _decision.discard))
+
+
 def _4_bit_weights(method: Any, layer: Any) -> Weights:
-    if type(method).__name__ in _PACKINGS:
-        zero_point = "weight_zero_point" if hasattr(layer, "weight_zero_point") else None
-        packing = _PACKINGS[type(method).__name__]
-        return Weights("weight_packed", "weight_scale", packing=packing, zero_point=zero_point)
+    if _packed.packing(method):
+        return _packed.weights(method, layer)
     if hasattr(layer, "weight_scale_2"):
         return Weights(
             "weight", "weight_scale", global_scale="weight_scale_2", global_scale_divides=False
@@ -114,13 +122,12 @@ def _load_4_bits(method: Any, layer: Any, process: Callable[[], None]) -> Decisi
     weights = _4_bit_weights(method, layer)
     description = Linear(weights, _dtype(layer), None)
     kind = description.kind(layer)
-    is_other = getattr(method, "pack_factor", _INT4S) != _INT4S or getattr(method, "has_g_idx", 0)
     refusal = (
         _decision.users_choice("fp4_gemm_runner_backend")
         or _decision.layout_refusal()
         or (None if isinstance(layer, LinearBase) else "SGLang reads the head's weights itself")
         or ("they scale their input for AWQ" if hasattr(layer, "pre_quant_scale") else None)
-        or ("they have 8 bits, or permute K" if is_other else None)
+        or _packed.refusal(method)
         or description.refusal(layer)
     )
     if refusal:
@@ -136,8 +143,9 @@ def _load_4_bits(method: Any, layer: Any, process: Callable[[], None]) -> Decisi
 
 def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     """Take a layer, or say why not."""
-    name = type(method).__name__
-    load = _load_4_bits if "Fp4" in name or name in _PACKINGS else _load_fp8
+    if _packed.packing(method) == "mxfp8":
+        return _load_mxfp8(method, layer, process)
+    load = _load_4_bits if "Fp4" in type(method).__name__ or _packed.packing(method) else _load_fp8
     return load(method, layer, process)
 
 

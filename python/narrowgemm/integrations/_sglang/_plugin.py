@@ -13,7 +13,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from narrowgemm._settings import configure, settings
 from narrowgemm.integrations import _environment
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang import _kernels
+from narrowgemm.integrations._sglang import _absent_kernels, _kernels
 from narrowgemm.integrations.backend import hooks_are_in_place, stand_aside
 
 ENGINE = f"SGLang {sglang.__version__}"
@@ -23,6 +23,7 @@ _LAYERS = "sglang.srt.layers"
 _QUANTIZATION = f"{_LAYERS}.quantization"
 _MODELOPT = f"{_QUANTIZATION}.modelopt_quant"
 _SCHEMES = f"{_QUANTIZATION}.compressed_tensors.schemes"
+_AWQ, _GPTQ = f"{_QUANTIZATION}.awq.schemes", f"{_QUANTIZATION}.gptq.schemes"
 _RUNNER = f"{_LAYERS}.moe.moe_runner"
 _LOAD = "process_weights_after_loading"
 
@@ -36,13 +37,19 @@ _LINEAR = {
     f"{_SCHEMES}:CompressedTensorsW8A8Fp8": ("apply_weights", "apply_weights_into"),
     f"{_SCHEMES}:CompressedTensorsW4A16Fp4": ("apply_weights",),
     f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4": ("apply_weights",),
+    f"{_SCHEMES}:CompressedTensorsW8A8MXFp8": ("apply_weights",),
     f"{_SCHEMES}:CompressedTensorsWNA16": ("apply_weights",),
+    f"{_AWQ}:AWQMarlinLinearScheme": ("apply_weights",),
+    f"{_GPTQ}:GPTQMarlinLinearScheme": ("apply_weights",),
 }
 # These do not go through the runner with the tensors as they were loaded.
-_EXPERT_SCHEMES = (
-    f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4MoE",
-    f"{_SCHEMES}:CompressedTensorsWNA16MoE",
-)
+_EXPERT_SCHEMES = {
+    f"{_SCHEMES}:CompressedTensorsW4A16Mxfp4MoE": "apply_weights",
+    f"{_SCHEMES}:CompressedTensorsWNA16MoE": "apply_weights",
+    f"{_AWQ}:AWQMoEScheme": "apply_weights",
+    f"{_GPTQ}:GPTQMarlinMoEScheme": "apply_weights",
+    f"{_QUANTIZATION}.mxfp4_flashinfer_cutlass_moe:Mxfp4FlashinferCutlassMoEMethod": "apply",
+}
 _EXPERTS = (
     *_EXPERT_SCHEMES,
     f"{_QUANTIZATION}.fp8:Fp8MoEMethod",
@@ -55,7 +62,7 @@ _EXPERTS = (
 )
 _LOADS = [f"{kind}.{_LOAD}" for kind in (*_LINEAR, *_EXPERTS)]
 _RUNS = [f"{kind}.{run}" for kind in _LINEAR for run in _LINEAR[kind]]
-_RUN_SCHEMES = [f"{kind}.apply_weights" for kind in _EXPERT_SCHEMES]
+_RUN_SCHEMES = [f"{kind}.{run}" for kind, run in _EXPERT_SCHEMES.items()]
 _RUN_EXPERTS = f"{_RUNNER}.runner:MoeRunner.run"
 _LOAD_MODEL = "sglang.srt.model_executor.model_runner:ModelRunner.load_model"
 _SET_UP_DEEP_GEMM = f"{_LAYERS}.deep_gemm_wrapper.entrypoint:update_deep_gemm_config"
@@ -64,10 +71,12 @@ _NEEDED = {
     **dict.fromkeys(_LOADS, ("layer",)),
     **dict.fromkeys(_RUNS, ("layer", "x", "bias")),
     **dict.fromkeys(_RUN_SCHEMES, ("layer", "dispatch_output")),
+    **dict.fromkeys(_absent_kernels.LAYER_HOOKS, ()),
     _RUN_EXPERTS: ("dispatch_output", "quant_info"),
     _LOAD_MODEL: (),
     _SET_UP_DEEP_GEMM: (),
     _CONTEXT: (
+        "get_device",
         "get_exec",
         "get_forward",
         "get_lora",
@@ -168,7 +177,7 @@ def _hook_layers() -> None:
             name = kind.partition(":")[2]
             _hook({f"{kind}.{_LOAD}": functools.partial(_decision.decide, name, judge)})
     _hook({run: _linear.run_into if run.endswith("_into") else _linear.run for run in _RUNS})
-    _hook(dict.fromkeys(_RUN_SCHEMES, _experts.run_scheme))
+    _hook(dict.fromkeys(_RUN_SCHEMES, _experts.run_scheme) | _absent_kernels.LAYER_HOOKS)
     _hook({_RUN_EXPERTS: _experts.run, _LOAD_MODEL: load_model, _SET_UP_DEEP_GEMM: _keep_our_pdl})
 
 
@@ -189,3 +198,5 @@ def install() -> None:
         _hook({f"{_CONTEXT}.RuntimeContext.set_server_args": _hook_layers_once_imported})
     if not _environment.has_stood_aside():
         _hook(_kernels.hooks())
+        if _environment.is_forced():
+            _hook(_absent_kernels.ARGUMENT_HOOKS)

@@ -64,7 +64,7 @@ def _require_served(
         raise UnsupportedError(f"the model runs in {dtype}")
     if activations is None and PLAIN not in formats_that_meet(outline.format):
         raise UnsupportedError("the checkpoint keeps activations in 16 bits")
-    if activations == "static" and outline.format == "fp8-block":
+    if activations == "static" and weights.block is not None:
         raise UnsupportedError("the activations have static scales")
     if cause := _environment.deterministic_setting():
         _routing.become_batch_invariant(cause)
@@ -148,8 +148,8 @@ class LinearCall:
     ) -> Tensor:
         """The same for FP8 tokens, which an engine's fused kernel has quantised."""
         w, rows = self.weights.operand(module), codes.flatten(0, -2)
-        if w.format == "fp8-block":
-            x = Operand(rows, scale.flatten(0, -2), "fp8-group")
+        if (group := formats_that_meet(w.format)[0]).startswith("fp8-group"):
+            x = Operand(rows, scale.flatten(0, -2), group)
         else:
             format = "fp8-tensor" if scale.numel() == 1 else "fp8-token"
             x = Operand(rows, scale.reshape(-1, 1), format)
@@ -243,6 +243,7 @@ class ExpertsCall:
             down_input_scale=_held(module, self.input_scales[1]),
             pow2_scales=gate_up.format == "mxfp8",
             expert_map=expert_map,
+            first_expert=layer.first_expert,
             scale=scale,
             expected_rows=expected_rows,
             out=out,
@@ -259,13 +260,13 @@ class Experts:
         down: `[E, H, I]`.
         dtype: Of its input and output.
         activations: As for `Linear`.
-        global_experts: The experts of all ranks together, if the engine gives local ids and
-            no `expert_map`.
+        global_experts: The experts of all ranks together, if the engine gives no `expert_map`.
         activation: Or the engine's words for one that we lack.
         biases: The names of those of gate and up, and of down, which every rank adds.
         input_scales: Likewise those of the static scales.
         weighs_input: Whether the router's weights multiply the tokens, and not the results.
         dependent_launch: As in `Options`.
+        first_expert: The id of this rank's first expert, if ids are global and there is no map.
     """
 
     gate_up: Weights
@@ -278,6 +279,7 @@ class Experts:
     input_scales: tuple[str, str] = ("w13_input_scale", "w2_input_scale")
     weighs_input: bool = False
     dependent_launch: DependentLaunch | None = None
+    first_expert: int = 0
 
     def kind(self, module: Module) -> str:
         """What a `Summary` calls such layers."""

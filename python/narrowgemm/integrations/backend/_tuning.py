@@ -15,7 +15,7 @@ from narrowgemm.integrations import _environment, _routing
 
 _TOKENS = (1, 1024)  # Decoding and prefill run different kernels.
 # In prefill these take longer than cuBLAS does in 16 bits, so they would slow a server down.
-_SLOW_FORMATS = ("int4", "mxfp8")
+_SLOW_FORMATS = ("int4", "mxfp8", "fp8-block32")
 
 
 @functools.cache

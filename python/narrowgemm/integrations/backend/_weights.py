@@ -15,7 +15,8 @@ from narrowgemm._formats import FORMATS
 from narrowgemm._operand import Description, Operand, assemble, describe, tensors_of
 from narrowgemm._spellings import Int4, Microscaled, Packing
 
-_BLOCK = FORMATS["fp8-block"].extent
+_BLOCK_FORMATS = {FORMATS[name].extent: name for name in ("fp8-block", "fp8-block32")}
+_SIDE, _SMALL_SIDE = (rows for rows, _ in _BLOCK_FORMATS)
 _UNLOADED = torch.finfo(torch.float32).min  # What the engines fill scales with before loading.
 _E4M3_NAN = 0x7F
 
@@ -75,6 +76,8 @@ class Weights:
         codes: The name of the module's attribute that holds the codes.
         scale: That of the scales: one for each block, row, part or matrix.
         block: The rows and columns of FP8 that share a scale, if the scales are by block.
+        start: Where a shard of experts starts in I, if it cuts through blocks of 128 x 128 and the
+            engine has repeated their scales over those of `block`. Gate and up have `parts`.
         parts: The rows of each matrix that the engine has fused into this one, if it has.
         global_scale: That of NVFP4's global scales: one for each part or matrix.
         global_scale_divides: True in compressed-tensors, and False in ModelOpt.
@@ -90,6 +93,7 @@ class Weights:
     global_scale_divides: bool = True
     packing: Literal["mxfp4", "mxfp8"] | Packing | None = None
     zero_point: str | None = None
+    start: int | None = None
 
     def format(self, module: Module) -> str:
         """The format's name, which says nothing of whether we serve these weights."""
@@ -101,7 +105,7 @@ class Weights:
         if codes.dtype != torch.float8_e4m3fn:
             return str(codes.dtype).removeprefix("torch.")
         if self.block is not None:
-            return "fp8-block"
+            return "fp8-block32" if _SMALL_SIDE in self.block else "fp8-block"
         has_rows = getattr(module, self.scale).numel() == math.prod(codes.shape[:-1])
         return "fp8-channel" if has_rows else "fp8-tensor"
 
@@ -144,9 +148,9 @@ class Weights:
         format = self.format(module)
         if format not in FORMATS:
             raise UnsupportedError("we have no kernel for this format")
-        if self.block is not None and tuple(self.block) != _BLOCK:
+        if self.block is not None and self.start is None and self.block not in _BLOCK_FORMATS:
             raise UnsupportedError("the scale blocks are {} x {}".format(*self.block))
-        if self.block is not None and any(rows % _BLOCK[0] for rows in self.parts[:-1]):
+        if self.block is not None and any(rows % self.block[0] for rows in self.parts[:-1]):
             raise UnsupportedError("a fused part ends inside a scale block")
         if self.global_scale is not None:
             is_gate_up = getattr(module, self.codes).ndim == 3 and len(self.parts) == 2
@@ -171,7 +175,9 @@ class Weights:
             stored = Operand(codes, scale, format, global_scale=divisor, scale_layout="linear")
             return stored.to_layout("128x4")
         scale = scale.float()
-        if format == "fp8-block":
+        if self.start is not None:
+            return self._cut_blocks(codes, scale)
+        if self.block is not None:
             # ModelOpt gives each block two dimensions of its own.
             return Operand(codes, scale.squeeze((-3, -1)) if scale.ndim == 4 else scale, format)
         scale = scale.reshape(*stack, -1, 1)
@@ -184,3 +190,20 @@ class Weights:
             each = zip(scale.split(1, -2), self.parts, strict=True)
             scale = torch.cat([one.expand(*stack, rows, 1) for one, rows in each], -2)
         return Operand(codes, scale, "fp8-channel")
+
+    def _cut_blocks(self, codes: Tensor, scale: Tensor) -> Operand:
+        """Keep to the faster kernels of 128 columns if the cuts are at multiples of 64."""
+        assert self.block is not None and self.start is not None
+        rows, columns = self.block
+        if _SMALL_SIDE in self.block:
+            scale = scale.repeat_interleave(rows // _SMALL_SIDE, -2)
+            return Operand(
+                codes, scale.repeat_interleave(columns // _SMALL_SIDE, -1), "fp8-block32"
+            )
+        if self.parts:
+            scale = scale[..., :: _SIDE // columns].repeat_interleave(rows, -2)
+            return Operand(codes, scale, "fp8-group")
+        offset = self.start % _SIDE
+        firsts = [max(k, 0) // columns for k in range(-offset, codes.shape[-1], _SIDE)]
+        scale = scale[..., :: _SIDE // rows, firsts].contiguous()
+        return Operand(codes, scale, "fp8-block", offset=(0, offset))

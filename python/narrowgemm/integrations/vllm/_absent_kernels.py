@@ -28,7 +28,9 @@ _NAMES = (
 MODULES = tuple(f"{_PACKAGE}.{name}" for name in _NAMES)
 _FORMATS = ("fp8", "nvfp4", "mxfp4", "mxfp8")
 _LINEAR_CHOOSERS = tuple(f"init_{format}_linear_kernel" for format in _FORMATS)
-_EXPERT_CHOOSERS = tuple(f"select_{format}_moe_backend" for format in (*_FORMATS, "wna16"))
+_EXPERT_CHOOSERS = tuple(
+    f"select_{format}_moe_backend" for format in (*_FORMATS, "wna16", "deepseek_v4_mxfp4")
+)
 
 
 class Absent:

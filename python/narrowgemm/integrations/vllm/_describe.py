@@ -50,7 +50,9 @@ _PACKED_EXPERT_METHODS = {
     "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
     "CompressedTensorsWNA16MoEMethod": "compressed-tensors",
     "GptOssMxfp4MoEMethod": "mxfp4",
+    "MarlinMxfp4MoEMethod": "mxfp4",
     "ModelOptMxFp8FusedMoE": "mxfp8",
+    "Mxfp4MoEMethod": "mxfp4",
     "PackedMxfp4MoEMethod": "mxfp4",
 }
 _TUNINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
@@ -157,10 +159,12 @@ def _stacks(layer: Any) -> tuple[Weights | None, Weights | None]:
         return _packed(layer, names[0], method, packing), _packed(layer, names[1], method, packing)
     if not is_one_of(method, _EXPERT_METHODS):
         return None, None
-    # For a shard that cuts through blocks, vLLM repeats the scales over smaller ones.
-    block = getattr(method, "scale_block_size", None) or getattr(layer, "weight_block_size", None)
-    parts = (layer.intermediate_size_per_partition,) * (1 + layer.activation.is_gated)
-    return _weights(layer, names[0], parts, block), _weights(layer, names[1], (), block)
+    stored, width = getattr(layer, "weight_block_size", None), layer.intermediate_size_per_partition
+    block = getattr(method, "scale_block_size", None) or stored
+    start = layer.moe_config.tp_rank * width if stored == [128, 128] != block else None
+    gate_up = _weights(layer, names[0], (width,) * (1 + layer.activation.is_gated), block)
+    down = _weights(layer, names[1], (), block)
+    return dataclasses.replace(gate_up, start=start), dataclasses.replace(down, start=start)
 
 
 def describe_experts(layer: Any) -> Experts | None:

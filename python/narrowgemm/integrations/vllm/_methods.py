@@ -48,6 +48,7 @@ class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         # For the weight loaders.
         self.use_global_sf = getattr(replaced, "use_global_sf", False)
         self.weight_dtype = getattr(replaced, "weight_dtype", "")
+        self.weight_scale_refine = getattr(replaced, "weight_scale_refine", None)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.call = self._description.prepare(layer, replace_parameter)

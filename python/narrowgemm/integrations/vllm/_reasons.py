@@ -6,6 +6,7 @@ from typing import Any
 from vllm.model_executor import utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from narrowgemm.integrations import _environment
 from narrowgemm.integrations.backend import Experts, Linear, first_reason
 
 # Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
@@ -18,16 +19,21 @@ _CHOOSING_VARIABLES: dict[str, str | tuple[str, ...]] = {
     "VLLM_MARLIN_INPUT_DTYPE": ("nvfp4", "mxfp4", "int4"),
 }
 # The models of `vllm.models` bring kernels of their own. These reach weights only through methods.
-_PLAIN_MODELS = ("common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5")
+_PLAIN_MODELS = ("common", "deepseek_v32", "deepseek_v4", "minicpm5_moe", "nemotron_h", "qwen3_5")
+_WITH_PLAIN_EXPERTS = (*_PLAIN_MODELS, "deepseek_v41", "kimi_k3")
 
 
-def of_model(model: Any) -> str | None:
-    """A reason that holds for every layer."""
+def of_model(model: Any, config: Any, *, is_linear: bool) -> str | None:
+    """A reason that holds for all linear layers, or for all expert layers."""
     homes = {each.__module__ for module in model.modules() for each in type(module).__mro__}
     packages = {home.split(".")[2] for home in homes if home.startswith("vllm.models.")}
     is_repacked = getattr(utils, "is_weights_pre_processed", bool)()
     return first_reason(
-        (packages.difference(_PLAIN_MODELS), "this model's own kernels read the weights"),
+        (
+            packages.difference(_PLAIN_MODELS if is_linear else _WITH_PLAIN_EXPERTS),
+            "this model's own kernels read the weights",
+        ),
+        (getattr(config.kernel_config, "monokernel", False), "the specialised decode reads them"),
         (is_repacked, "the weights come already repacked for vLLM's kernels"),
     )
 
@@ -74,6 +80,9 @@ def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
     moe = layer.moe_config
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
+    method = layer.quant_method
+    is_on_humming = getattr(getattr(method, "mxfp4_backend", None), "name", None) == "HUMMING"
+    is_w4a8 = is_on_humming and getattr(method, "activation_key", None) is not None
     return first_reason(
         (moe.moe_backend != "auto", f"--moe-backend is {moe.moe_backend}"),
         (
@@ -84,4 +93,9 @@ def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
         (moe.moe_parallel_config.enable_eplb, "EPLB moves the experts"),
         (is_exchanged or config.parallel_config.enable_elastic_ep, "the ranks exchange tokens"),
         (is_altered or getattr(moe, "qat_activation_key", None), "the model alters the experts"),
+        (getattr(moe, "use_deferred_moe_finalize", False), "the model sums their results itself"),
+        (
+            is_w4a8 and not _environment.is_forced(),
+            "vLLM's FP8 activations are faster in prefill, and --force is not given",
+        ),
     )

@@ -63,7 +63,7 @@ def _is_quantised(layer: Any) -> bool:
 
 
 def _judge(model: torch.nn.Module, device: torch.device, config: Any) -> Iterator[_Verdict]:
-    of_model = _reasons.of_model(model)
+    of_model = {each: _reasons.of_model(model, config, is_linear=each) for each in (False, True)}
     for name, layer in model.named_modules():
         if not isinstance(layer, (LinearBase, RoutedExperts)) or not _is_quantised(layer):
             continue
@@ -75,7 +75,7 @@ def _judge(model: torch.nn.Module, device: torch.device, config: Any) -> Iterato
             continue
         kind = description.kind(layer)
         refusal = (
-            of_model
+            of_model[is_linear]
             or _reasons.of_layer(layer, description, config)
             or _reasons.of_kind(kind)
             or description.refusal(layer, device)

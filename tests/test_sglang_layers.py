@@ -36,7 +36,7 @@ NVFP4 = ("nvfp4", "compressed w4a4", "modelopt w4a4", "modelopt w4a16")
 DYNAMIC = ("fp8-block", "fp8-channel", "fp8 by tensor", "fp8 ue8m0", "w8a8_fp8", "compressed block")
 INT4 = ("compressed int4", "compressed int4 with zeros", "gptq", "gptq by row", "awq")
 PACKED = (*INT4, "compressed mxfp4", "mxfp8", "fp8 in blocks of 32")
-UNLOADABLE = ("compressed int4 with zeros", "compressed mxfp8", "mxfp8")  # But for --force.
+FORCED = ("compressed int4 with zeros", "compressed mxfp4", "compressed mxfp8", "deepseek mxfp4")
 MARLIN = {"moe_runner_backend": "marlin"}  # SGLang's own choice for NVFP4 on Hopper.
 FLASHINFER = {"moe_runner_backend": "flashinfer_mxfp4"}  # And for DeepSeek V4.
 
@@ -92,7 +92,7 @@ def assert_experts(out, x, topk, source, factor=1.0, tp=(0, 1), local=range(EXPE
 
 def experts_server(spelling, device, **arguments):
     resolved = {"deepseek mxfp4": FLASHINFER}.get(spelling, MARLIN if spelling in NVFP4 else None)
-    return server(device, resolved=resolved, is_forced=spelling in UNLOADABLE, **arguments)
+    return server(device, resolved=resolved, is_forced=spelling in FORCED, **arguments)
 
 
 @pytest.mark.parametrize(("rank", "ranks"), [(0, 1), (1, 2)])
@@ -100,7 +100,7 @@ def experts_server(spelling, device, **arguments):
 def test_linear_layers(read, report, device, spelling, rank, ranks):
     source = read(spelling)
     limit = 448 * STEP / (2 if spelling in STATIC else 1)
-    with server(device, rank, is_forced=spelling in UNLOADABLE, tp_size=ranks):
+    with server(device, rank, is_forced=spelling in FORCED, tp_size=ranks):
         qkv, output = support.qkv_layer(source, device), support.output_layer(source, device)
         (line,) = report(qkv, output)
         assert line.startswith("took ") and "no layer" not in line
@@ -211,7 +211,7 @@ def test_shards_that_cut_through_blocks(report, device, ranks, format):
     source = support.experts_of_width("fp8 by block", 384)
     x, topk = tokens(9, HIDDEN, device), support.routing(9, device)
     for rank in range(ranks):
-        with server(device, rank, tp_size=ranks):
+        with server(device, rank, is_forced=True, tp_size=ranks):
             layer = support.expert_layer(source, device)
             assert report(layer) == [f"took 1 {format} expert layer"]
             assert_experts(layer(x.clone(), topk), x, topk, source, tp=(rank, ranks))
@@ -228,7 +228,7 @@ def test_kimi_k3s_experts(report, device, resolved, ranks):
     source = support.experts_of_width("kimi mxfp4", 384)
     x, topk = tokens(9, HIDDEN, device), support.routing(9, device)
     options = {"gemm1_alpha": 0.5, "gemm1_clamp_limit": 2.0, "gate_up_interleaved": False}
-    with server(device, ranks - 1, resolved, tp_size=ranks):
+    with server(device, ranks - 1, resolved, is_forced=True, tp_size=ranks):
         layer = support.expert_layer(
             source, device, activation="situ", routed_scaling_factor=2.5, **options
         )
@@ -246,7 +246,7 @@ def test_deepseek_v4s_experts(read, device, is_bypassed):
     source, x, topk = read("deepseek mxfp4"), tokens(9, HIDDEN, device), support.routing(9, device)
     given = BypassedTopKOutput(x, topk.router_logits, None) if is_bypassed else topk
     with (
-        server(device, resolved=FLASHINFER),
+        server(device, resolved=FLASHINFER, is_forced=True),
         mock.patch.object(BypassedTopKOutput, "to_standard", lambda _: topk),
     ):
         out = support.expert_layer(source, device, swiglu_limit=0.25)(x, given)
@@ -563,6 +563,35 @@ def test_packed_experts_that_we_would_get_wrong(device, spelling, arguments, opt
         layer = support.expert_layer(source, device, **options)
         assert _experts.judge(layer.scheme or layer.quant_method, layer, process).refusal == reason
     process.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("spelling", "arguments", "options"),
+    [
+        ("fp8 by block", {"tp_size": 2}, {}),
+        ("kimi mxfp4", {}, {}),
+        ("kimi mxfp4", {"resolved": MARLIN}, {"routed_scaling_factor": 2.5}),
+        ("deepseek mxfp4", {"resolved": FLASHINFER}, {}),
+    ],
+)
+def test_experts_that_need_force(device, spelling, arguments, options):
+    source = support.experts_of_width(spelling, 384)
+    with server(device, **arguments), mock.patch.object(support, "processed", lambda x, _: x):
+        os.environ["NARROWGEMM_ENGINES"] = "1"
+        layer = support.expert_layer(source, device, **options)
+        names = set(layer.state_dict())
+        refusal = _experts.judge(layer.quant_method, layer, mock.Mock()).refusal
+    assert refusal.endswith("have not been timed on a GPU, and --force is not given")
+    assert set(layer.state_dict()) == names
+
+
+def test_deepseek_v4s_linear_layers_need_force(read, report, device):
+    source = read("fp8 ue8m0")
+    source = source._replace(config=source.config | {"expert_dtype": "fp4"})
+    with server(device, is_forced=True):
+        assert report(support.qkv_layer(source, device)) == ["took 1 fp8-block linear layer"]
+        os.environ["NARROWGEMM_ENGINES"] = "1"
+        assert "have not been timed" in report(support.qkv_layer(source, device))[1]
 
 
 @pytest.mark.parametrize("change", [{"desc_act": True}, {"bits": 8}])

@@ -16,7 +16,6 @@ from vllm import envs
 from vllm.config import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import RowParallelLinearWithLoRA
-from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
@@ -27,7 +26,6 @@ from vllm.model_executor.layers.fusion.quant_activation import expose_input_quan
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     get_and_maybe_dequant_weights,
-    kFp8Dynamic128Sym,
 )
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
@@ -405,7 +403,12 @@ def test_reloading_experts(checkpoint, way):
 @pytest.mark.parametrize(
     ("count", "format"), [(2, "fp8-block"), (6, "fp8-block"), (4, "fp8-block32")]
 )
-def test_shards_of_experts_that_cut_through_blocks(said, count, format):
+def test_shards_of_experts_that_cut_through_blocks(monkeypatch, said, count, format):
+    monkeypatch.setenv("NARROWGEMM_ENGINES", "1")
+    with on_rank("fp8-block", 0, count) as config:
+        model = build(config, lambda quant_config: ranks.experts(quant_config, 384))
+        assert left(config, model, said).startswith("shards that cut through scale blocks have not")
+    monkeypatch.setenv("NARROWGEMM_ENGINES", "force")
     for rank in range(count):
         with on_rank("fp8-block", rank, count) as config:
             model = build(config, lambda quant_config: ranks.experts(quant_config, 384))
@@ -542,17 +545,12 @@ def test_experts_that_need_vllm(said, change, reason):
         assert left(config, model, said).startswith(reason)
 
 
-@pytest.mark.skipif(not IS_RECENT, reason="release 0.26 has none of these")
-def test_experts_that_the_model_or_humming_should_have(said):
-    with on_rank("kimi-k3", 1, 2) as config, mock.patch.dict(os.environ):
+@pytest.mark.skipif(not IS_RECENT, reason="release 0.26 has neither")
+def test_experts_that_the_model_runs_or_finishes(said):
+    with on_rank("kimi-k3", 1, 2) as config:
         model = build(config, ranks.experts)
         with mock.patch.object(config.kernel_config, "monokernel", True):
             assert left(config, model, said) == "the specialised decode reads them"
-        said.clear()
-        os.environ["NARROWGEMM_ENGINES"] = "1"
-        method = model.layer.routed_experts.quant_method
-        method.mxfp4_backend, method.activation_key = Mxfp4MoeBackend.HUMMING, kFp8Dynamic128Sym
-        assert left(config, model, said).startswith("vLLM's FP8 activations are faster")
         said.clear()
         model.layer.moe_config.defer_moe_finalize(8)
         assert left(config, model, said) == "the model sums their results itself"

@@ -57,6 +57,11 @@ PREFIX = "model.layers.0.ffn"
 said = vllm_checks.said
 
 
+@pytest.fixture(autouse=True)
+def _forced(monkeypatch):
+    monkeypatch.setenv("NARROWGEMM_ENGINES", "force")
+
+
 def module_of(package, name="nvidia.model"):
     if importlib.util.find_spec(f"vllm.models.{package}") is None:
         pytest.skip("this release lacks the model")
@@ -117,6 +122,14 @@ def test_deepseeks_experts(said, package, rank, count):
         model, clamped = deepseek_block(package, config), ng.Activation("swiglu", LIMIT)
         assert_block(config, model, "kimi-k3", root_of_softplus, rank, count, clamped)
     assert said == ["took 1 mxfp4 expert layer", "took 1 router"]
+
+
+@pytest.mark.parametrize("package", ["deepseek_v4", "deepseek_v41"])
+def test_they_stay_with_vllm_unless_forced(monkeypatch, said, package):
+    with deepseek(package) as config:
+        model = deepseek_block(package, config)
+        monkeypatch.setenv("NARROWGEMM_ENGINES", "1")
+        assert left(config, model, said).startswith("ours beside this model's own kernels have not")
 
 
 def test_nvidias_export_of_deepseek_v4(said):

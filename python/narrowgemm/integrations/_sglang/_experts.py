@@ -23,7 +23,7 @@ from narrowgemm.integrations._routing import Function
 from narrowgemm.integrations._sglang import _decision, _packed
 from narrowgemm.integrations._sglang._absent_kernels import has_our_zero_points
 from narrowgemm.integrations._sglang._decision import Decision
-from narrowgemm.integrations.backend import Experts, Weights, first_reason
+from narrowgemm.integrations.backend import Experts, Weights, first_reason, untimed
 
 _CLAMPS = ("gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "swiglu_limit")
 _BIASES = ("w13_weight_bias", "w2_weight_bias")
@@ -260,6 +260,10 @@ def _packed_refusal(method: Any, layer: Any, description: Experts) -> str | None
             name == _FLASHINFER and layer.moe_ep_size > 1 and layer.num_fused_shared_experts,
             "their ids are global, and every rank has the shared experts",
         ),
+    ) or untimed(
+        _packed.packing(method) == "mxfp4"
+        and (is_scaled or layer.runner_backend.value != "marlin"),
+        "MXFP4 experts like DeepSeek V4's and Kimi K3's",
     )
 
 

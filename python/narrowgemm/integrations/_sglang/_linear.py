@@ -18,7 +18,7 @@ from narrowgemm.integrations._routing import Function
 from narrowgemm.integrations._sglang import _decision, _packed
 from narrowgemm.integrations._sglang._decision import Decision
 from narrowgemm.integrations._sglang._fusion import Activated, Normed
-from narrowgemm.integrations.backend import Linear, Weights
+from narrowgemm.integrations.backend import Linear, Weights, untimed
 
 
 class _Untransposed(NamedTuple):
@@ -75,7 +75,10 @@ def _is_repacked(method: Any, layer: Any) -> bool:
 
 
 def _load_fp8(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
-    refusal = _decision.users_choice("fp8_gemm_runner_backend")
+    is_deepseek_v4 = getattr(getattr(method, "quant_config", None), "is_fp4_experts", False)
+    refusal = _decision.users_choice("fp8_gemm_runner_backend") or untimed(
+        is_deepseek_v4, "ours beside this model's own kernels"
+    )
     by_row = None if refusal or _is_repacked(method, layer) else _scales_by_row(method, layer)
     if by_row is not None:
         # SGLang would round the parts again, to their largest scale, unless all are the same.

@@ -12,6 +12,7 @@ from narrowgemm.integrations.backend._layers import (
     Linear,
     LinearCall,
     first_reason,
+    untimed,
 )
 from narrowgemm.integrations.backend._summary import Summary
 from narrowgemm.integrations.backend._weights import Weights
@@ -28,4 +29,5 @@ __all__ = [
     "first_reason",
     "hooks_are_in_place",
     "stand_aside",
+    "untimed",
 ]

@@ -34,6 +34,13 @@ def first_reason(*reasons: tuple[object, str]) -> str | None:
     return next((reason for applies, reason in reasons if applies), None)
 
 
+def untimed(applies: object, what: str) -> str | None:
+    """The reason to leave layers that have run with us only on the CPU, unless we are forced."""
+    if not applies or _environment.is_forced():
+        return None
+    return f"{what} have not been timed on a GPU, and --force is not given"
+
+
 def _held(module: Module, name: str | None) -> Tensor | None:
     return None if name is None else getattr(module, name)
 
@@ -66,6 +73,8 @@ def _require_served(
         raise UnsupportedError("the checkpoint keeps activations in 16 bits")
     if activations == "static" and weights.block is not None:
         raise UnsupportedError("the activations have static scales")
+    if reason := untimed(weights.start is not None, "shards that cut through scale blocks"):
+        raise UnsupportedError(reason)
     if cause := _environment.deterministic_setting():
         _routing.become_batch_invariant(cause)
     place = getattr(module, weights.codes).device if device is None else device

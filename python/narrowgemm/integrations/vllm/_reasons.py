@@ -6,8 +6,7 @@ from typing import Any
 from vllm.model_executor import utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from narrowgemm.integrations import _environment
-from narrowgemm.integrations.backend import Experts, Linear, first_reason
+from narrowgemm.integrations.backend import Experts, Linear, first_reason, untimed
 
 # Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
 _CHOOSING_VARIABLES: dict[str, str | tuple[str, ...]] = {
@@ -19,8 +18,9 @@ _CHOOSING_VARIABLES: dict[str, str | tuple[str, ...]] = {
     "VLLM_MARLIN_INPUT_DTYPE": ("nvfp4", "mxfp4", "int4"),
 }
 # The models of `vllm.models` bring kernels of their own. These reach weights only through methods.
-_PLAIN_MODELS = ("common", "deepseek_v32", "deepseek_v4", "minicpm5_moe", "nemotron_h", "qwen3_5")
-_WITH_PLAIN_EXPERTS = (*_PLAIN_MODELS, "deepseek_v41", "kimi_k3")
+_PLAIN_MODELS = {"common", "deepseek_v32", "minicpm5_moe", "nemotron_h", "qwen3_5"}
+# So do these, for their linear layers or their experts, as far as the CPU can show.
+_PLAIN_LINEAR, _PLAIN_EXPERTS = {"deepseek_v4"}, {"deepseek_v4", "deepseek_v41", "kimi_k3"}
 
 
 def of_model(model: Any, config: Any, *, is_linear: bool) -> str | None:
@@ -28,14 +28,15 @@ def of_model(model: Any, config: Any, *, is_linear: bool) -> str | None:
     homes = {each.__module__ for module in model.modules() for each in type(module).__mro__}
     packages = {home.split(".")[2] for home in homes if home.startswith("vllm.models.")}
     is_repacked = getattr(utils, "is_weights_pre_processed", bool)()
+    own = packages - _PLAIN_MODELS
     return first_reason(
         (
-            packages.difference(_PLAIN_MODELS if is_linear else _WITH_PLAIN_EXPERTS),
+            own - (_PLAIN_LINEAR if is_linear else _PLAIN_EXPERTS),
             "this model's own kernels read the weights",
         ),
         (getattr(config.kernel_config, "monokernel", False), "the specialised decode reads them"),
         (is_repacked, "the weights come already repacked for vLLM's kernels"),
-    )
+    ) or untimed(own, "ours beside this model's own kernels")
 
 
 def of_kind(kind: str) -> str | None:
@@ -80,9 +81,6 @@ def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
     moe = layer.moe_config
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
-    method = layer.quant_method
-    is_on_humming = getattr(getattr(method, "mxfp4_backend", None), "name", None) == "HUMMING"
-    is_w4a8 = is_on_humming and getattr(method, "activation_key", None) is not None
     return first_reason(
         (moe.moe_backend != "auto", f"--moe-backend is {moe.moe_backend}"),
         (
@@ -94,8 +92,4 @@ def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
         (is_exchanged or config.parallel_config.enable_elastic_ep, "the ranks exchange tokens"),
         (is_altered or getattr(moe, "qat_activation_key", None), "the model alters the experts"),
         (getattr(moe, "use_deferred_moe_finalize", False), "the model sums their results itself"),
-        (
-            is_w4a8 and not _environment.is_forced(),
-            "vLLM's FP8 activations are faster in prefill, and --force is not given",
-        ),
     )

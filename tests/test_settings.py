@@ -141,6 +141,15 @@ def test_a_new_problem_is_logged_once(caplog):
     assert "211" in message and "cpu_threaded" in message
 
 
+def test_a_form_that_is_only_tried_is_not_logged(caplog):
+    x = torch.ones(2, 208, dtype=torch.bfloat16)
+    stacks = (ng.quantize(torch.ones(3, *shape), "fp8-block") for shape in ((96, 208), (208, 48)))
+    arguments = x, x[:, :1].int(), x[:, :1], *stacks
+    with caplog.at_level(logging.DEBUG, "narrowgemm"):
+        ng.moe(*arguments)
+    assert [" runs cpu_" in message for message in caplog.messages] == [True, True]
+
+
 @pytest.fixture
 def _nothing_reported(monkeypatch):
     monkeypatch.setattr(_log, "_reported", set())

@@ -75,7 +75,8 @@ Status Dispatch::make_request(registry::Request& request) const {
 }
 
 void Dispatch::log_new_plan(const registry::Plan& plan, const std::string& problem) const {
-  if (is_logged(NG_LOG_DEBUG)) {
+  // A form that no kernel takes has no label, and the call then runs another way.
+  if (is_logged(NG_LOG_DEBUG) && !plan.label.empty()) {
     log_message(NG_LOG_DEBUG,
                 format("%s with %s runs %s", operation_, problem.c_str(), plan.label.c_str()));
   }

@@ -19,10 +19,10 @@ def write_adapter(folder, factors, **settings):
     return folder
 
 
-def factors(name=Q, n=256, k=256):
+def factors(name=Q, n=256, k=256, rank=4):
     return {
-        f"{name}.lora_A.weight": torch.randn(4, k) / 16,
-        f"{name}.lora_B.weight": torch.randn(n, 4),
+        f"{name}.lora_A.weight": torch.randn(rank, k) / 16,
+        f"{name}.lora_B.weight": torch.randn(n, rank),
     }
 
 

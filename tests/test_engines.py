@@ -77,6 +77,10 @@ def test_vllm_models(drive):
     assert "mxfp4 expert layers" in used(drive("vllm_models", "vllm", best_device()))
 
 
+def test_vllm_lora(drive):
+    assert "fp8-block expert layers" in used(drive("vllm_lora", "vllm", best_device()))
+
+
 def test_vllm_layers(drive):
     log = drive("vllm_layers", "vllm", best_device())
     formats = ("fp8-block", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4")

@@ -533,7 +533,6 @@ def test_experts_that_we_would_get_wrong(said, checkpoint, arguments, reason):
     ("change", "reason"),
     [
         (lambda moe: setattr(moe, "moe_backend", "triton"), "--moe-backend is triton"),
-        (lambda moe: setattr(moe, "is_lora_enabled", True), "LoRA needs vLLM's expert kernels"),
         (lambda moe: setattr(moe.moe_parallel_config, "enable_eplb", True), "EPLB moves"),
         (lambda moe: setattr(moe.moe_parallel_config, "dp_size", 2), "the ranks exchange tokens"),
     ],

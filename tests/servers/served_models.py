@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
+import lora_files
 import tiny_models
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,6 +61,20 @@ SOURCES = {
         _tiny, "shared", moe_intermediate_size=256, shared_expert_intermediate_size=256
     ),
 }
+
+
+def write_adapter(checkpoint, folder, rank):
+    """For the values of attention, and every projection of an MLP or an expert."""
+    torch.manual_seed(rank)
+    targets, factors = ["v_proj", "gate_proj", "up_proj", "down_proj"], {}
+    for name, weight in tiny_models.read(checkpoint)[0].items():
+        layer, _, role = name.rpartition(".")
+        if role == "weight" and layer.endswith(tuple(targets)):
+            factors |= lora_files.factors(layer, *weight.shape, rank=rank)
+            if layer.endswith("down_proj"):
+                factors[f"{layer}.lora_B.weight"][:_ROUTED_BY] = 0
+    factors = {name: factor / 2 for name, factor in factors.items()}
+    return lora_files.write_adapter(folder, factors, target_modules=targets, r=rank)
 
 
 def prompts(checkpoint):

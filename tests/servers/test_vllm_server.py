@@ -7,14 +7,12 @@ import re
 
 import psutil
 import pytest
-import torch
 import transformers
 
-import lora_files
 import tiny_models
 from servers import serving
 from servers.agreement import assert_agrees
-from servers.served_models import SOURCES, prompts
+from servers.served_models import SOURCES, prompts, write_adapter
 
 EAGER = "--enforce-eager"
 SAVED_GRAPH = r"saved AOT compiled function to (.*)"
@@ -50,7 +48,7 @@ def serve(tmp_path, tmp_path_factory):
     )
 
 
-def assert_all_layers_are_ours(server, checkpoint, format, layout):
+def assert_all_layers_are_ours(server, checkpoint, format, layout, lora=None):
     """Each rank reports all its layers as taken, and has run our GEMMs on just their shards."""
     config = transformers.AutoConfig.from_pretrained(checkpoint).to_dict()
     hidden, layers = config["hidden_size"], config["num_hidden_layers"] // layout.pipeline
@@ -69,7 +67,7 @@ def assert_all_layers_are_ours(server, checkpoint, format, layout):
         groups = experts // layout.expert
         shapes += [(2 * width, hidden, groups), (hidden, width, groups)]
     ranks = layout.tensor * layout.pipeline
-    assert server.report() == [took] * ranks
+    assert sorted(server.report()) == sorted([took, *filter(None, [lora])] * ranks)
     assert server.gemms() == [set(shapes)] * ranks
 
 
@@ -118,23 +116,33 @@ def test_a_back_end_that_the_user_names_wins(serve, quantized):
     assert not server.gemms()
 
 
-def test_lora_runs_on_our_layers_and_ctrl_c_ends_every_process(serve, quantized, tmp_path):
-    checkpoint = quantized("dense", "fp8-block")
-    torch.manual_seed(0)
-    factors = lora_files.factors("model.layers.0.self_attn.v_proj")
-    factors |= lora_files.factors("model.layers.1.mlp.down_proj", k=512)
-    factors = {name: factor / 2 for name, factor in factors.items()}
-    targets = ["v_proj", "down_proj"]
-    adapter = lora_files.write_adapter(tmp_path / "adapter", factors, target_modules=targets)
-    with serve(checkpoint, EAGER, "--enable-lora", f"--lora-modules=tuned={adapter}") as server:
-        plain = server.complete(prompts(checkpoint))
-        tuned = server.complete(prompts(checkpoint), "tuned")
+@pytest.mark.parametrize(
+    ("model", "layout", "took"),
+    [
+        ("dense", "compiled", "took 8 LoRA linear layers"),
+        ("dense", "tp2", "took 8 LoRA linear layers"),
+        ("experts", "compiled", "took 6 LoRA linear layers, 2 LoRA expert layers"),
+        ("experts", "ep2", "took 6 LoRA linear layers, 2 LoRA expert layers"),
+    ],
+)
+def test_lora_runs_on_our_layers_and_ctrl_c_ends_every_process(
+    serve, quantized, tmp_path, model, layout, took
+):
+    checkpoint = quantized(model, "fp8-block")
+    adapters = {
+        name: write_adapter(checkpoint, tmp_path / name, rank)
+        for name, rank in (("one", 4), ("other", 12))
+    }
+    modules = ["--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())]
+    with serve(checkpoint, *LAYOUTS[layout].options, "--enable-lora", *modules) as server:
+        # There is one slot, so the adapters take turns in it.
+        answers = {name: server.complete(prompts(checkpoint), name) for name in (None, *adapters)}
         processes = psutil.Process(server.process.pid).children(recursive=True)
         assert server.interrupt() == 0
         assert not psutil.wait_procs(processes, timeout=60)[1]
-    assert "narrowgemm: this run used fp8-block linear layers" in server.log()
-    assert_all_layers_are_ours(server, checkpoint, "fp8-block", LAYOUTS["alone"])
-    assert_agrees(plain, checkpoint)
-    assert_agrees(tuned, checkpoint, adapter)
+    assert re.search("this run used .*fp8-block linear layers", server.log())
+    assert_all_layers_are_ours(server, checkpoint, "fp8-block", LAYOUTS[layout], took)
+    for name, each in answers.items():
+        assert_agrees(each, checkpoint, adapters.get(name))
     with pytest.raises(AssertionError):
-        assert_agrees(plain, checkpoint, adapter)
+        assert_agrees(answers["one"], checkpoint, adapters["other"])

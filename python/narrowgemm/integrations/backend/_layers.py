@@ -98,6 +98,7 @@ class LinearCall:
         out: Tensor | None = None,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
+        **lora: Any,
     ) -> Any:
         """Return `x @ w.T + bias`, for `x` of `[..., K]` in 16 bits. The rest is as in `linear`."""
         scale = _held(module, self.input_scale)
@@ -112,6 +113,7 @@ class LinearCall:
             pow2_scales=self.pow2_scales,
             out=out,
             options=self.options,
+            **lora,
         )
 
     def joins(self, down: "LinearCall") -> bool:
@@ -231,6 +233,7 @@ class ExpertsCall:
         expert_map: Tensor | None = None,
         scale: float = 1.0,
         out: Tensor | None = None,
+        **lora: Any,
     ) -> Tensor:
         """`moe` on the module's weights."""
         gate_up, down = self.gate_up.operand(module), self.down.operand(module)
@@ -257,6 +260,7 @@ class ExpertsCall:
             expected_rows=expected_rows,
             out=out,
             options=self.options,
+            **lora,
         )
 
 

@@ -28,6 +28,9 @@ class Summary:
         self._engine = engine
         self._counts: Counter[tuple[str, str | None]] = Counter()
 
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
     def note(self, kind: str, refusal: str | None) -> None:
         """Count a layer, which is ours if there is no `refusal`."""
         self._counts[kind, refusal] += 1

@@ -4,6 +4,7 @@ Each replaces a method that has already made the layer's parameters. vLLM calls
 `process_weights_after_loading` after every load, with the parameters as the checkpoint has them.
 """
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -27,14 +28,14 @@ class NarrowgemmLinearMethod(LinearMethodBase):  # type: ignore[misc]
         self._description = description
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._call = self._description.prepare(layer, replace_parameter)
+        self.call = self._description.prepare(layer, replace_parameter)
         codes = self._description.weights.codes
         # Models look here for the device and the dtype, in the formats for which vLLM has it.
-        if codes != "weight" and self._call.weights.format != "int4":
+        if codes != "weight" and self.call.weights.format != "int4":
             layer.weight = getattr(layer, codes)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._call(layer, x, bias)  # type: ignore[no-any-return]
+        return self.call(layer, x, bias)  # type: ignore[no-any-return]
 
 
 class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
@@ -45,6 +46,8 @@ class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, description: Experts, replaced: Any) -> None:
         super().__init__(replaced.moe)
         self._description = description
+        # With LoRA on, it gives the keywords of `moe` for these tokens.
+        self.adapters_of: Callable[[Tensor], dict[str, Any]] = lambda x: {}
         # For the weight loaders.
         self.use_global_sf = getattr(replaced, "use_global_sf", False)
         self.weight_dtype = getattr(replaced, "weight_dtype", "")
@@ -68,7 +71,8 @@ class NarrowgemmMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts: object,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        return self.call(layer, x, topk_ids, topk_weights, expert_map=layer.expert_map)
+        routing = topk_ids, topk_weights
+        return self.call(layer, x, *routing, expert_map=layer.expert_map, **self.adapters_of(x))
 
 
 class NarrowgemmModelOptMoEMethod(NarrowgemmMoEMethod):

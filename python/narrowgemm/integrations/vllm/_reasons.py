@@ -7,6 +7,7 @@ from vllm.model_executor import utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from narrowgemm.integrations.backend import Experts, Linear, first_reason, untimed
+from narrowgemm.integrations.vllm import _lora
 
 # Variables that steer vLLM's choice of kernel, and how the kinds that they concern begin or end.
 _CHOOSING_VARIABLES: dict[str, str | tuple[str, ...]] = {
@@ -79,6 +80,7 @@ def _of_linear(layer: Any, description: Linear, config: Any) -> str | None:
 
 def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
     moe = layer.moe_config
+    with_lora = moe.is_lora_enabled and _lora.refusal(config, moe.num_local_experts)
     is_exchanged = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
     is_altered = type(layer).forward_modular is not RoutedExperts.forward_modular
     return first_reason(
@@ -87,7 +89,7 @@ def _of_experts(layer: Any, description: Experts, config: Any) -> str | None:
             description.down.packing and getattr(config.model_config, "quantization_config", None),
             "--quantization-config is set",
         ),
-        (moe.is_lora_enabled or config.lora_config, "LoRA needs vLLM's expert kernels"),
+        (with_lora, f"LoRA adapts them: {with_lora}"),
         (moe.moe_parallel_config.enable_eplb, "EPLB moves the experts"),
         (is_exchanged or config.parallel_config.enable_elastic_ep, "the ranks exchange tokens"),
         (is_altered or getattr(moe, "qat_activation_key", None), "the model alters the experts"),

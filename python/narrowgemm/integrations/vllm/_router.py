@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.router import base_router
 
 from narrowgemm._errors import REFUSALS
@@ -67,6 +68,7 @@ def _plain_gate(runner: Any) -> Any:
     gate = runner.gate
     is_plain = (
         is_one_of(gate, _GATES)
+        and get_current_vllm_config().lora_config is None  # LoRA may yet wrap it.
         and is_one_of(gate.quant_method, ("UnquantizedLinearMethod",))
         and not (runner._fse_fuse_gate or gate.skip_bias_add)
         and gate.weight.dtype == runner.moe_config.in_dtype

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from narrowgemm.integrations import _environment, _report
 from narrowgemm.integrations.backend import Experts, Linear, Summary, first_fault, stand_aside
 from narrowgemm.integrations.backend._summary import counted, say
-from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _methods, _reasons
+from narrowgemm.integrations.vllm import _absent_kernels, _graph_cache, _lora, _methods, _reasons
 from narrowgemm.integrations.vllm._describe import describe_experts, describe_linear, method_of
 
 # vLLM's kernel left these on the layer. The last two make models quantise the input beforehand.
@@ -115,8 +115,11 @@ def take_layers(engine: str, model: torch.nn.Module, device: torch.device) -> No
             taken.append(f"{name}: {kind}, {outcome}")
     has_linear = any(isinstance(each.outcome, Linear) for each in verdicts)
     passes = _add_passes(engine) if has_linear else []
-    _graph_cache.note(taken + passes, config.compilation_config)
     summary.publish(is_first_rank=is_global_first_rank())
+    if config.lora_config is not None:
+        _lora.install(engine, reason := _lora.refusal(config))
+        taken += ["LoRA"] if reason is None else []
+    _graph_cache.note(taken + passes, config.compilation_config)
 
 
 def take_routers(engine: str, model: torch.nn.Module, device: torch.device) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from narrowgemm.bench import Results, _report, server
 from narrowgemm.bench.server import Contender, _kernels
@@ -267,3 +268,33 @@ def test_a_profile_counts_launches(device):
 def test_kernels_are_told_apart(name, kind, ours):
     kernel = _kernels.annotate({"name": name})
     assert (kernel["kind"], kernel["ours"]) == (kind, ours)
+
+
+def test_adapters_are_raced_beside_the_plain_model(monkeypatch):
+    monkeypatch.setattr(server, "Options", functools.partial(server.Options, engine="fake_engine"))
+    command = (
+        "bench server qwen3-8b --layers 1 --cpu --sequences 3 --rounds 1 --adapters 3 --rank 8"
+    )
+    assert main([*command.split(), "--option", "step-s=0.001", "--markdown", "a.md"]) == 0
+    steps = [x for x in Results.load(Path("server.json")).cases if x.problem["measure"] == "decode"]
+    plain, adapted = sorted(steps, key=lambda case: case.problem["model"])
+    assert adapted.problem["model"] == "qwen3-8b, 1 layers, with 3 adapters of rank 8"
+    shares = [f"{plain.us(name) / adapted.us(name):.1%}" for name in ("stock", "narrowgemm")]
+    assert f"| decode step, 3 sequences | {' | '.join(shares)} |" in Path("a.md").read_text()
+
+
+def test_adapters_differ_and_fit_every_projection_but_the_experts(tmp_path):
+    model = server.load_model("qwen3-30b-a3b", layers=2).with_adapters(2, rank=8)
+    model.write(tmp_path / "model", unquantised=False)
+    first, second = (
+        load_file(folder / "adapter_model.safetensors")
+        for folder in model.adapter_folders(tmp_path / "model")
+    )
+    sizes = {"q": (4096, 2048), "k": (512, 2048), "v": (512, 2048), "o": (2048, 4096)}
+    assert {name: tuple(factor.shape) for name, factor in first.items()} == {
+        f"base_model.model.model.layers.{layer}.self_attn.{x}_proj.lora_{factor}.weight": shape
+        for layer in (0, 1)
+        for x, (n, k) in sizes.items()
+        for factor, shape in (("A", (8, k)), ("B", (n, 8)))
+    }
+    assert not any(torch.equal(first[name], second[name]) for name in first)

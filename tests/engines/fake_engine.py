@@ -16,8 +16,9 @@ NORM = "triton_red_fused_add_rms_norm_0"
 class Engine:
     vocabulary = 1000
 
-    def __init__(self, model, *, sequences, tokens, context, cache_bytes, options):
-        self.options = options
+    def __init__(self, model, *, sequences, tokens, context, cache_bytes, adapters, rank, options):
+        self.options, self.adapters = options, adapters
+        assert all(Path(each, "adapter_model.safetensors").is_file() for each in adapters)
         self.is_ours = os.environ["NARROWGEMM_ENGINES"] != "0" and not options.get("stand_aside")
         self.steps = 0
         assert Path(model, "config.json").is_file()
@@ -53,8 +54,10 @@ class Engine:
 
     def decode(self, prompts, steps):
         self._note(f"decode-{steps}")
+        in_use = {prompt[0] % len(self.adapters) for prompt in prompts if self.adapters}
+        assert len(in_use) == min(len(self.adapters), len(prompts))
         for _ in range(steps):
-            time.sleep(self.options.get("step_s", 0))
+            time.sleep(self.options.get("step_s", 0) * (1 + len(in_use)))
             self.steps += 1
             yield
 

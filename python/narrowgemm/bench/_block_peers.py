@@ -52,7 +52,7 @@ def deep_gemm_contenders(
             DEEP_GEMM,
             functools.partial(call, module),
             check,
-            functools.partial(_deep_gemm_pdl, module, *flags),
+            functools.partial(deep_gemm_pdl, module, *flags),
             label,
         )
         for label, flags in settings.items()
@@ -77,7 +77,8 @@ def call_as_deep_gemm(module: ModuleType, operands: Operands, i: int) -> Outputs
 
 
 @contextlib.contextmanager
-def _deep_gemm_pdl(module: ModuleType, flag: bool, ours_too: bool) -> Iterator[None]:
+def deep_gemm_pdl(module: ModuleType, flag: bool, ours_too: bool) -> Iterator[None]:
+    """Set DeepGEMM's PDL for a while, and perhaps turn ours on."""
     before = module.get_pdl()
     module.set_pdl(flag)
     try:

@@ -43,6 +43,11 @@ _VARIANT_TOKENS = (1, 4)
 _VARIANTS = 40
 
 
+def models(harness: Harness) -> Sequence[Model]:
+    """Return the layers to time."""
+    return _MODELS if harness.on_gpu else _CPU_MODELS
+
+
 def _race(harness: Harness, tokens: int, weights: LayerWeights, skewed: bool, brief: bool) -> Case:
     layer = Layer(harness, tokens, weights, skewed)
     plan = ng.explain(layer.fused, 0)
@@ -74,7 +79,7 @@ def _variant_cases(
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:
     own_tokens = _VARIANT_TOKENS if options.variants else _TOKENS
-    for model in _MODELS if harness.on_gpu else _CPU_MODELS:
+    for model in models(harness):
         weights = LayerWeights(harness, model)
         for tokens in options.tokens or (own_tokens if harness.on_gpu else _CPU_TOKENS):
             if options.variants:

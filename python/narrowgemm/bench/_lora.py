@@ -56,7 +56,22 @@ def _batch(harness: Harness, tokens: int, rank: int) -> Batch:
     return Batch(tokens, adapters, rank, prefill, harness.device)
 
 
-def _problem(name: str, batch: Batch) -> dict[str, Any]:
+def batches(harness: Harness, options: Options, rank: int) -> list[Batch]:
+    """Return one for each number of tokens."""
+    all_tokens = options.tokens or (_TOKENS if harness.on_gpu else _CPU_TOKENS)
+    return [_batch(harness, tokens, rank) for tokens in all_tokens]
+
+
+def layers(harness: Harness, options: Options) -> Iterator[tuple[str, Batch, int, Sequence[int]]]:
+    """Yield each linear layer's name, a batch for it, its K and its slices' widths."""
+    divisor = 1 if harness.on_gpu else _CPU_DIVISOR
+    for (name, (k, widths)), rank in itertools.product(_LAYERS.items(), _RANKS):
+        for batch in batches(harness, options, rank):
+            yield name, batch, k // divisor, tuple(width // divisor for width in widths)
+
+
+def problem(name: str, batch: Batch) -> dict[str, Any]:
+    """Describe a case."""
     return {
         "work": name,
         "batch": f"rank {batch.rank}, {batch.adapters} in use,",
@@ -67,10 +82,8 @@ def _problem(name: str, batch: Batch) -> dict[str, Any]:
 def _works(harness: Harness, options: Options) -> Iterator[tuple[str, str, Callable[[], Work]]]:
     """Yield each problem's suite and name, and a function that allocates it."""
     divisor = 1 if harness.on_gpu else _CPU_DIVISOR
-    all_tokens = options.tokens or (_TOKENS if harness.on_gpu else _CPU_TOKENS)
-    for (name, (k, widths)), rank, tokens in itertools.product(_LAYERS.items(), _RANKS, all_tokens):
-        sizes = k // divisor, tuple(width // divisor for width in widths)
-        yield _NAME, name, functools.partial(Layer, harness, _batch(harness, tokens, rank), *sizes)
+    for name, batch, k, widths in layers(harness, options):
+        yield _NAME, name, functools.partial(Layer, harness, batch, k, widths)
     if options.variants:
         return
     for tokens in options.tokens or (_STEP_TOKENS if harness.on_gpu else _CPU_TOKENS):
@@ -100,7 +113,7 @@ def _race(harness: Harness, suite: str, name: str, work: Work) -> Case:
         bytes_per_us = ng.device_info(harness.device).memory_gb_per_s * 1e3 * _SHARE_OF_PEAK
         floor_us = work.traffic / bytes_per_us + work.launches * _LAUNCH_US
         times[_FLOOR] = Timing(round(floor_us, 3), "derived")
-    return Case(suite, _problem(name, work.batch), times)
+    return Case(suite, problem(name, work.batch), times)
 
 
 def _variant_cases(harness: Harness, name: str, layer: Layer, limit: int | None) -> Iterator[Case]:
@@ -119,8 +132,8 @@ def _variant_cases(harness: Harness, name: str, layer: Layer, limit: int | None)
         ("expand", ng.explain(layer.expand, 0, layer.shrunk, layer.base)),
     ):
         labels = _variants.shortlist(explanation, _VARIANTS if limit is None else limit)
-        problem = _problem(f"{name} {half}", layer.batch)
-        yield _variants.measure(harness, problem, layer.rotation, explanation, labels, forced)
+        described = problem(f"{name} {half}", layer.batch)
+        yield _variants.measure(harness, described, layer.rotation, explanation, labels, forced)
 
 
 def _cases(harness: Harness, options: Options) -> Iterator[Case]:

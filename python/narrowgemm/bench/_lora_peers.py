@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from narrowgemm.bench import _peers
+from narrowgemm.bench._adapted_layers import AdaptedLinear
 from narrowgemm.bench._harness import Contender
 from narrowgemm.bench._lora_work import Layer, Work
 
@@ -82,11 +84,14 @@ def _triton_v2(layer: Layer, module: Any) -> Contender:
         )
         sizes = batch.rank, layer.x.shape[1], offsets[-1]
         plan = runner.plan_for(module.DenseLoraKind.LINEAR, *sizes, num_tokens=batch.tokens)
-        # There is no base GEMM to run beside, so a second stream would only cost it time.
-        return runner, dataclasses.replace(plan, overlap=module.Overlap.NONE)
+        if not isinstance(layer, AdaptedLinear):  # A second stream would have nothing to overlap.
+            plan = dataclasses.replace(plan, overlap=module.Overlap.NONE)
+        return runner, plan
 
-    def call(i: int, out: Tensor) -> Any:
+    def call(i: int, base: Callable[[], Tensor]) -> Any:
         runner, plan = prepare()
-        return runner.apply(layer.x, lambda: out, plan, a=layer.a[i], b=layer.b[i], offsets=offsets)
+        return runner.apply(layer.x, base, plan, a=layer.a[i], b=layer.b[i], offsets=offsets)
 
-    return layer.contender(_V2, call)
+    if isinstance(layer, AdaptedLinear):
+        return layer.whole(_V2, lambda i: call(i, lambda: layer.their_base(i)), None)
+    return layer.contender(_V2, lambda i, out: call(i, lambda: out))

@@ -22,6 +22,13 @@ _TOLERANCE = 2.0**-5
 Call = Callable[[int, Tensor], Tensor]
 
 
+def fault(result: Tensor, expected: Tensor) -> str | None:
+    """Say how many elements are wrong, if any are."""
+    error = (result - expected).abs_()
+    wrong = int((~(error <= _TOLERANCE * (1 + expected.abs()))).sum())
+    return f"{wrong} of {error.numel()} elements are wrong" if wrong else None
+
+
 class Work(ABC):
     """Operands, and the result to expect when `base` is the tensor to update."""
 
@@ -49,9 +56,7 @@ class Work(ABC):
             return ()
 
         def check(outputs: Outputs) -> str | None:
-            error = (call(0, self.base.clone()) - self.expected).abs_()
-            wrong = int((~(error <= _TOLERANCE * (1 + self.expected.abs()))).sum())
-            return f"{wrong} of {error.numel()} elements are wrong" if wrong else None
+            return fault(call(0, self.base.clone()), self.expected)
 
         return Contender(name, timed, check, label=label)
 
@@ -90,8 +95,8 @@ class Layer(Work):
         self.offsets = self.edges.to(batch.device)
         self.shrunk = self._product("tk,jk->tj", self.x, self.a[0]).bfloat16()
         parts = zip(self.shrunk.split(rank, 1), self.b[0].split(list(widths), 1), strict=True)
-        update = torch.cat([self._product("tj,cj->tc", *part) for part in parts], 1)
-        self.expected = (self.base + SCALING * update).bfloat16()
+        self.update = SCALING * torch.cat([self._product("tj,cj->tc", *x) for x in parts], 1)
+        self.expected = (self.base + self.update).bfloat16()
         weight_bytes = self.a[0].nbytes + self.b[0].nbytes
         self.traffic = weight_bytes + self.x.nbytes + 2 * (self.shrunk.nbytes + self.base.nbytes)
         self._chunks = batch.by_chunk()

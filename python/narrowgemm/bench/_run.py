@@ -7,6 +7,7 @@ from pathlib import Path
 
 import narrowgemm as ng
 from narrowgemm.bench import (
+    _adapters,
     _cpu,
     _decode,
     _dense,
@@ -46,6 +47,7 @@ SUITES = {
     "nvfp4": _nvfp4.SUITE,
     "formats": _formats.SUITE,
     "lora": _lora.SUITE,
+    "adapters": _adapters.SUITE,
     "linear": _linear.SUITE,
     "mlp": _mlp.SUITE,
     "decode": _decode.SUITE,

@@ -26,6 +26,10 @@ def bench_server(
     sequences: Annotated[str, typer.Option(help="Sequences in a decode step.")] = "1,16,64",
     prefill: Annotated[int, typer.Option(min=1, help="Tokens in the prefill.")] = 4096,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep the first layers only.")] = None,
+    adapters: Annotated[
+        int, typer.Option(min=0, max=256, help="Also race each model with so many LoRA adapters.")
+    ] = 0,
+    rank: Annotated[int, typer.Option(min=1, max=512, help="Of those adapters.")] = 16,
     option: Annotated[
         list[str] | None, typer.Option(help="For each engine, such as tensor_parallel_size=2.")
     ] = None,
@@ -62,6 +66,7 @@ def bench_server(
         server.load_model(source, format=format.value if format else None, layers=layers)
         for source in dict.fromkeys(models or DEFAULTS)
     ]
+    loaded += [model.with_adapters(adapters, rank) for model in loaded if adapters]
     ours = dataclasses.replace(server.OURS, run=["--force"] * force)
     contenders = [server.STOCK, ours, *[server.UNQUANTISED] * unquantised]
     began = time.monotonic()

@@ -1,10 +1,11 @@
 """The configurations that the server benchmark fills with weights."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from narrowgemm.bench.server._adapters import write_adapters
 from narrowgemm.bench.server._worker.workloads import CONTEXT
 from narrowgemm.checkpoints import _files, _scheme_modelopt
 from narrowgemm.checkpoints._describe import describe
@@ -62,6 +63,7 @@ BUILT_IN: dict[str, Config] = {
         KEY: {"quant_method": "mxfp4"},
     },
 }
+WITH = ", with "  # In a name, between a model and its adapters.
 DEFAULTS = ("qwen3-8b", "qwen3-30b-a3b")
 
 # Routers and gates, which published checkpoints leave in 16 bits.
@@ -81,6 +83,14 @@ class Model:
     config: Config
     modelopt: Config | None = None
     """The file in which ModelOpt declares the quantisation, if there is one."""
+    adapters: int = 0
+    """How many LoRA adapters the sequences take in turn."""
+    rank: int = 16
+
+    def with_adapters(self, count: int, rank: int = 16) -> "Model":
+        """Return the same model under another name, with adapters on all its linear layers."""
+        name = f"{self.name}{WITH}{count} adapter{'s' * (count != 1)} of rank {rank}"
+        return replace(self, name=name, adapters=count, rank=rank)
 
     def write(self, folder: Path, *, unquantised: bool) -> None:
         """Make a folder that an engine can start from."""
@@ -90,6 +100,12 @@ class Model:
         (folder / _scheme_modelopt.FILE).unlink(missing_ok=True)
         if self.modelopt and not unquantised:
             _files.write_json(folder / _scheme_modelopt.FILE, self.modelopt)
+        if self.adapters:
+            write_adapters(without_schemes(self.config), self.adapter_folders(folder), self.rank)
+
+    def adapter_folders(self, folder: Path) -> list[Path]:
+        """Return where `write` puts them."""
+        return [folder.with_name(f"adapter-{index}") for index in range(self.adapters)]
 
     def cache_bytes(self, sequences: int, prefill: int) -> int:
         """Return enough KV cache for the workloads, and little enough to share the GPU."""

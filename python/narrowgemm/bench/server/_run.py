@@ -176,6 +176,8 @@ class _Race:
             "sequences": list(options.sequences),
             "prefill": options.prefill,
             "cache_bytes": engine.model.cache_bytes(max(options.sequences), options.prefill),
+            "adapters": list(map(str, engine.model.adapter_folders(engine.folder))),
+            "rank": engine.model.rank,
             "options": {**options.engine_options, **engine.contender.options},
         }
         start = ("start", options.engine, str(engine.folder), settings)

@@ -7,6 +7,7 @@ from typing import Any
 
 from narrowgemm.bench._results import Case
 from narrowgemm.bench._tables import MISSING, Table, of_suite, ratio
+from narrowgemm.bench.server._models import WITH
 from narrowgemm.bench.server._record import DECODE, ENGINE, FIRST_ANSWER, LOGPROBS, PREFILL, SUITE
 from narrowgemm.bench.server._verdict import distance
 
@@ -49,6 +50,15 @@ def _times(model: str, cases: Sequence[Case], engines: Details, names: list[str]
             times = [_time_cell(case, name) for name in names]
             rows.append([title, *times, *(f"{x:.3f}" if x else MISSING for x in ratios)])
     return Table(f"{model}: times", ["", *names, *(f"{first} / {x}" for x in others)], rows)
+
+
+def _shares(model: str, cases: Sequence[Case], plain: Sequence[Case], names: list[str]) -> Table:
+    without, rows = {_title(case): case for case in plain}, []
+    for case in (case for case in cases if case.problem["measure"] in (DECODE, PREFILL)):
+        if other := without.get(_title(case)):
+            times = [(other.us(name), case.us(name)) for name in names]
+            rows.append([_title(case), *(f"{a / b:.1%}" if a and b else MISSING for a, b in times)])
+    return Table(f"{model}: share of the speed without adapters", ["", *names], rows)
 
 
 def _layers(model: str, engines: Details, names: list[str]) -> Table:
@@ -128,5 +138,6 @@ def tables(cases: Sequence[Case]) -> list[Table]:
                 _layers(model, engines, names),
                 _agreement(model, details.get(LOGPROBS, {}), engines, names),
                 _times(model, own, engines, names),
+                _shares(model, own, by_model.get(model.rpartition(WITH)[0], []), names),
             ]
     return profiles + main

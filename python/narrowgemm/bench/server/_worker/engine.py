@@ -19,11 +19,14 @@ class Engine(Protocol):
         tokens: int,
         context: int,
         cache_bytes: int,
+        adapters: Sequence[str],
+        rank: int,
         options: dict[str, Any],
     ) -> None:
         """Start on the folder's configuration, with the weights of `weights.fill`.
 
-        It has graphs for these numbers of sequences, and takes `tokens` in one step.
+        It has graphs for these numbers of sequences, and takes `tokens` in one step. `adapters` are
+        PEFT's folders. A prompt takes the one of its first token's number, modulo their count.
         """
 
     def facts(self) -> dict[str, Any]:

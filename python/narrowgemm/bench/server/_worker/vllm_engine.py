@@ -8,6 +8,7 @@ from typing import Any
 
 import vllm
 from vllm.distributed import get_world_group
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
@@ -86,9 +87,13 @@ class Engine:
         tokens: int,
         context: int,
         cache_bytes: int,
+        adapters: Sequence[str],
+        rank: int,
         options: dict[str, Any],
     ) -> None:
         os.environ.update(_DEFAULTS | dict(os.environ), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        self._adapters = [LoRARequest(path, 1 + i, path) for i, path in enumerate(adapters)]
+        lora = {"enable_lora": True, "max_loras": len(adapters), "max_lora_rank": rank}
         settings: dict[str, Any] = {
             "skip_tokenizer_init": True,
             "language_model_only": True,
@@ -99,6 +104,7 @@ class Engine:
             # The cache's size is given, so this is only the share that must be free at the start.
             "gpu_memory_utilization": 0.02,
             "kv_cache_memory_bytes": cache_bytes,
+            **(lora if adapters else {}),
             **options,
         }
         graphs = {"cudagraph_capture_sizes": sorted(sequences)}
@@ -111,9 +117,13 @@ class Engine:
         self._names = (f"decode-{number}" for number in itertools.count())
         self.vocabulary = self._llm.llm_engine.model_config.get_vocab_size()
 
+    def _adapter(self, prompt: Tokens) -> Any:
+        return self._adapters[prompt[0] % len(self._adapters)] if self._adapters else None
+
     def _generate(self, prompts: list[Tokens], sampling: Any) -> Any:
         given = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return self._llm.generate(given, sampling, use_tqdm=False)
+        adapters = list(map(self._adapter, prompts)) if self._adapters else None
+        return self._llm.generate(given, sampling, use_tqdm=False, lora_request=adapters)
 
     def facts(self) -> dict[str, Any]:
         """See `engine.Engine`."""
@@ -135,7 +145,9 @@ class Engine:
             kind = RequestOutputKind["DELTA" if prompt is prompts[-1] else "FINAL_ONLY"]
             sampling = _greedy(tokens, output_kind=kind)
             (rendered,) = engine.renderer.render_cmpl([{"prompt_token_ids": prompt}])
-            engine.add_request(next(self._names), rendered, sampling)
+            engine.add_request(
+                next(self._names), rendered, sampling, lora_request=self._adapter(prompt)
+            )
         seen, was_whole = 0, True
         while engine.has_unfinished_requests():
             for answer in engine.step():

@@ -48,12 +48,15 @@ class Workloads:
         """Start the engine, and return the time of day of its first answer."""
         self.load(engine)
         self._sequences, prefill = settings["sequences"], settings["prefill"]
+        self._adapters = len(settings["adapters"])
         self._engine = self._module.Engine(
             model,
             sequences=self._sequences,
             tokens=max(prefill, _BATCH),
             context=max(prefill, _BATCH) + CONTEXT,
             cache_bytes=settings["cache_bytes"],
+            adapters=settings["adapters"],
+            rank=settings["rank"],
             options=settings["options"],
         )
         self._engine.prefill(self._prompts(1, PROMPT)[0])
@@ -146,4 +149,8 @@ class Workloads:
 
     def _prompts(self, count: int, length: int) -> list[Tokens]:
         draw = random.Random(length)
-        return [draw.choices(range(self._engine.vocabulary), k=length) for _ in range(count)]
+        prompts = [draw.choices(range(self._engine.vocabulary), k=length) for _ in range(count)]
+        if self._adapters:  # A first token chooses the adapter.
+            for index, prompt in enumerate(prompts):
+                prompt[0] = index
+        return prompts

@@ -64,17 +64,23 @@ def llava():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "method"),
+    ("family", "sizes", "method"),
     [
-        ({}, "fp8"),
-        ({"hidden_size": 576, "num_attention_heads": 6, "head_dim": 96}, "compressed-tensors"),
-        ({"intermediate_size": 192}, "compressed-tensors"),
+        ("qwen3", {}, "fp8"),
+        # SGLang would drop their scales of blocks.
+        *((family, {}, "compressed-tensors") for family in ("llama", "mistral")),
+        (
+            "qwen3",
+            {"hidden_size": 576, "num_attention_heads": 6, "head_dim": 96},
+            "compressed-tensors",
+        ),
+        ("qwen3", {"intermediate_size": 192}, "compressed-tensors"),
         # transformers would read this in blocks, but engines cannot fuse k and v of 64 rows.
-        ({"head_dim": 64, "num_key_value_heads": 1}, "compressed-tensors"),
+        ("qwen3", {"head_dim": 64, "num_key_value_heads": 1}, "compressed-tensors"),
     ],
 )
-def test_the_default_format_is_one_that_all_read(tmp_path, run, sizes, method):
-    wide = families.build("llama", **sizes)
+def test_the_default_format_is_one_that_all_read(tmp_path, run, family, sizes, method):
+    wide = families.build(family, **sizes)
     tensors, scheme, said = run(wide)
     assert (scheme["quant_method"], len(narrow(tensors))) == (method, 14)
     assert "warning" not in said

@@ -96,7 +96,8 @@ def test_stacked_experts_give_what_quantising_in_memory_gives(tmp_path, kind, fo
 )
 def test_transformers_loads_ours_to_the_same_weights(tmp_path, capsys, kind, format):
     wide = tiny.build(kind)
-    out = tiny.quantize(tiny.save(wide, tmp_path / "wide"), tmp_path / "out", format)
+    readers = ("--for", "transformers", "--for", "vllm")
+    out = tiny.quantize(tiny.save(wide, tmp_path / "wide"), tmp_path / "out", format, *readers)
     warnings = capsys.readouterr().err
     if format == "fp8-block":
         pytest.importorskip("accelerate")

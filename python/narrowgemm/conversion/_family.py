@@ -23,6 +23,8 @@ _TOWERS = re.compile(
 )
 _FUSED_ATTENTION = re.compile(r".*\.(qkv_proj|Wqkv)")
 _TRANSFORMERS = ("transformers",)
+# SGLang 1.0 loads these with Llama's loader, which drops `weight_scale_inv`.
+_LOADED_AS_LLAMA = ("llama", "llama4_text", "mistral", "ministral3", "phi3")
 
 
 def is_built_singly(experts: Module, format: Format) -> bool:
@@ -127,6 +129,9 @@ class Family:
             yield Obstacle(ENGINES, cause, is_fatal=False)
         if self._model.config.model_type == "mistral3":
             yield Obstacle(("vllm",), "Mistral 3 in block FP8", is_fatal=False)
+        if self._model.config.model_type in _LOADED_AS_LLAMA:
+            cause = "this family's scales in block FP8 without `narrowgemm run`"
+            yield Obstacle(("sglang",), cause, is_fatal=False)
 
     def _of_experts(
         self, name: str, module: Module, format: Format, has_wide_experts: bool

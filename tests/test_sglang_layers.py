@@ -498,8 +498,6 @@ def test_an_option_of_a_later_release_keeps_the_experts_with_sglang(read, report
         ("fp8-block", {"moe_runner_backend": "triton"}, None, "--moe-runner-backend is triton"),
         ("fp8-block", {"resolved": {"fp8_gemm_runner_backend": "triton"}}, None, None),
         ("fp8-block", {"resolved": {"moe_runner_backend": "triton"}}, None, None),
-        ("fp8-block", {"enable_lora": True}, None, "LoRA may adapt them"),
-        ("fp8-block", {"enable_lora": True, "lora_target_modules": ["qkv_proj"]}, None, None),
         ("fp8-block", {"load_format": "sharded_state"}, None, None),
         ("fp8 in blocks of 64", {}, "the scale blocks are 64 x 64", "the scale blocks are 64 x 64"),
     ],

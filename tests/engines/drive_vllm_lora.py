@@ -42,7 +42,7 @@ def with_lora(config, **settings):
 
 
 def wrap(config, layer, parts, architecture="Qwen3MoeForCausalLM"):
-    """As vLLM's manager does. Returns the wrapper, and a function that chooses each token's slot."""
+    """As vLLM's manager does. Returns the wrapper, and a function to choose each token's slot."""
     lora = config.lora_config
     wrapper = from_layer(layer, SLOTS, lora, parts, SimpleNamespace(architectures=[architecture]))
     punica = get_punica_wrapper(16, max_batches=16, device=DEVICE, lora_config=lora)

@@ -64,9 +64,9 @@ SOURCES = {
 
 
 def write_adapter(checkpoint, folder, rank):
-    """For the values of attention, and every projection of an MLP or an expert."""
+    """For queries, values, MLPs and experts. Without the queries, SGLang drops the values."""
     torch.manual_seed(rank)
-    targets, factors = ["v_proj", "gate_proj", "up_proj", "down_proj"], {}
+    targets, factors = ["q_proj", "v_proj", "gate_proj", "up_proj", "down_proj"], {}
     for name, weight in tiny_models.read(checkpoint)[0].items():
         layer, _, role = name.rpartition(".")
         if role == "weight" and layer.endswith(tuple(targets)):

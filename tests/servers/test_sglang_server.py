@@ -13,7 +13,7 @@ if importlib.util.find_spec("sglang") is None or torch.cuda.is_available():
 
 from servers import serving
 from servers.agreement import assert_agrees
-from servers.served_models import SOURCES, prompts
+from servers.served_models import SOURCES, prompts, write_adapter
 
 _COMMAND = (
     *(sys.executable, "-m", "sglang.launch_server", "--device=cpu"),
@@ -31,9 +31,10 @@ _VARIABLES = {
 
 
 class Server(serving.Server):
-    def complete(self, prompts):
+    def complete(self, prompts, adapters=None):
         request = {
             "input_ids": prompts,
+            "lora_path": adapters,
             "sampling_params": {
                 "max_new_tokens": serving.DECODED,
                 "ignore_eos": True,
@@ -107,3 +108,34 @@ def test_the_server_agrees_with_our_loader(tmp_path, model, format, options, lay
     assert sorted(server.report()) == [f"fused {fused}"] * ranks + [f"took {layers}"] * ranks
     assert len(server.gemms()) == ranks
     assert_agrees(answers, checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("dense", ["--tp-size=2"]), ("experts", []), ("experts", ["--tp-size=2", "--ep-size=2"])],
+    ids=["dense-tp2", "experts", "experts-ep2"],
+)
+def test_adapters_run_in_our_layers(tmp_path, model, options):
+    source, readers = SOURCES[model](tmp_path / "wide"), ("--for=sglang", "--for=narrowgemm")
+    # The dense model is a Llama, so this also shows that its scales load.
+    checkpoint = tiny_models.quantize(source, tmp_path / "narrow", "fp8-block", *readers)
+    adapters = {
+        name: write_adapter(checkpoint, tmp_path / name, rank)
+        for name, rank in (("one", 4), ("other", 12))
+    }
+    lora = ("--lora-paths", *(f"{name}={folder}" for name, folder in adapters.items()))
+    command = (*_COMMAND, f"--model-path={checkpoint}", *options, *lora, "--max-device-loras=2")
+    log_file, given = tmp_path / "server.log", prompts(checkpoint)
+    with serving.launch(Server, command, "sglang_plugin", _VARIABLES, log_file=log_file) as server:
+        # Each batch mixes two of the three, so they take turns in the two slots.
+        batches = [(None, "one"), ("one", "other"), ("other", None)]
+        answers = [server.complete(given, names) for names in batches]
+    assert "took the adapters of our layers" in server.report()
+    assert not any(line.startswith("left") and "layer" in line for line in server.report())
+    assert "chunked_sgmv" not in server.log().rpartition("took the adapters")[2]
+    for (name, _), (first, _), (_, second) in zip(
+        batches, answers, answers[-1:] + answers[:-1], strict=True
+    ):
+        assert_agrees([first, second], checkpoint, adapters.get(name))
+    with pytest.raises(AssertionError):
+        assert_agrees([answers[1][0], answers[0][1]], checkpoint, adapters["other"])

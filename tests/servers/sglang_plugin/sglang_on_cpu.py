@@ -3,9 +3,22 @@
 import functools
 import sys
 
+import torch
+
 
 def _gloo_alone(make_group, *args, **options):
     return make_group(*args, **options | {"use_pynccl": False, "use_custom_allreduce": False})
+
+
+def _unpinned(make):
+    return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+
+def without_pinning():
+    """The attributes to set, since SGLang's LoRA pins memory, which needs a GPU."""
+    yield torch.Tensor, "pin_memory", lambda tensor: tensor
+    for name in ("arange", "empty", "tensor", "zeros"):
+        yield torch, name, _unpinned(getattr(torch, name))
 
 
 def register():
@@ -17,6 +30,8 @@ def register():
     from sglang.srt.layers.rotary_embedding import base
     from sglang.srt.model_executor import model_runner
 
+    for change in without_pinning():
+        setattr(*change)
     base._is_cpu = True  # Or it would import vLLM's kernel.
     standard.get_device = lambda: "cpu"
     # Shards are to be those of a GPU. Only SGLang's build for the CPU can load padded ones.

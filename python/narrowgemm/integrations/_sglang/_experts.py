@@ -14,13 +14,13 @@ from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
-from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
+from sglang.srt.runtime_context import get_device, get_exec, get_parallel
 from sglang.srt.utils import is_cpu
 from torch import Tensor
 
 from narrowgemm._steps import Activation
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang import _decision, _packed
+from narrowgemm.integrations._sglang import _decision, _lora, _packed
 from narrowgemm.integrations._sglang._absent_kernels import has_our_zero_points
 from narrowgemm.integrations._sglang._decision import Decision
 from narrowgemm.integrations.backend import Experts, Weights, first_reason, untimed
@@ -78,20 +78,14 @@ def _stacks(info: Any) -> Any:
     return _Fp8Stacks(info.w13_weight, first, info.w2_weight, second, *others)
 
 
-def _may_get_lora() -> bool:
-    lora = get_lora()
-    targets = lora.lora_target_modules or ["all"]
-    return bool(lora.enable_lora or lora.lora_paths) and bool({"all", "down_proj"} & set(targets))
-
-
 def _settings_refusal(method: Any, layer: Any, *runners: str) -> str | None:
     draft = layer.is_draft and _decision.users_choice("speculative_moe_runner_backend")
     if choice := draft or _decision.users_choice("moe_runner_backend"):
         return choice
     if not get_moe_a2a_backend().is_none():
         return f"--moe-a2a-backend is {get_moe_a2a_backend().value}"
-    if _may_get_lora():
-        return "LoRA may adapt them"
+    if reason := _lora.experts_refusal(layer):
+        return reason
     if method is not layer.quant_method and method is not getattr(layer, "scheme", None):
         return f"they run on {type(layer.quant_method).__name__}"
     if layer.with_bias and not all(hasattr(layer, name) for name in _BIASES):
@@ -338,7 +332,7 @@ def run(
     if call is None or (is_fp8 and dispatch_output.hidden_states_pre_quant is not None):
         return original(runner, dispatch_output, quant_info, *args, **kwargs)
     tensors = config.layer if _decision.is_rearranged(config.layer) else _stacks(quant_info)
-    return _run(call, config, tensors, dispatch_output)
+    return _run(call, config, tensors, dispatch_output, kwargs.get("lora_info"))
 
 
 def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any) -> Any:
@@ -349,7 +343,7 @@ def run_scheme(original: Function, scheme: Any, layer: Any, dispatch_output: Any
     return _run(call, layer.moe_runner_config, layer, dispatch_output)
 
 
-def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any) -> Any:
+def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any, lora: Any = None) -> Any:
     is_fp8 = "fp8" in call.gate_up.format
     out = x = dispatch_output.hidden_states
     if not (is_fp8 and config.inplace):  # Models count on Marlin to keep `x`.
@@ -363,5 +357,6 @@ def _run(call: Any, config: Any, tensors: Any, dispatch_output: Any) -> Any:
         *_routing(dispatch_output.topk_output),
         scale=1.0 if factor is None else factor,
         out=out,
+        **_lora.expert_adapters(lora, x),
     )
     return StandardCombineInput(hidden_states=out)

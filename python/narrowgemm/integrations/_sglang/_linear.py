@@ -152,7 +152,8 @@ def judge(method: Any, layer: Any, process: Callable[[], None]) -> Decision:
     return load(method, layer, process)
 
 
-def _tensors(call: Any, layer: Any) -> Any:
+def tensors_of(call: Any, layer: Any) -> Any:
+    """What `call` takes for the layer, whose own codes may be transposed."""
     is_transposed = call.weights.format in ("fp8-channel", "fp8-tensor")
     return _untransposed(layer) if is_transposed else layer
 
@@ -160,13 +161,13 @@ def _tensors(call: Any, layer: Any) -> Any:
 def _run_mlp(down: Any, tensors: Any, step: Activated, bias: Tensor | None) -> Tensor:
     x, layer = step.x, step.gate_up
     gate_up = _decision.call_of(layer)
-    modules, biases = (_tensors(gate_up, layer), tensors), (layer.bias, bias)
+    modules, biases = (tensors_of(gate_up, layer), tensors), (layer.bias, bias)
     run = functools.partial(gate_up.then, down, modules, biases, step.activation)
     return x.finish(run(x.x, x.norm, x.residual)) if isinstance(x, Normed) else run(x)
 
 
 def _run(call: Any, layer: Any, x: Any, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    tensors = _tensors(call, layer)
+    tensors = tensors_of(call, layer)
     result: Tensor
     if isinstance(x, Activated):
         result = _run_mlp(call, tensors, x, bias)

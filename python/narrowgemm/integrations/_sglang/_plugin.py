@@ -13,8 +13,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from narrowgemm._settings import configure, settings
 from narrowgemm.integrations import _environment
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang import _absent_kernels, _kernels
-from narrowgemm.integrations.backend import hooks_are_in_place, stand_aside
+from narrowgemm.integrations._sglang import _absent_kernels, _kernels, _llama
+from narrowgemm.integrations.backend import first_fault, hooks_are_in_place, stand_aside
 
 ENGINE = f"SGLang {sglang.__version__}"
 
@@ -158,6 +158,21 @@ def _are_hooks_usable() -> bool:
 
 
 @functools.cache
+def _hook_llama() -> None:
+    if first_fault({_llama.LOAD: ()}) is None:
+        _hook({_llama.LOAD: _llama.load_weights})
+        HookRegistry.apply_hooks()
+
+
+def _hook_lora() -> None:
+    from narrowgemm.integrations._sglang import _lora
+
+    if hooks := _lora.hooks(ENGINE):
+        _hook(hooks)
+        HookRegistry.apply_hooks()
+
+
+@functools.cache
 def _hook_layers() -> None:
     """Change no layer unless every hook is in place."""
     if not _are_hooks_usable():
@@ -165,9 +180,11 @@ def _hook_layers() -> None:
     from narrowgemm.integrations._sglang import _decision, _experts, _fusion, _linear
 
     def load_model(original: Function, runner: Any, *args: Any, **kwargs: Any) -> Any:
+        _hook_llama()
         result = original(runner, *args, **kwargs)
         _decision.conclude(ENGINE, runner.model)
         _fusion.conclude(ENGINE, runner.model)
+        _hook_lora()
         if runner.device == "cpu":
             _experts.leave_scaling_to_the_model(runner.model)
         return result

@@ -119,7 +119,7 @@ def test_misread_experts_stay_wide_and_the_warning_says_how_to_get_them(tmp_path
 
 def test_the_warning_offers_no_reader_that_would_misread_them_too(run):
     wide = families.build("gpt_oss")
-    _, _, said = run(wide, "--format", "fp8-block")
+    _, _, said = run(wide, "--format", "fp8-block", "--for=transformers", "--for=vllm")
     tensors, _, _ = run(wide, "--format", "fp8-block", "--overwrite", *options_in(said))
     assert "model.layers.0.mlp.experts.down_proj_scale_inv" in tensors
 
@@ -238,7 +238,7 @@ def test_llama_4s_wide_experts_are_written_as_transformers_builds_them(tmp_path,
     assert_both_read(tmp_path / "out", wide)
 
 
-@pytest.mark.parametrize(("family", "format"), [("dbrx", "fp8-block"), ("gpt_oss", None)])
+@pytest.mark.parametrize(("family", "format"), [("dbrx", "fp8-block"), ("afmoe", None)])
 def test_experts_that_stay_wide_get_a_warning(run, family, format):
     wide, words = families.build(family), r"the experts in \S+\.experts.* stay wide"
     assert re.search(f"warning: .*{words}", run(wide, *(["--format", format] if format else []))[2])

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::narrowgemm.PerformanceWarning")
 SAMPLE = {
     ("llama", None): False,
     ("gpt2", None): False,
-    ("gpt_oss", None): False,
+    ("gpt_oss", None): True,
     ("gemma3", None): False,
     ("llama4_text", None): False,
     ("deepseek_v32", None): False,
@@ -46,7 +46,7 @@ SAMPLE = {
     ("llama4_text", "fp8-block"): False,
     ("llama4_text", "nvfp4"): False,
     ("gemma4_text", "nvfp4"): False,
-    ("gpt_oss", "fp8-channel"): False,
+    ("gpt_oss", "fp8-channel"): True,
     ("gpt2", "fp8-channel"): True,
     ("granitemoe", "fp8-block"): False,
     ("falcon", "fp8-block"): False,

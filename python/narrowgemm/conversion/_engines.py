@@ -94,7 +94,7 @@ _RULES = (
     _Rule(r"b_proj", _WIDE, _SGLANG, families=r"kimi.*|glm5_next.*|bailing.*"),
     _Rule(r"g_proj", _WIDE, _SGLANG, families=r"step3p.*|spark2_5.*|bailing.*"),
     _Rule(r"mamba\.\w+", _WIDE, _SGLANG, families="falcon_h1"),
-    _Rule(r"self_attn\.\w+", _WIDE, _SGLANG, families="olmo|xllm|step5.*"),
+    _Rule(r"self_attn\.\w+", _WIDE, _SGLANG, families="gpt_oss|olmo|stablelm|xllm|step5.*"),
     _Rule(r"in_proj_(a|b|ba)", "engines fuse only whole blocks of 128 rows", formats=_BLOCK),
     _Rule(r"query_key_value", _PERMUTED, formats=_BLOCK),
     _Rule(r"self_attn\.[qk]_proj", _PERMUTED, _SGLANG, _BY_ROW, "llama4.*"),

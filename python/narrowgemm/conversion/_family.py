@@ -132,6 +132,8 @@ class Family:
         if self._model.config.model_type in _LOADED_AS_LLAMA:
             cause = "this family's scales in block FP8 without `narrowgemm run`"
             yield Obstacle(("sglang",), cause, is_fatal=False)
+        if self._model.config.model_type == "persimmon":  # It cannot tell which layers are wide.
+            yield Obstacle(("sglang",), "Persimmon in block FP8", is_fatal=False)
 
     def _of_experts(
         self, name: str, module: Module, format: Format, has_wide_experts: bool
@@ -147,6 +149,8 @@ class Family:
             has_wide_experts or "experts" not in name for name in self._names.rearranged()
         ):
             yield Obstacle(_TRANSFORMERS, f"experts in {format} beside wide weights that it joins")
+        if self._text.model_type == "afmoe":
+            yield Obstacle(("sglang",), "this family's experts, whose scales it never applies")
         if not _wide.has_single_form(module):
             yield Obstacle(ENGINES, "quantised experts with biases")
         elif not self.stored_name(name, module).endswith("experts"):

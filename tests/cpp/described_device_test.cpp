@@ -112,7 +112,7 @@ TEST(DescribedDevice, AnyFiguresGiveAPlanOrAStatus) {
       // The label of a valid plan forces that plan. With another last parameter, it may be refused.
       // That of an expert layer or an MLP may not suit both of its GEMMs.
       const std::string_view kind = name;
-      if (kind == "experts" || kind == "moe" || kind == "mlp") continue;
+      if (kind == "experts" || kind.starts_with("moe") || kind.starts_with("mlp")) continue;
       const std::string label = plan.label;
       ASSERT_EQ(operation(sizes, &plan, label.c_str()), NG_OK) << label << ": " << ng_last_error();
       EXPECT_EQ(plan.label, label);

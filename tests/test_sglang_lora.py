@@ -88,6 +88,19 @@ def test_column_parallel_layers(read, device, spelling, rank, ranks):
     assert_adapted(out, x, values, updates, CHOSEN[::-1], layer.bias)
 
 
+def test_adapters_of_some_fused_parts_stay_with_sglang(read, device):
+    with server(device) as (backend, choose):
+        layer = layers.QKVParallelLinearWithLoRA(
+            support.qkv_layer(read("fp8-block"), device), backend
+        )
+        layer.set_lora_info(
+            *(torch.zeros(3, *x).bfloat16() for x in ((MOST, HIDDEN), (HIDDEN, MOST)))
+        )
+        choose(CHOSEN)
+        with mock.patch.object(layer, "apply_lora") as theirs:
+            assert layer(tokens(len(CHOSEN), HIDDEN, device))[0] is theirs.return_value
+
+
 def test_a_square_layer_that_sglang_holds_transposed(read, device):
     source, x = read("fp8-channel"), tokens(len(CHOSEN), HIDDEN, device)
     values = source.values[f"{ATTENTION}.o_proj"]

@@ -30,7 +30,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.warmup import deep_gemm_warmup
 from vllm.platforms.interface import DeviceCapability
-from vllm_checks import assert_experts, assert_linear, left
+from vllm_checks import assert_experts, assert_linear, left, routed
 from vllm_ranks import EXPERTS, HIDDEN, IS_RECENT, TOP_K, build, finish_loading, forward, on_rank
 
 import narrowgemm as ng
@@ -75,11 +75,6 @@ def loaded_row(config, checkpoint, **arguments):
     values = ranks.load_linear(model.layer, checkpoint, HIDDEN, HIDDEN)
     finish_loading(config, model)
     return model, values
-
-
-def routed(count):
-    logits = torch.randn(count, EXPERTS, device=DEVICE)
-    return tokens(count, HIDDEN).to(DEVICE), logits, *ranks.route(None, logits, TOP_K, False)
 
 
 @pytest.mark.parametrize(("rank", "count"), [(0, 1), (1, 2)])

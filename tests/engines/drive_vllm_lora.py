@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm_checks
 import vllm_ranks as ranks
-from drive_vllm_layers import routed, said  # noqa: F401
 from driving import DEVICE
 from stored_layers import tokens
 from vllm.config import LoRAConfig
@@ -16,6 +16,7 @@ from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.punica_wrapper import get_punica_wrapper
 from vllm.lora.utils import from_layer
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm_checks import routed
 from vllm_ranks import EXPERTS, HIDDEN, INTERMEDIATE, build, finish_loading, forward, on_rank
 
 import narrowgemm as ng
@@ -25,6 +26,7 @@ from narrowgemm.integrations import _environment
 from narrowgemm.integrations.vllm import _lora
 from narrowgemm.integrations.vllm._lora import _linear
 
+said = vllm_checks.said
 SLOTS = 3
 CHOSEN = [2, -1, 0, 0, 2, 1, -1, 2, 0]  # Slot 1 is empty.
 
@@ -57,7 +59,7 @@ def wrap(config, layer, parts, architecture="Qwen3MoeForCausalLM"):
     return wrapper, choose
 
 
-def test_the_manager_is_hooked_once_lora_is_on(said):  # noqa: F811
+def test_the_manager_is_hooked_once_lora_is_on(said):
     with on_rank("fp8-block") as config, with_lora(config):
         assert _lora.refusal(config) is None
         finish_loading(config, build(config, ranks.row))

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 from driving import DEVICE
-from vllm_ranks import EXPERTS
+from stored_layers import tokens
+from vllm_ranks import EXPERTS, HIDDEN, TOP_K, route
 
 from narrowgemm._checker import FP8_TENSOR_CORES, FP32_SUMS, Reference
 from narrowgemm._expert_checker import LayerReference
@@ -22,6 +23,11 @@ def said(monkeypatch):
     )
     torch.manual_seed(0)
     return lines
+
+
+def routed(count):
+    logits = torch.randn(count, EXPERTS, device=DEVICE)
+    return tokens(count, HIDDEN).to(DEVICE), logits, *route(None, logits, TOP_K, False)
 
 
 def assert_linear(out, x, values, bias=None):

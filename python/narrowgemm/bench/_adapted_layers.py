@@ -104,14 +104,10 @@ class AdaptedExperts(_expert_layers.Layer):
         ]
 
     def _pool(self, batch: Batch, k: int, n: int, slices: int) -> Factors:
-        stack, rank, info = (
-            (batch.adapters, self.weights.model.experts),
-            batch.rank,
-            batch.by_adapter(),
-        )
+        stack, info = (batch.adapters, self.weights.model.experts), batch.by_adapter()
         a, b = (
             self.x.new_empty(*stack, *shape).normal_(0, shape[1] ** -0.5, generator=self._random)
-            for shape in ((slices * rank, k), (n, rank))
+            for shape in ((slices * batch.rank, k), (n, batch.rank))
         )
         return Factors(a, b, info.scalings, None, info.lora_ranks)
 

@@ -1,6 +1,5 @@
 """The adapters suite: the time that adapters add to a whole layer."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -57,7 +56,7 @@ def _added(case: Case) -> Case:
 def _tables(all_cases: Sequence[Case]) -> list[Table]:
     cases, peers = of_suite(all_cases, _NAME), _lora_peers.NAMES
     added = with_fastest([_added(case) for case in cases], peers)
-    pairs = list(itertools.product([*peers, FASTEST], [OURS]))
+    pairs = [(peer, OURS) for peer in (*peers, FASTEST)]
     names = [OURS_ALONE, OURS, THEIRS_ALONE, *peers]
     return [
         times_table("Layers with adapters, by tokens, in µs", cases, names, []),

@@ -23,8 +23,16 @@ _TOWERS = re.compile(
 )
 _FUSED_ATTENTION = re.compile(r".*\.(qkv_proj|Wqkv)")
 _TRANSFORMERS = ("transformers",)
-# SGLang 1.0 loads these with Llama's loader, which drops `weight_scale_inv`.
-_LOADED_AS_LLAMA = ("llama", "llama4_text", "mistral", "ministral3", "phi3")
+# The families that an engine misreads in block FP8 at any size, with that engine and the cause.
+_NOT_IN_BLOCKS = {
+    "mistral3": ("vllm", "Mistral 3 in block FP8"),
+    "persimmon": ("sglang", "Persimmon in block FP8"),  # It cannot tell which layers are wide.
+    # SGLang 1.0 loads these with Llama's loader, which drops `weight_scale_inv`.
+    **dict.fromkeys(
+        ("llama", "llama4_text", "mistral", "ministral3", "phi3"),
+        ("sglang", "this family's scales in block FP8 without `narrowgemm run`"),
+    ),
+}
 
 
 def is_built_singly(experts: Module, format: Format) -> bool:
@@ -127,13 +135,9 @@ class Family:
             whole |= {*sizes, (shapes[0][0] - self._query_rows()) // 2}
         if any(size % BLOCK for size in whole):
             yield Obstacle(ENGINES, cause, is_fatal=False)
-        if self._model.config.model_type == "mistral3":
-            yield Obstacle(("vllm",), "Mistral 3 in block FP8", is_fatal=False)
-        if self._model.config.model_type in _LOADED_AS_LLAMA:
-            cause = "this family's scales in block FP8 without `narrowgemm run`"
-            yield Obstacle(("sglang",), cause, is_fatal=False)
-        if self._model.config.model_type == "persimmon":  # It cannot tell which layers are wide.
-            yield Obstacle(("sglang",), "Persimmon in block FP8", is_fatal=False)
+        if misread := _NOT_IN_BLOCKS.get(self._model.config.model_type):
+            engine, cause = misread
+            yield Obstacle((engine,), cause, is_fatal=False)
 
     def _of_experts(
         self, name: str, module: Module, format: Format, has_wide_experts: bool

@@ -6,7 +6,13 @@ from typing import Any
 
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.runtime_context import get_model, get_parallel, get_platform, get_server_args
+from sglang.srt.runtime_context import (
+    get_lora,
+    get_model,
+    get_parallel,
+    get_platform,
+    get_server_args,
+)
 from torch import Tensor
 from torch.nn import Module
 
@@ -89,6 +95,11 @@ def call_of(layer: Module | None) -> Any:
     """What runs the layer, if it is ours."""
     decision = getattr(layer, "_narrowgemm", None)
     return None if decision is None else decision.call
+
+
+def has_lora() -> bool:
+    """Whether the server takes adapters."""
+    return bool(get_lora().enable_lora or get_lora().lora_paths)
 
 
 def users_choice(field: str) -> str | None:

@@ -14,7 +14,6 @@ import torch
 from sglang.srt.runtime_context import (
     get_exec,
     get_forward,
-    get_lora,
     get_parallel,
     get_server_args,
 )
@@ -24,7 +23,7 @@ from torch.nn import Module
 from narrowgemm._steps import Activation, RMSNorm
 from narrowgemm.integrations import _environment
 from narrowgemm.integrations._routing import Function
-from narrowgemm.integrations._sglang._decision import call_of
+from narrowgemm.integrations._sglang._decision import call_of, has_lora
 from narrowgemm.integrations.backend import first_reason
 from narrowgemm.integrations.backend._summary import fused, say
 
@@ -160,11 +159,11 @@ def _fuse_norm(boundary: Any) -> bool:
 
 def _refusal() -> str | None:
     """Why every step stays with SGLang, if so."""
-    arguments, lora = get_server_args(), get_lora()
+    arguments = get_server_args()
     return first_reason(
         (not _environment.fuses(), "NARROWGEMM_FUSION is 0"),
         (not sglang.__version__.startswith(_RELEASE), "we do not know this release's models"),
-        (lora.enable_lora or lora.lora_paths, "LoRA reads their results"),
+        (has_lora(), "LoRA reads their results"),
         (
             arguments.forward_hooks or arguments.debug_tensor_dump_output_folder,
             "hooks read their results",

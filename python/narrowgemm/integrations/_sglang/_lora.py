@@ -45,11 +45,6 @@ _LAYERS = (
 )
 
 
-def is_on() -> bool:
-    """Whether the server takes adapters."""
-    return bool(get_lora().enable_lora or get_lora().lora_paths)
-
-
 def refusal(experts: int = 1) -> str | None:
     """Why SGLang should run the adapters apart from our layers, if it should."""
     lora = get_lora()
@@ -63,7 +58,8 @@ def refusal(experts: int = 1) -> str | None:
 
 def experts_refusal(layer: Any) -> str | None:
     """Why LoRA keeps an expert layer from us, if it does."""
-    if not is_on() or not {"all", "down_proj"} & set(get_lora().lora_target_modules or ["all"]):
+    targets = get_lora().lora_target_modules or ["all"]
+    if not _decision.has_lora() or not {"all", "down_proj"} & set(targets):
         return None
     runner = getattr(layer.runner_backend, "value", None)
     reason = refusal(layer.num_local_experts) or first_reason(
@@ -76,7 +72,7 @@ def experts_refusal(layer: Any) -> str | None:
 
 def hooks(engine: str) -> dict[str, Function]:
     """For a server whose model has loaded, and is not yet wrapped. It is told who runs LoRA."""
-    if not is_on():
+    if not _decision.has_lora():
         return {}
     reason = refusal()
     verdict = f"left the LoRA layers: {reason}" if reason else "took the adapters of our layers"
@@ -100,14 +96,13 @@ def _adapt_linear(
     """A rank adds its share of the update to its own sums, which saves an all-reduce."""
     base, kind = layer.base_layer, type(layer).__name__
     call = _decision.call_of(base)
-    tensors = call and _linear.tensors_of(call, base)
     if (
         call is None
         or kind not in _LAYERS
         or kwargs
         or backend.name != _DEFAULT_BACKEND
         or not (isinstance(x, Tensor) and x.ndim == 2 and x.dtype == lora_a.dtype)
-        or lora_b.shape[1] != len(call.weights.operand(tensors))
+        or lora_b.shape[1] != sum(getattr(base, "output_partition_sizes", [base.output_size]))
     ):
         given = layer, x, base_fn, lora_a, lora_b, output_offset
         return original(backend, *given, *args, all_reduce=all_reduce, **kwargs)
@@ -116,7 +111,7 @@ def _adapt_linear(
     starts, lengths, slots, ranks, permutation, count = by_chunks(info, x)
     is_later_rank = kind.startswith("Row") and getattr(base.tp_group, "rank_in_group", 0) > 0
     out = call(
-        tensors,
+        _linear.tensors_of(call, base),
         x,
         None if base.skip_bias_add or is_later_rank else base.bias,
         lora=Factors(lora_a, lora_b, info.scalings, output_offset, ranks),
